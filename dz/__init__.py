@@ -1,0 +1,98 @@
+"""Turn files that do not fit in memory into shuffled training batches, through Dask and Zarr."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from dz.errors import (
+    CorruptStoreError,
+    DzError,
+    DzWarning,
+    IncompleteStoreError,
+    SourceError,
+    StepError,
+    StoreError,
+)
+from dz.version import __version__ as __version__
+
+if TYPE_CHECKING:
+    from dz.api.csv import detect_csv, read_csv
+    from dz.api.dataset import Dataset, mix
+    from dz.api.pipeline import Pipeline
+    from dz.api.read import (
+        from_dask,
+        from_numpy,
+        from_pandas,
+        read_files,
+        read_hdf5,
+        read_npy,
+        read_npz,
+        read_parquet,
+        read_pickle,
+        read_zarr,
+        zip,
+    )
+    from dz.api.store import Store, open
+    from dz.loader.loader import Loader
+    from dz.steps.selectors import categorical, features, matching, numeric, temporal
+    from dz.steps.serving import Preprocessor
+
+# Each name is imported on first use, so that `import dz` and `dz --help` do not wait for NumPy.
+_HOMES = {
+    "dz.api.csv": "detect_csv read_csv",
+    "dz.api.dataset": "Dataset mix",
+    "dz.api.pipeline": "Pipeline",
+    "dz.api.read": "from_dask from_numpy from_pandas read_files read_hdf5 read_npy read_npz read_parquet read_pickle "
+    "read_zarr zip",
+    "dz.api.store": "Store open",
+    "dz.loader.loader": "Loader",
+    "dz.steps.selectors": "categorical features matching numeric temporal",
+    "dz.steps.serving": "Preprocessor",
+}
+
+__all__ = [
+    "CorruptStoreError",
+    "Dataset",
+    "DzError",
+    "DzWarning",
+    "IncompleteStoreError",
+    "Loader",
+    "Pipeline",
+    "Preprocessor",
+    "SourceError",
+    "StepError",
+    "Store",
+    "StoreError",
+    "categorical",
+    "detect_csv",
+    "features",
+    "from_dask",
+    "from_numpy",
+    "from_pandas",
+    "matching",
+    "mix",
+    "numeric",
+    "open",
+    "read_csv",
+    "read_files",
+    "read_hdf5",
+    "read_npy",
+    "read_npz",
+    "read_parquet",
+    "read_pickle",
+    "read_zarr",
+    "temporal",
+    "zip",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        for module, names in _HOMES.items():
+            if name in names.split():
+                globals()[name] = value = getattr(importlib.import_module(module), name)
+                return value
+        raise AttributeError(f"module 'dz' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

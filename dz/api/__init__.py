@@ -1,0 +1,1 @@
+"""What users hold: sources, `Pipeline`, `Store` and `Dataset`."""

@@ -1,0 +1,84 @@
+"""Errors and warnings, and the helpers that put users' text into them safely."""
+
+import difflib
+import os
+import warnings
+from collections.abc import Iterable
+from types import FrameType
+
+
+class DzError(Exception):
+    """The base of every error that dz raises on purpose."""
+
+
+class SourceError(DzError):
+    """An input cannot be read as asked."""
+
+
+class StepError(DzError):
+    """A step cannot be applied, or a user's function failed in it."""
+
+
+class StoreError(DzError):
+    """A store cannot be written or opened."""
+
+
+class IncompleteStoreError(StoreError):
+    """The build of a store has not finished."""
+
+
+class CorruptStoreError(StoreError):
+    """A shard or the metadata is missing, damaged, or from another store."""
+
+
+class ArgumentError(DzError, ValueError):
+    """An argument has a value that cannot work."""
+
+
+class UnknownNameError(DzError, KeyError):
+    """A split or field does not exist. It is a `KeyError`, as mappings require."""
+
+    __str__ = Exception.__str__
+
+
+class DzWarning(UserWarning):
+    """dz went on, but the result may not be what was meant."""
+
+
+def printable(text: object) -> str:
+    """Escape control characters, so that text from a file cannot drive a terminal."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
+
+
+def quoted(value: object, limit: int = 80) -> str:
+    """A name or a cell as it stands in a message."""
+    text = str(value)
+    return f'"{printable(text[:limit])}{"…" if len(text) > limit else ""}"'
+
+
+def listed(values: Iterable[object], limit: int = 8) -> str:
+    """The first few values, quoted, and a count of the rest."""
+    values = list(values)
+    rest = f" and {len(values) - limit:,} more" if len(values) > limit else ""
+    return ", ".join(quoted(value) for value in values[:limit]) + rest
+
+
+def suggest(name: object, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest of `choices`, or else lists them."""
+    by_folded = {choice.casefold(): choice for choice in choices}
+    near = difflib.get_close_matches(str(name).casefold(), by_folded, n=1)
+    if near:
+        return f"Did you mean {quoted(by_folded[near[0]])}?"
+    return f"The choices are {listed(by_folded.values(), 20)}." if by_folded else "There are none."
+
+
+def warn(message: str) -> None:
+    """Issue a `DzWarning` at the first caller outside dz."""
+    import inspect
+
+    package = os.path.dirname(__file__) + os.sep
+    frame: FrameType | None = inspect.currentframe()
+    level = 1
+    while frame is not None and frame.f_code.co_filename.startswith(package):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, DzWarning, stacklevel=level)

@@ -1,0 +1,1 @@
+"""From stored rows to batches, on threads: no Dask and no worker processes."""

@@ -1,0 +1,134 @@
+"""What a build asks of a source, and what it offers one."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+from dz.rows import Rows
+from dz.schema import Json, Schema
+from dz.storage import File, Location
+from dz.table import Table
+
+Item = TypeVar("Item")
+
+
+class Part(NamedTuple):
+    """The unit that `append` adds: one file, files that were paired, or data in memory.
+
+    Attributes
+    ----------
+    name
+        The (first) file's `public_url`; for data in memory, `memory:` and a digest of the content.
+    files
+        Every file that the rows depend on. A build takes the part as unchanged if these are.
+    tag
+        JSON for the source's own use, such as the values of placeholders. It must hold no secret.
+    """
+
+    name: str
+    files: tuple[File, ...] = ()
+    tag: Json = None
+
+
+class Listing(NamedTuple):
+    """A source's parts in order, and the public URL of the folder that their names are taken relative to."""
+
+    root: str
+    parts: list[Part]
+
+
+class Sample(NamedTuple):
+    """The first rows of a source, and an estimate of how many it has."""
+
+    table: Table
+    rows: int
+    staged: bool  # Whether a build copies the source to scratch.
+
+
+@dataclass(frozen=True)
+class Settled:
+    """What the first build decided. An append reads new parts the same way, or raises."""
+
+    schema: Schema
+    notes: Json = None
+
+
+@dataclass(frozen=True)
+class Opened:
+    """A source as rows of known length.
+
+    Attributes
+    ----------
+    counts
+        The rows that came from each part.
+    skipped
+        What `on_error="skip"` left out: dicts with `file`, `reason`, and for a row its `line`.
+    notes
+        JSON that comes back as `Settled.notes` in an append.
+    """
+
+    rows: Rows
+    counts: Sequence[int]
+    skipped: list[dict[str, Any]] = field(default_factory=list)
+    notes: Json = None
+
+
+class Done(NamedTuple):
+    """A finished task: the scratch object that was its to write, and what it returned."""
+
+    out: Location
+    result: Json
+
+
+class Context(Protocol):
+    """Runs a source's rounds. Given the same parts, a source must ask for the same rounds in the same order."""
+
+    @property
+    def task_bytes(self) -> int:
+        """The bytes of rows that one task may hold at a time. It must not change any result."""
+
+    def run(
+        self,
+        label: str,
+        task: Callable[[Item, Location], Json],
+        items: Sequence[Item],
+        count: Callable[[Json], int] | None = None,
+    ) -> list[Done]:
+        """Call `task(item, out)` for each item through Dask, unless an earlier run of this build already did.
+
+        `task` and the items are pickled. It may write the one object `out` (see `dz.scratch`), and returns small
+        JSON. `count` tells the progress bar how many rows a result stands for. Of several errors, the one from the
+        earliest item is raised.
+        """
+
+    def compute(self, label: str, task: Callable[[Any, Location], Json], delayed: Sequence[Any]) -> list[Done]:
+        """Like `run`, for items that are `dask.delayed` values of one graph, which is computed once."""
+
+
+class Source(ABC):
+    """An immutable description of an input. Making one reads nothing, and checks its options."""
+
+    @abstractmethod
+    def describe(self) -> dict[str, Json]:
+        """`{"kind": "read_csv", ...}` with the options that change the rows: no paths, no tuning, no secrets."""
+
+    @abstractmethod
+    def list(self) -> Listing:
+        """Find the parts, reading none of them. Finding none is a `SourceError`."""
+
+    @abstractmethod
+    def sample(self, parts: Sequence[Part], rows: int) -> Sample:
+        """Up to `rows` first rows, at once, and fewer where they would pass some tens of megabytes."""
+
+    @abstractmethod
+    def open(self, parts: Sequence[Part], context: Context, settled: Settled | None = None) -> Opened:
+        """The rows of `parts`: all of a listing, or in an append the new ones. Warnings are issued from here."""
+
+    def direct(self, parts: Sequence[Part]) -> Opened | None:
+        """The rows with no round and no copy, for sources that allow random access at a fair cost."""
+        return None
+
+    def __str__(self) -> str:
+        """The call as a user would write it, in short, for printing a pipeline."""
+        return f"{self.describe()['kind']}(…)"

@@ -1,0 +1,1 @@
+"""Steps as users declare them, and the ops that they compile to. Nothing here does I/O."""

@@ -1,0 +1,46 @@
+"""What dz needs of a filesystem."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple, Protocol, TypeAlias
+
+Buffer: TypeAlias = bytes | bytearray | memoryview
+
+
+class Entry(NamedTuple):
+    """A file in a listing. `version` is its generation or its time of change."""
+
+    url: str
+    size: int
+    version: str
+
+
+class ChangedError(OSError):
+    """A read was pinned to a version of a file that is no longer there."""
+
+
+class Backend(Protocol):
+    """Methods are thread-safe, and raise `OSError`: `FileNotFoundError` for what is absent."""
+
+    def stat(self, url: str) -> Entry | None:
+        """None if there is no file of that name, or only a folder."""
+
+    def walk(self, url: str, depth: int | None) -> Iterator[Entry]:
+        """The files below a folder, down to `depth` segments, in any order; nothing if it does not exist."""
+
+    def read(self, url: str, start: int, stop: int | None, version: str | None) -> bytes:
+        """A range, short only at the end of the file. A negative `start` counts from the end."""
+
+    def read_ranges(self, url: str, ranges: Sequence[tuple[int, int]], version: str | None) -> list[memoryview]:
+        """Several ranges, in few requests made at once; each is short only at the end of the file."""
+
+    def read_into(self, url: str, targets: Sequence[tuple[int, memoryview]], version: str | None) -> None:
+        """Fill each flat byte buffer from its offset, or raise `EOFError`."""
+
+    def put(self, url: str, parts: Iterable[Buffer], sync: bool) -> None:
+        """Write a whole file or, if anything fails, nothing. A part is used up before the next is asked for."""
+
+    def delete(self, urls: Sequence[str]) -> None:
+        """Remove files; one that is absent is no error."""
+
+    def delete_tree(self, url: str) -> None:
+        """Remove a folder and all below it; one that is absent is no error."""

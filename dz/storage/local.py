@@ -1,0 +1,132 @@
+"""Local disk, by plain system calls: they release the GIL, and `put` has to sync, which fsspec does not."""
+
+import contextlib
+import os
+import shutil
+import stat
+import uuid
+from collections.abc import Iterable, Iterator, Sequence
+
+from dz.storage.backend import Buffer, ChangedError, Entry
+
+PARTIAL = ".dz-partial"
+
+
+class LocalBackend:
+    def stat(self, url: str) -> Entry | None:
+        try:
+            status = os.stat(url)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        return None if stat.S_ISDIR(status.st_mode) else Entry(url, status.st_size, str(status.st_mtime_ns))
+
+    def walk(self, url: str, depth: int | None, above: tuple[str, ...] = ()) -> Iterator[Entry]:
+        real = os.path.realpath(url)
+        if real in above or depth == 0:
+            return
+        try:
+            entries = list(os.scandir(url))
+        except (FileNotFoundError, NotADirectoryError):
+            return
+        for entry in entries:
+            if entry.is_dir():
+                yield from self.walk(entry.path, None if depth is None else depth - 1, (*above, real))
+                continue
+            try:
+                status = entry.stat()
+            except FileNotFoundError:
+                if not entry.is_symlink():
+                    continue
+                # A broken link is listed, so that reading it fails instead of its rows being left out.
+                status = entry.stat(follow_symlinks=False)
+            yield Entry(entry.path, status.st_size, str(status.st_mtime_ns))
+
+    def read(self, url: str, start: int, stop: int | None, version: str | None) -> bytes:
+        with _reading(url, version) as fd:
+            size = os.fstat(fd).st_size
+            start = max(0, size + start) if start < 0 else start
+            return _pread(fd, start, size if stop is None else min(stop, size))
+
+    def read_ranges(self, url: str, ranges: Sequence[tuple[int, int]], version: str | None) -> list[memoryview]:
+        with _reading(url, version) as fd:
+            return [memoryview(_pread(fd, start, stop)) for start, stop in ranges]
+
+    def read_into(self, url: str, targets: Sequence[tuple[int, memoryview]], version: str | None) -> None:
+        with _reading(url, version) as fd:
+            for offset, buffer in targets:
+                done = 0
+                while done < len(buffer):
+                    count = os.preadv(fd, [buffer[done:]], offset + done)
+                    if not count:
+                        raise EOFError
+                    done += count
+
+    def put(self, url: str, parts: Iterable[Buffer], sync: bool) -> None:
+        folder, name = os.path.split(url)
+        _make_folders(folder, sync)
+        partial = os.path.join(folder, f".{name}.{uuid.uuid4().hex[:12]}{PARTIAL}")
+        try:
+            with open(partial, "xb", buffering=1 << 18) as file:
+                for part in parts:
+                    file.write(part)
+                if sync:
+                    file.flush()
+                    os.fsync(file.fileno())
+            os.replace(partial, url)
+        except BaseException:
+            with contextlib.suppress(OSError):
+                os.unlink(partial)
+            raise
+        if sync:
+            _sync_folder(folder)
+
+    def delete(self, urls: Sequence[str]) -> None:
+        folders = set()
+        for url in urls:
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                os.unlink(url)
+                folders.add(os.path.dirname(url))
+        for folder in folders:
+            _sync_folder(folder)
+
+    def delete_tree(self, url: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            shutil.rmtree(url)
+
+
+@contextlib.contextmanager
+def _reading(url: str, version: str | None) -> Iterator[int]:
+    fd = os.open(url, os.O_RDONLY)
+    try:
+        yield fd
+    finally:
+        # Checked after the read, so that a change during it is seen too.
+        changed = version is not None and str(os.fstat(fd).st_mtime_ns) != version
+        os.close(fd)
+        if changed:
+            raise ChangedError(url)
+
+
+def _pread(fd: int, start: int, stop: int) -> bytes:
+    data = os.pread(fd, max(0, stop - start), start)
+    while len(data) < stop - start and (more := os.pread(fd, stop - start - len(data), start + len(data))):
+        data += more
+    return data
+
+
+def _make_folders(folder: str, sync: bool) -> None:
+    if not os.path.isdir(folder):
+        parent = os.path.dirname(folder)
+        _make_folders(parent, sync)
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(folder)
+        if sync:
+            _sync_folder(parent)
+
+
+def _sync_folder(folder: str) -> None:
+    fd = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)

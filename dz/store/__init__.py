@@ -1,0 +1,1 @@
+"""The format of a store: shards, the manifest, and reading rows back."""
