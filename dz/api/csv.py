@@ -1,0 +1,83 @@
+"""Reading delimited text."""
+
+from collections.abc import Mapping, Sequence
+from typing import Literal
+
+from dz.api.pipeline import Pipeline
+from dz.sources.csv.options import checked
+from dz.sources.csv.source import CsvSource
+from dz.sources.listing import Paths, locate
+from dz.storage import StorageOptions
+from dz.units import parse_bytes
+
+
+def read_csv(
+    paths: Paths,
+    *,
+    columns: Sequence[str] | None = None,
+    types: Mapping[str, str] | None = None,
+    delimiter: str | None = None,
+    header: bool | int | None = None,
+    names: Sequence[str] | None = None,
+    skip_rows: int | None = None,
+    encoding: str | None = None,
+    decimal: str | None = None,
+    missing: str | Sequence[str] | None = None,
+    date_format: str | Mapping[str, str] | None = None,
+    comment: str | None = None,
+    on_error: Literal["raise", "skip"] = "raise",
+    block_size: int | str | None = None,
+    storage_options: StorageOptions = None,
+) -> Pipeline:
+    """Read CSV files in parallel blocks. What is not given is detected, and types are settled over the whole input.
+
+    Parameters
+    ----------
+    paths
+        A file, a glob, a folder, or a list of them. Files may be compressed.
+    columns
+        The columns to keep, in this order.
+    types
+        Maps a column to `"int"`, `"float"`, `"bool"`, `"text"` or `"datetime"`.
+    delimiter
+        One character; `" "` stands for runs of spaces.
+    header
+        Whether the table starts with its column names. A number above 1 also leaves out the rows, such as units,
+        that follow the names.
+    names
+        Names for all columns, in place of the header's or of `column_0`, `column_1`, …
+    skip_rows
+        The lines above the header, or above the first row where there is no header.
+    encoding
+        Any text encoding that Python knows.
+    decimal
+        `"."` or `","`. The other may separate thousands.
+    missing
+        Cells that stand for no value in any column, besides the usual marks in columns of numbers and dates.
+    date_format
+        A `strptime` format, or a mapping from column to one.
+    comment
+        Lines that start with this are left out. `""` keeps them all.
+    on_error
+        `"skip"` leaves bad rows out, warns with their count, and lists them in `store.skipped`.
+    block_size
+        The bytes that one task parses. It never changes the result.
+    storage_options
+        Passed to the fsspec filesystem.
+    """
+    options = checked(
+        columns=columns,
+        types=types,
+        delimiter=delimiter,
+        header=header,
+        names=names,
+        skip_rows=skip_rows,
+        encoding=encoding,
+        decimal=decimal,
+        missing=missing,
+        date_format=date_format,
+        comment=comment,
+        on_error=on_error,
+    )
+    size = None if block_size is None else parse_bytes(block_size, "block_size")
+    return Pipeline(CsvSource(locate(paths, storage_options), options, size))
