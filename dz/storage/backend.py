@@ -1,7 +1,9 @@
 """What dz needs of a filesystem."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias, runtime_checkable
+
+from dz.storage.settings import Settings
 
 Buffer: TypeAlias = bytes | bytearray | memoryview
 
@@ -44,3 +46,16 @@ class Backend(Protocol):
 
     def delete_tree(self, url: str) -> None:
         """Remove a folder and all below it; one that is absent is no error."""
+
+
+@runtime_checkable
+class Conditional(Backend, Protocol):
+    """A filesystem that can write an object only if it is still at a given version, as a lease needs."""
+
+    settings: Settings
+
+    def swap(self, url: str, data: bytes, version: str | None) -> str:
+        """Replace `version`, or create the object if that is None. Return the new version, or raise `ChangedError`."""
+
+    def delete_version(self, url: str, version: str) -> None:
+        """Remove an object if it is still at `version`."""

@@ -63,7 +63,7 @@ class LocalBackend:
 
     def put(self, url: str, parts: Iterable[Buffer], sync: bool) -> None:
         folder, name = os.path.split(url)
-        _make_folders(folder, sync)
+        make_folders(folder, sync)
         partial = os.path.join(folder, f".{name}.{uuid.uuid4().hex[:12]}{PARTIAL}")
         try:
             with open(partial, "xb", buffering=1 << 18) as file:
@@ -114,14 +114,18 @@ def _pread(fd: int, start: int, stop: int) -> bytes:
     return data
 
 
-def _make_folders(folder: str, sync: bool) -> None:
-    if not os.path.isdir(folder):
-        parent = os.path.dirname(folder)
-        _make_folders(parent, sync)
-        with contextlib.suppress(FileExistsError):
-            os.mkdir(folder)
-        if sync:
-            _sync_folder(parent)
+def make_folders(folder: str, sync: bool) -> list[str]:
+    """Make a folder and those above it, and return the ones that this call made."""
+    if os.path.isdir(folder):
+        return []
+    parent = os.path.dirname(folder)
+    made = make_folders(parent, sync)
+    with contextlib.suppress(FileExistsError):
+        os.mkdir(folder)
+        made.append(folder)
+    if sync:
+        _sync_folder(parent)
+    return made
 
 
 def _sync_folder(folder: str) -> None:

@@ -60,22 +60,22 @@ class Location:
         return FsspecBackend(self.url, self.options)
 
     def stat(self) -> Entry | None:
-        with self._failing("look up"):
+        with self.failing("look up"):
             return self.backend.stat(self.url)
 
     def walk(self, depth: int | None = None) -> Iterator[Entry]:
         """The files below this folder, in any order. Each `url` starts with this one's."""
-        with self._failing("list"):
+        with self.failing("list"):
             yield from self.backend.walk(self.url, depth)
 
     def read(self, start: int = 0, stop: int | None = None) -> bytes:
         """A range, short only at the end of the object. A negative `start` counts from the end."""
-        with self._failing("read"):
+        with self.failing("read"):
             return self.backend.read(self.url, start, stop, None)
 
     def read_ranges(self, ranges: Sequence[tuple[int, int]]) -> list[memoryview]:
         """Exactly these ranges, or `EOFError`."""
-        with self._failing("read"):
+        with self.failing("read"):
             parts = self.backend.read_ranges(self.url, ranges, None)
         if any(len(part) != stop - start for part, (start, stop) in zip(parts, ranges, strict=True)):
             raise EOFError(str(self))
@@ -83,20 +83,20 @@ class Location:
 
     def put(self, data: Buffer | Iterable[Buffer], *, sync: bool = True) -> None:
         """Write the whole object or nothing. With `sync`, it survives a power cut once this returns."""
-        with self._failing("write"):
+        with self.failing("write"):
             self.backend.put(self.url, [data] if isinstance(data, bytes | bytearray | memoryview) else data, sync)
 
     def delete(self, urls: Sequence[str] | None = None) -> None:
         """Remove this object, or the given ones below this folder."""
-        with self._failing("delete"):
+        with self.failing("delete"):
             self.backend.delete([self.url] if urls is None else urls)
 
     def delete_tree(self) -> None:
-        with self._failing("delete"):
+        with self.failing("delete"):
             self.backend.delete_tree(self.url)
 
     @contextlib.contextmanager
-    def _failing(self, action: str) -> Iterator[None]:
+    def failing(self, action: str) -> Iterator[None]:
         try:
             yield
         except OSError as error:

@@ -1,0 +1,122 @@
+"""A writer's claim on a store in a bucket: one small object that is rewritten for as long as its writer lives.
+
+No two clocks are compared. A waiter takes over once the object's version has stood still for a whole lease by its own
+clock. A holder trusts its claim for half a lease from when it began its last renewal. Every write names the version
+that it replaces, so of two writers only one can succeed.
+"""
+
+import contextlib
+import json
+import os
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from dz.errors import StoreError
+from dz.storage.backend import ChangedError, Conditional
+from dz.storage.location import Location
+
+LEASE_NAME = ".dz/lock"
+
+
+class _Claim(NamedTuple):
+    version: str
+    writer: str
+    seconds: float
+
+
+@contextlib.contextmanager
+def leased(store: Location, backend: Conditional, on_wait: Callable[[], None]) -> Iterator["Lease"]:
+    lease, pid, done = Lease(store, backend), os.getpid(), threading.Event()
+    heartbeat = threading.Thread(target=lease.beat_until, args=(done,), name="dz-lease", daemon=True)
+    with store.failing("lock"):
+        lease.acquire(on_wait)
+    try:
+        heartbeat.start()
+        yield lease
+    finally:
+        if os.getpid() == pid:
+            done.set()
+            lease.release()
+
+
+class Lease:
+    def __init__(self, store: Location, backend: Conditional) -> None:
+        self.store, self.backend, self.url = store, backend, (store / LEASE_NAME).url
+        self.writer, self.seconds = uuid.uuid4().hex, backend.settings.lease_seconds
+        self.version: str | None = None  # None while the lease is not held.
+        self.renewed = (0.0, 0.0)
+        self.writing = threading.Lock()
+
+    def acquire(self, on_wait: Callable[[], None]) -> None:
+        watched, since = None, 0.0
+        held = self._write(None)
+        while not held:
+            asked = time.monotonic()
+            claim = self._read()
+            if claim is None:
+                held = self._write(None)
+            elif claim.version == watched and asked - since >= claim.seconds:
+                held = self._write(claim.version)
+            else:
+                if claim.version != watched:
+                    watched, since = claim.version, time.monotonic()
+                on_wait()
+                time.sleep(min(1.0, self.seconds / 10))
+
+    def beat_until(self, done: threading.Event) -> None:
+        while not done.wait(self.seconds / 6):
+            # A failure here is not yet a loss; `check` reports it if it lasts.
+            with contextlib.suppress(OSError), self.writing:
+                self._renew()
+
+    def check(self) -> None:
+        if not self._is_fresh():
+            with self.writing, self.store.failing("renew the lock on"):
+                if not self._is_fresh():
+                    self._renew()
+        if self.version is None:
+            raise StoreError(
+                f"Another writer took over {self.store}, or its lock was deleted, so this build stopped. "
+                "Run it again: it waits for the other writer and keeps what is finished."
+            )
+
+    def release(self) -> None:
+        # A lease that cannot be deleted lapses, and must not hide the build's own result.
+        with contextlib.suppress(OSError), self.writing:
+            version, self.version = self.version, None
+            if version is not None:
+                self.backend.delete_version(self.url, version)
+
+    def _is_fresh(self) -> bool:
+        # The monotonic clock stands still while a machine sleeps, and the wall clock can be set back.
+        return max(time.monotonic() - self.renewed[0], time.time() - self.renewed[1]) < self.seconds / 2
+
+    def _renew(self) -> None:
+        if self.version is not None and not self._write(self.version):
+            self.version = None
+
+    def _write(self, replacing: str | None) -> bool:
+        began = time.monotonic(), time.time()
+        data = json.dumps({"writer": self.writer, "seconds": self.seconds}).encode()
+        try:
+            self.version = self.backend.swap(self.url, data, replacing)
+        except ChangedError:
+            # After a lost reply, the write that is in the way is this writer's own, of an unknown age.
+            claim = self._read()
+            return claim is not None and claim.writer == self.writer and self._write(claim.version)
+        self.renewed = began
+        return True
+
+    def _read(self) -> _Claim | None:
+        while entry := self.backend.stat(self.url):
+            try:
+                record = json.loads(self.backend.read(self.url, 0, 1024, entry.version))
+                return _Claim(entry.version, str(record["writer"]), float(record["seconds"]))
+            except (ChangedError, FileNotFoundError):
+                continue
+            except (ValueError, KeyError, TypeError):
+                return _Claim(entry.version, "", self.seconds)
+        return None
