@@ -1,0 +1,64 @@
+"""What steps agree on about values: which are missing, how they sort, and how they hash."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from dz.hashing import hash_text, mix
+from dz.schema import Array
+from dz.table import Text, Values
+
+
+def missing(values: Values) -> Array | None:
+    """Where the values are NaN, NaT or empty text; None if none can be."""
+    if isinstance(values, Text):
+        blank = values.values == ""
+        return blank.take(values.codes) if blank.any() else None
+    return np.isnan(values) if values.dtype.kind in "fcmM" else None
+
+
+def sort_order(keys: Sequence[Values]) -> Array:
+    """The stable order of rows by the first key, then the second, and so on."""
+    columns = []
+    for key in keys:
+        if isinstance(key, Text):
+            key = key.pruned()
+            ranks = np.unique(key.values, return_inverse=True)[1]
+            key = ranks.astype(np.min_scalar_type(len(ranks))).take(key.codes)
+        columns.append(key)
+    return np.lexsort(columns[::-1])
+
+
+def hash_values(values: Values) -> Array:
+    """A uint64 for each value, the same for 7, 7.0, "7" and "7.0" whatever type a column was read as."""
+    if isinstance(values, Text):
+        values = values.pruned() if len(values.values) > values.codes.size else values
+        return mix(np.array([_text_key(text) for text in values.values.tolist()], np.uint64)).take(values.codes)
+    if values.dtype.kind in "mM":
+        seconds = values.astype(f"{values.dtype.kind}8[s]")
+        rest = (values - seconds).astype("m8[ns]")
+        return mix(seconds.astype(np.int64) * 1_000_000_000 + rest.astype(np.int64))
+    if values.dtype.kind != "f":
+        return mix(values)
+    numbers = np.where(np.isnan(values), np.nan, values.astype(np.float64))
+    whole = (numbers == np.trunc(numbers)) & (np.abs(numbers) < 2.0**63)
+    return mix(np.where(whole, np.where(whole, numbers, 0).astype(np.int64), numbers.view(np.int64)))
+
+
+def _text_key(text: str) -> int:
+    """The bits that `hash_values` takes from a number, if `text` is the usual spelling of one."""
+    if text and text[-1].isdigit() and len(text) <= 24:
+        try:
+            digits = text.removesuffix(".0")
+            if digits.lstrip("-").isdigit():
+                if str(whole := int(digits)) == digits and -(2**63) <= whole < 2**64:
+                    return whole % 2**64
+            elif repr(number := float(text)) == text:
+                return int(number) % 2**64 if number.is_integer() and abs(number) < 2**63 else _bits(number)
+        except ValueError:
+            pass
+    return hash_text(text)
+
+
+def _bits(number: float) -> int:
+    return int(np.float64(number).view(np.uint64))

@@ -1,0 +1,75 @@
+"""The `zarr.json` documents that let other readers open a store.
+
+They are a few lines of JSON, written here because importing zarr-python would cost a fifth of a small build. The
+tests open every kind with zarr-python, xarray and TensorStore.
+"""
+
+import json
+
+import numpy as np
+
+from dz.schema import Json
+from dz.store.layout import ArraySpec
+from dz.store.shard import LEVEL, type_size
+
+_CF_UNITS = {
+    "D": "days",
+    "h": "hours",
+    "m": "minutes",
+    "s": "seconds",
+    "ms": "milliseconds",
+    "us": "microseconds",
+    "ns": "nanoseconds",
+}
+_BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
+_CRC = {"name": "crc32c"}
+
+
+def serialise(document: Json) -> bytes:
+    return json.dumps(document, allow_nan=False, separators=(",", ":")).encode()
+
+
+def group_document(attributes: Json = None) -> Json:
+    return {"zarr_format": 3, "node_type": "group", "attributes": attributes or {}}
+
+
+def array_document(spec: ArraySpec, rows: int, shard_rows: int) -> Json:
+    field = spec.field
+    codecs: list[Json] = [{"name": "vlen-utf8", "configuration": {}} if field.is_text else _BYTES]
+    if spec.codec != "raw":
+        shuffle = "shuffle" if spec.codec == "shuffle-lz4" else "noshuffle"
+        blosc = {"cname": "lz4", "clevel": LEVEL, "shuffle": shuffle, "typesize": type_size(field), "blocksize": 0}
+        codecs.append({"name": "blosc", "configuration": blosc})
+    sharding = {
+        "chunk_shape": [spec.chunk_rows, *field.shape],
+        "codecs": [*codecs, _CRC],
+        "index_codecs": [_BYTES, _CRC],
+        "index_location": "end",
+    }
+    kind = field.dtype.kind
+    return {
+        "zarr_format": 3,
+        "node_type": "array",
+        "shape": [rows, *field.shape],
+        "data_type": {"O": "string", "M": "int64", "m": "int64"}.get(kind, field.dtype.name),
+        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": [shard_rows, *field.shape]}},
+        "chunk_key_encoding": {"name": "default", "configuration": {"separator": "/"}},
+        "fill_value": {"O": "", "b": False, "f": 0.0, "c": [0.0, 0.0]}.get(kind, 0),
+        "codecs": [{"name": "sharding_indexed", "configuration": sharding}],
+        "dimension_names": ["row", *(f"{spec.path}_axis{axis + 1}" for axis in range(len(field.shape)))],
+        "attributes": _attributes(spec),
+    }
+
+
+def _attributes(spec: ArraySpec) -> Json:
+    field = spec.field
+    attributes = {key: value for key, value in field.to_json().items() if key in ("names", "categories")}
+    if field.dtype.kind in "mM":
+        unit, multiple = np.datetime_data(field.dtype)
+        if unit not in _CF_UNITS or multiple != 1:
+            attributes["numpy_dtype"] = str(field.dtype)
+        elif field.dtype.kind == "m":
+            attributes["units"] = _CF_UNITS[unit]
+        else:
+            attributes |= {"units": f"{_CF_UNITS[unit]} since 1970-01-01", "calendar": "proleptic_gregorian"}
+    return attributes

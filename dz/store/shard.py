@@ -1,0 +1,164 @@
+"""Zarr v3 shards as bytes. zarr-python would write them three times and read them forty times more slowly.
+
+A shard is its chunks, each ending in its CRC32C; then a table of those checksums, in bytes that Zarr's index leaves
+unclaimed; then the index and its CRC32C. The manifest holds a digest of table and index, so a reader that has fetched
+only this tail can tell every chunk of this shard from the same chunk of any other.
+"""
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import google_crc32c
+import numpy as np
+from numcodecs import VLenUTF8, blosc
+
+from dz.schema import Array, Field
+from dz.storage import Buffer
+from dz.store.layout import ArraySpec, Codec, Weight
+
+LEVEL = 5
+DIGEST_CHARS = 16
+_ABSENT = 2**64 - 1
+_BLOSC_LIMIT = 1 << 30
+
+
+class DamageError(Exception):
+    """Bytes are not what was written. The message completes the sentence "The shard …"."""
+
+
+def crc(data: Buffer | Array) -> int:
+    """CRC32C without a copy: the library takes bytes and arrays, but not memory views."""
+    return int(google_crc32c.value(data if isinstance(data, bytes | np.ndarray) else np.frombuffer(data, np.uint8)))
+
+
+def flatten(rows: Array) -> Array:
+    """The bytes that Zarr's array-to-bytes codec gives for these rows."""
+    if rows.dtype.kind == "O":
+        return np.frombuffer(VLenUTF8().encode(rows.reshape(-1).copy()), np.uint8)
+    return np.ascontiguousarray(rows).reshape(-1).view(np.uint8)
+
+
+def type_size(field: Field) -> int:
+    return 1 if field.is_text else int(field.dtype.itemsize)
+
+
+def compress(data: Array, codec: Codec, field: Field) -> Buffer:
+    """Flat bytes as a chunk, less its checksum. A raw chunk is a view of `data`."""
+    if codec == "raw":
+        return data.data
+    # One block, since Blosc's own threads would order several differently from run to run.
+    return bytes(blosc.compress(data, b"lz4", LEVEL, int(codec == "shuffle-lz4"), len(data), type_size(field)))
+
+
+def weigh(rows: Array, field: Field) -> Weight:
+    """Choose a codec from some rows. LZ4 is slow on data that it barely shrinks, so that is stored raw."""
+    if field.row_bytes > _BLOSC_LIMIT:
+        return Weight("raw", field.row_bytes, field.row_bytes)
+    flat = flatten(rows)
+    decoded = len(flat) / len(rows) if len(rows) else field.row_bytes
+    flat = flat[: 256 << 10]
+    if len(flat) < 4096:
+        return Weight("lz4", decoded, decoded)
+    plain, shuffled = (len(compress(flat, codec, field)) / len(flat) for codec in ("lz4", "shuffle-lz4"))
+    if shuffled < 0.5 and plain > max(0.1, 1.5 * shuffled):
+        return Weight("shuffle-lz4", decoded, decoded * shuffled)
+    return Weight("lz4", decoded, decoded * plain) if plain < 0.5 else Weight("raw", decoded, decoded)
+
+
+def decode(chunk: Buffer, spec: ArraySpec, out: Array | None = None) -> Array:
+    """All `chunk_rows` rows of a checked chunk, with any padding.
+
+    They are decoded into the contiguous `out` if it is given. Otherwise those of a raw chunk are a view of it, which
+    is read-only and may be unaligned.
+    """
+    body = memoryview(chunk)[:-4]
+    shape = (spec.chunk_rows, *spec.field.shape)
+    if spec.field.is_text:
+        rows: Array = VLenUTF8().decode(body if spec.codec == "raw" else blosc.decompress(body)).reshape(shape)
+    elif spec.codec == "raw":
+        rows = np.frombuffer(body, spec.field.dtype).reshape(shape)
+    else:
+        out = np.empty(shape, spec.field.dtype) if out is None else out
+        blosc.decompress(body, out.reshape(-1).view(np.uint8))
+        return out
+    if out is None:
+        return rows
+    out[...] = rows
+    return out
+
+
+def tail_bytes(slots: int) -> int:
+    """The length of the tail of a shard that has room for `slots` chunks."""
+    return 20 * slots + 4
+
+
+@dataclass(frozen=True)
+class Tail:
+    """Each chunk's offset and length, and its checksum."""
+
+    index: Array
+    checksums: Array
+
+    @staticmethod
+    def parse(data: Buffer, slots: int) -> "Tail":
+        if len(data) != tail_bytes(slots):
+            raise DamageError("is cut short" if len(data) else "is empty")
+        view = memoryview(data)
+        if crc(view[4 * slots : -4]) != int.from_bytes(view[-4:], "little"):
+            raise DamageError("has a damaged index, or is cut short")
+        tail = Tail(
+            np.frombuffer(view[4 * slots : -4], "<u8").reshape(slots, 2), np.frombuffer(view[: 4 * slots], "<u4")
+        )
+        if tail.checksums[tail.index[:, 0] == _ABSENT].any():
+            raise DamageError("has a damaged table of checksums")
+        return tail
+
+    def digest(self, chunks: int) -> str:
+        """Of the first `chunks` chunks, which an append leaves as they are."""
+        data = self.index[:chunks].tobytes() + self.checksums[:chunks].tobytes()
+        return hashlib.blake2b(data, digest_size=DIGEST_CHARS // 2).hexdigest()
+
+    def span(self, first: int, last: int) -> tuple[int, int]:
+        """The bytes that hold the chunks from `first` up to `last`."""
+        start, (offset, length) = int(self.index[first, 0]), self.index[last - 1].tolist()
+        if _ABSENT in (start, offset) or not start <= offset <= offset + length < 1 << 40:
+            raise DamageError("lacks a chunk")
+        return start, offset + length
+
+    def chunks(self, data: Buffer, first: int, last: int) -> Iterator[memoryview]:
+        """Cut the bytes of `span(first, last)` into chunks, checking each."""
+        view, base = memoryview(data), int(self.index[first, 0])
+        for (offset, length), wanted in zip(
+            self.index[first:last].tolist(), self.checksums[first:last].tolist(), strict=True
+        ):
+            chunk = view[offset - base : offset - base + length]
+            if len(chunk) != length or int.from_bytes(chunk[-4:], "little") != wanted or crc(chunk[:-4]) != wanted:
+                raise DamageError("has a chunk that fails its checksum")
+            yield chunk
+
+
+class ShardEncoder:
+    """Lays chunks end to end, and makes the tail that describes them."""
+
+    def __init__(self, slots: int) -> None:
+        self.slots = slots
+        self.lengths: list[int] = []
+        self.checksums: list[int] = []
+
+    def add(self, body: Buffer) -> bytes:
+        """Note a chunk, and return the checksum that must follow it."""
+        checksum = crc(body)
+        self.lengths.append(len(body) + 4)
+        self.checksums.append(checksum)
+        return checksum.to_bytes(4, "little")
+
+    def finish(self) -> bytes:
+        count = len(self.lengths)
+        index = np.full((self.slots, 2), _ABSENT, "<u8")
+        index[:count, 1] = self.lengths
+        index[:count, 0] = np.cumsum(index[:count, 1]) - index[:count, 1]
+        checksums = np.zeros(self.slots, "<u4")
+        checksums[:count] = self.checksums
+        data = index.tobytes()
+        return checksums.tobytes() + data + crc(data).to_bytes(4, "little")
