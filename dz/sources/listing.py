@@ -17,10 +17,14 @@ _HIDDEN = re.compile(r"(?:^|/)(?:\.|__MACOSX/|_temporary/)|(?:^|/)(?:_[A-Z_]+|_(
 
 
 class Match(NamedTuple):
-    """A file, and the text that each `{placeholder}` of its pattern stood for."""
+    """A file, and the text that each `{placeholder}` of its pattern stood for.
+
+    `wild` is the text of all wildcards, placeholders included; for a file in a folder, its path below that.
+    """
 
     file: File
     labels: dict[str, str]
+    wild: tuple[str, ...] = ()
 
 
 def locate(paths: Paths, storage_options: StorageOptions) -> tuple[Location, ...]:
@@ -34,7 +38,7 @@ def locate(paths: Paths, storage_options: StorageOptions) -> tuple[Location, ...
 def list_parts(locations: Sequence[Location], suffixes: Sequence[str] = ()) -> Listing:
     """One part for each file, tagged with its placeholders' values."""
     root, matches = find(locations, suffixes)
-    return Listing(root, [Part(file.location.public_url, (file,), labels or None) for file, labels in matches])
+    return Listing(root, [Part(file.location.public_url, (file,), labels or None) for file, labels, _ in matches])
 
 
 def find(locations: Sequence[Location], suffixes: Sequence[str] = ()) -> tuple[str, list[Match]]:
@@ -53,8 +57,8 @@ def natural_key(text: str) -> tuple[list[str | int], str]:
 
 
 def _expand(location: Location, suffixes: tuple[str, ...]) -> tuple[str, list[Match]]:
-    def match(entry: Entry, labels: dict[str, str]) -> Match:
-        return Match(File(Location(entry.url, location.options), entry.size, entry.version), labels)
+    def match(entry: Entry, labels: dict[str, str], wild: tuple[str, ...] = ()) -> Match:
+        return Match(File(Location(entry.url, location.options), entry.size, entry.version), labels, wild)
 
     # A name that exists is taken as it is, whatever characters it has.
     if entry := location.stat():
@@ -67,7 +71,7 @@ def _expand(location: Location, suffixes: tuple[str, ...]) -> tuple[str, list[Ma
         entries = {name: entry for name, entry in entries.items() if not _HIDDEN.search(name)}
     if pattern:
         regex = _compile(pattern)
-        names = {name: found.groupdict() for name in entries if (found := regex.fullmatch(name))}
+        names = {name: (found.groupdict(), found.groups()) for name in entries if (found := regex.fullmatch(name))}
         # A folder in a bucket cannot be told from a pattern until it is listed.
         inside = [] if names or location.is_local else list(location.walk())
         if inside:
@@ -76,12 +80,12 @@ def _expand(location: Location, suffixes: tuple[str, ...]) -> tuple[str, list[Ma
             pattern = ""
     if not pattern:
         wanted = [name for name in entries if name.lower().endswith(suffixes)]
-        names = {name: {} for name in wanted or entries}
+        names = {name: ({}, (name,)) for name in wanted or entries}
     if not names:
         near = f" {folder} holds {listed(sorted(entries, key=natural_key), 5)}." if entries else ""
         problem = "No file matches" if pattern else "There is no file, and no folder with files, at"
         raise SourceError(f"{problem} {location}.{near} Check the path.")
-    return folder.public_url, [match(entries[name], names[name]) for name in sorted(names, key=natural_key)]
+    return folder.public_url, [match(entries[name], *names[name]) for name in sorted(names, key=natural_key)]
 
 
 def _split_pattern(location: Location) -> tuple[Location, str]:
@@ -100,14 +104,14 @@ def _compile(pattern: str) -> re.Pattern[str]:
         if index % 2 == 0:
             regex += re.escape(token)
         elif token in wildcards:
-            regex += wildcards[token]
+            regex += f"({wildcards[token]})"
         elif token.startswith("{"):
             regex += f"(?P={token[1:-1]})" if token in seen else f"(?P<{token[1:-1]}>[^/]+)"
             seen.add(token)
         else:
             negated = token[1] in "!^"
             members = re.escape(token[1 + negated : -1]).replace("\\-", "-")
-            regex += f"(?:[{'^/' * negated}{members}]|{re.escape(token)})" if members else re.escape(token)
+            regex += f"([{'^/' * negated}{members}]|{re.escape(token)})" if members else re.escape(token)
     try:
         return re.compile(regex, re.DOTALL)
     except re.error as error:

@@ -1,0 +1,144 @@
+"""From the arrays that a file holds to named columns of one length."""
+
+import collections
+import datetime
+import decimal
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from dz import table as tables
+from dz.errors import ArgumentError, SourceError, listed, quoted, suggest
+from dz.schema import Schema
+from dz.table import Table, Values
+
+# What a block's values cannot tell about a column. The column's type is settled from the marks of all blocks.
+ABSENT = "absent"  # Every value is missing, so the block has no say in the type.
+GAPS = "gaps"  # Whole numbers with gaps: float64 here, or text if that would change one.
+
+
+@dataclass(frozen=True)
+class Block:
+    """Some rows of an input, in types of their own, and warnings that they gave rise to."""
+
+    table: Table
+    marks: dict[str, str] = field(default_factory=dict)
+    warnings: tuple[str, ...] = ()
+
+
+def name_list(names: str | Sequence[str] | None, argument: str) -> tuple[str, ...] | None:
+    """Check an argument that is a name or a list of names."""
+    if names is None:
+        return None
+    many = list(names) if isinstance(names, Iterable) and not isinstance(names, str | bytes) else [names]
+    texts = tuple(map(column_name, many))
+    if not texts or len(set(texts)) < len(texts):
+        raise ArgumentError(f"{argument}={names!r} cannot work. Pass one or more names, each of them once.")
+    return texts
+
+
+def column_name(label: object) -> str:
+    """Any label as text. The levels of a pandas column label are joined with dots."""
+    if isinstance(label, tuple):
+        return ".".join(name for name in map(column_name, label) if name)
+    name = label.decode("latin-1") if isinstance(label, bytes) else str(label)
+    return "\\x00" + name[1:] if name.startswith("\0") else name
+
+
+def by_name(items: Iterable[tuple[object, Any]], place: object) -> dict[str, Any]:
+    """A mapping from column names, none of which may come twice."""
+    pairs = [(column_name(label), value) for label, value in items]
+    named = dict(pairs)
+    if len(named) < len(pairs):
+        repeated = [name for name, count in collections.Counter(name for name, _ in pairs).items() if count > 1]
+        raise SourceError(f"{place}: more than one column is named {listed(repeated)}. Give each a name of its own.")
+    return named
+
+
+def split_members(name: str | None, array: Any) -> Iterator[tuple[str, Any]]:
+    """An array as columns. A structured one gives a column for each member; a plain one with no name is `x`."""
+    members = array.dtype.names if isinstance(array, np.ndarray | np.void) else None
+    if members is None:
+        yield "x" if name is None else name, array
+    for member in members or ():
+        yield from split_members(member if name is None else f"{name}.{member}", array[member])
+
+
+def values_of(data: Any, name: str, place: object) -> Values:
+    """One column's values, or an error that says what it holds instead."""
+    # Through an object array, since NumPy would turn a list of numbers and text into text.
+    data = tables.objects(data) if isinstance(data, list | tuple) else data
+    if isinstance(data, np.ndarray) and data.dtype.kind == "O":
+        data = _scalars(data)
+    try:
+        return tables.as_values(data)
+    except (TypeError, ValueError, OverflowError, SystemError) as error:
+        raise SourceError(f"{place}: the column {quoted(name)} holds {error}.") from None
+
+
+def _scalars(array: Any) -> Any:
+    """Times and decimals, which Python holds as objects, in NumPy's types."""
+    first = next((item for item in array.flat if item is not None), None)
+    for kinds, dtype in (
+        ((datetime.date, np.datetime64), "M8"),
+        ((datetime.timedelta, np.timedelta64), "m8"),
+        (decimal.Decimal, "f8"),
+    ):
+        if isinstance(first, kinds) and all(item is None or isinstance(item, kinds) for item in array.flat):
+            return np.array([_scalar(item) for item in array.flat], dtype).reshape(array.shape)
+    return array
+
+
+def _scalar(item: Any) -> Any:
+    if hasattr(item, "asm8"):  # pandas' times, which are finer than Python's.
+        return item.asm8
+    if isinstance(item, datetime.datetime) and item.tzinfo:
+        return item.astimezone(datetime.UTC).replace(tzinfo=None)
+    return item
+
+
+def table_of(items: Iterable[tuple[str | None, Any]], place: object) -> Table:
+    """Named arrays as columns. Their lengths are the caller's to check."""
+    columns = by_name((pair for name, array in items for pair in split_members(name, array)), place)
+    return {name: values_of(data, name, place) for name, data in columns.items()}
+
+
+def schema_for(name: str | None, dtype: np.dtype[Any], row: tuple[int, ...], place: object) -> Schema:
+    """The columns that an array of this type gives."""
+    schema = tables.schema_of(table_of([(name, np.empty((0, *row), dtype))], place))
+    if not schema:
+        raise SourceError(f"{place} is a structured array with no members, so it has no columns.")
+    return schema
+
+
+def choose(available: Iterable[str], keys: Sequence[str] | None, place: object) -> list[str]:
+    """The names that were asked for, in that order, or else all."""
+    names = list(available)
+    known = set(names)
+    for key in keys or ():
+        if key not in known:
+            raise SourceError(f"{place} holds nothing named {quoted(key)}. {suggest(key, names)}")
+    if not names:
+        raise SourceError(f"{place} holds no arrays.")
+    return list(keys or names)
+
+
+def with_rows(
+    lengths: Mapping[str, int | None], place: object, *, asked: bool, way_out: str = "Pass keys= to choose among them."
+) -> tuple[list[str], tuple[str, ...]]:
+    """The members that have rows, as many each, and a warning about single values (None) that nobody asked for."""
+    counts = {name: count for name, count in lengths.items() if count is not None}
+    singles = [name for name in lengths if name not in counts]
+    if singles and (asked or not counts):
+        raise SourceError(
+            f"{place}: expected an array with an axis of rows, found a single value under {listed(singles)}. "
+            "Use dz.read_files if each file is one sample."
+        )
+    if len(set(counts.values())) > 1:
+        found = ", ".join(f"{quoted(name)} has {count:,}" for name, count in list(counts.items())[:20])
+        found += ", …" * (len(counts) > 20)
+        raise SourceError(f"{place}: columns must have the same number of rows, but {found}. {way_out}")
+    left_out = f"{place}: left out {listed(singles)}, for being single values. Pass keys= to name what to read."
+    return list(counts), (left_out,) if singles else ()
