@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, Protocol, TypeAlias, runtime_checkable
 
+from dz.storage.secrets import public
 from dz.storage.settings import Settings
 
 Buffer: TypeAlias = bytes | bytearray | memoryview
@@ -14,6 +15,13 @@ class Entry(NamedTuple):
     url: str
     size: int
     version: str
+
+    def __repr__(self) -> str:
+        return f"Entry({public(self.url)!r}, {self.size}, {self.version!r})"
+
+
+class RefusedError(OSError):
+    """A request failed for good. The message holds no secret, and says what to check."""
 
 
 class ChangedError(OSError):
@@ -31,9 +39,6 @@ class Backend(Protocol):
 
     def read(self, url: str, start: int, stop: int | None, version: str | None) -> bytes:
         """A range, short only at the end of the file. A negative `start` counts from the end."""
-
-    def read_ranges(self, url: str, ranges: Sequence[tuple[int, int]], version: str | None) -> list[memoryview]:
-        """Several ranges, in few requests made at once; each is short only at the end of the file."""
 
     def read_into(self, url: str, targets: Sequence[tuple[int, memoryview]], version: str | None) -> None:
         """Fill each flat byte buffer from its offset, or raise `EOFError`."""

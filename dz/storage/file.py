@@ -8,7 +8,7 @@ from typing import Any, BinaryIO
 
 from dz.errors import SourceError
 from dz.storage.backend import ChangedError
-from dz.storage.location import Location
+from dz.storage.location import Location, explain
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class File:
                 f"{self} changed or went away while it was being read. Run again once nothing writes to it."
             ) from None
         except OSError as error:
-            raise SourceError(f"Cannot read {self}: {error.strerror or error}.") from error
+            raise SourceError(f"Cannot read {self}: {explain(error)}.") from None
 
 
 class _Reader(io.RawIOBase):

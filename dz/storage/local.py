@@ -1,13 +1,14 @@
 """Local disk, by plain system calls: they release the GIL, and `put` has to sync, which fsspec does not."""
 
 import contextlib
+import errno
 import os
 import shutil
 import stat
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
 
-from dz.storage.backend import Buffer, ChangedError, Entry
+from dz.storage.backend import Buffer, ChangedError, Entry, RefusedError
 
 PARTIAL = ".dz-partial"
 
@@ -18,7 +19,11 @@ class LocalBackend:
             status = os.stat(url)
         except (FileNotFoundError, NotADirectoryError):
             return None
-        return None if stat.S_ISDIR(status.st_mode) else Entry(url, status.st_size, str(status.st_mtime_ns))
+        if stat.S_ISDIR(status.st_mode):
+            return None
+        if not stat.S_ISREG(status.st_mode):
+            raise RefusedError("it is a pipe or a device, which cannot be read twice. Save it to a file first")
+        return Entry(url, status.st_size, str(status.st_mtime_ns))
 
     def walk(self, url: str, depth: int | None, above: tuple[str, ...] = ()) -> Iterator[Entry]:
         real = os.path.realpath(url)
@@ -45,11 +50,7 @@ class LocalBackend:
         with _reading(url, version) as fd:
             size = os.fstat(fd).st_size
             start = max(0, size + start) if start < 0 else start
-            return _pread(fd, start, size if stop is None else min(stop, size))
-
-    def read_ranges(self, url: str, ranges: Sequence[tuple[int, int]], version: str | None) -> list[memoryview]:
-        with _reading(url, version) as fd:
-            return [memoryview(_pread(fd, start, stop)) for start, stop in ranges]
+            return pread(fd, start, size if stop is None else min(stop, size))
 
     def read_into(self, url: str, targets: Sequence[tuple[int, memoryview]], version: str | None) -> None:
         with _reading(url, version) as fd:
@@ -62,9 +63,9 @@ class LocalBackend:
                     done += count
 
     def put(self, url: str, parts: Iterable[Buffer], sync: bool) -> None:
-        folder, name = os.path.split(url)
+        folder = os.path.dirname(url)
         make_folders(folder, sync)
-        partial = os.path.join(folder, f".{name}.{uuid.uuid4().hex[:12]}{PARTIAL}")
+        partial = os.path.join(folder, f".{uuid.uuid4().hex}{PARTIAL}")
         try:
             with open(partial, "xb", buffering=1 << 18) as file:
                 for part in parts:
@@ -90,8 +91,16 @@ class LocalBackend:
             _sync_folder(folder)
 
     def delete_tree(self, url: str) -> None:
-        with contextlib.suppress(FileNotFoundError):
-            shutil.rmtree(url)
+        # Tasks of a build that was stopped may still be adding and renaming files.
+        for attempts_left in reversed(range(5)):
+            try:
+                shutil.rmtree(url)
+                return
+            except OSError as error:
+                if not os.path.lexists(url):
+                    return
+                if not attempts_left or error.errno not in (errno.ENOENT, errno.ENOTEMPTY):
+                    raise
 
 
 @contextlib.contextmanager
@@ -107,7 +116,7 @@ def _reading(url: str, version: str | None) -> Iterator[int]:
             raise ChangedError(url)
 
 
-def _pread(fd: int, start: int, stop: int) -> bytes:
+def pread(fd: int, start: int, stop: int) -> bytes:
     data = os.pread(fd, max(0, stop - start), start)
     while len(data) < stop - start and (more := os.pread(fd, stop - start - len(data), start + len(data))):
         data += more

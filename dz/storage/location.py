@@ -1,19 +1,36 @@
 """A place that dz reads and writes: a store, a scratch folder, or an object in one."""
 
 import contextlib
+import errno
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from dz.errors import ArgumentError, StoreError, printable
-from dz.storage.backend import Backend, Buffer, Entry
+from dz.storage.backend import Backend, Buffer, ChangedError, Entry
 from dz.storage.local import LocalBackend
+from dz.storage.remote import backend_for
+from dz.storage.secrets import public
 
 PathLike: TypeAlias = str | os.PathLike[str]
 StorageOptions: TypeAlias = Mapping[str, Any] | None
 
 _LOCAL = LocalBackend()
+_SCHEME = re.compile(r"^[a-zA-Z][\w+.-]*(://|::)")
+_SAME = {"file://": "", "local://": "", "gcs://": "gs://"}
+_RESUME = ", then run the same build again: it resumes, and keeps the finished shards"
+_ADVICE: dict[int | None, str] = {
+    errno.ENOSPC: f". The disk is full. Free some space{_RESUME}",
+    errno.EDQUOT: f". Your share of the disk is full. Free some space{_RESUME}",
+    errno.EFBIG: f". The disk is full, or limits a file's size. Free some space or lift the limit{_RESUME}",
+    errno.EACCES: ". Check its owner and permissions, and those of the folders above it",
+    errno.EROFS: ". Choose a path on a disk that can be written",
+    errno.EMFILE: ". Raise the limit with `ulimit -n`",
+}
 
 
 @dataclass(frozen=True)
@@ -31,13 +48,25 @@ class Location:
         """From what a user passed."""
         if not isinstance(path, str | os.PathLike) or not os.fspath(path):
             raise ArgumentError(f"Expected a path or a URL, found {path!r}.")
-        url = os.fspath(path).removeprefix("file://")
+        url = os.fsdecode(path)
         if "://" in url:
-            return Location(url.rstrip("/"), dict(storage_options or {}))
-        return Location(os.path.abspath(os.path.expanduser(url)))
+            url = _SCHEME.sub(lambda found: _SAME.get(found[0].lower(), found[0].lower()), url)
+        if "://" not in url or not _SCHEME.match(url):
+            return Location(os.path.abspath(os.path.expanduser(url)))
+        if not isinstance(storage_options, Mapping | None):
+            raise ArgumentError(f"storage_options: expected a dict, found a {type(storage_options).__name__}.")
+        rest = url.partition("://")[2]
+        if not rest.strip("/"):
+            raise ArgumentError(f"The URL {printable(url)} names no bucket, host or path.")
+        ends_in_query = "=" in rest.partition("?")[2]
+        return Location(url if ends_in_query else url.rstrip("/"), dict(storage_options or {}))
 
     def __truediv__(self, name: str) -> "Location":
-        return Location(f"{self.url.rstrip('/')}/{name}", self.options)
+        path, mark, query = self.url.partition("?") if self.url.startswith("http") else (self.url, "", "")
+        return Location(f"{path.rstrip('/')}/{name}{mark}{query}", self.options)
+
+    def __repr__(self) -> str:
+        return f"Location({self.public_url!r})"
 
     def __str__(self) -> str:
         return printable(self.public_url)
@@ -45,19 +74,17 @@ class Location:
     @property
     def public_url(self) -> str:
         """The URL without any password or signature in it: the form that may be stored."""
-        return self.url
+        return public(self.url)
 
     @property
     def is_local(self) -> bool:
-        return "://" not in self.url
+        return self.url.startswith("/") or "://" not in self.url
 
     @property
     def backend(self) -> Backend:
         if self.is_local:
             return _LOCAL
-        from dz.storage.remote import FsspecBackend
-
-        return FsspecBackend(self.url, self.options)
+        return backend_for(self.url, self.options)
 
     def stat(self) -> Entry | None:
         with self.failing("look up"):
@@ -70,21 +97,38 @@ class Location:
 
     def read(self, start: int = 0, stop: int | None = None) -> bytes:
         """A range, short only at the end of the object. A negative `start` counts from the end."""
-        with self.failing("read"):
+        try:
             return self.backend.read(self.url, start, stop, None)
+        except OSError as error:
+            raise self._failure("read", error) from None
 
     def read_ranges(self, ranges: Sequence[tuple[int, int]]) -> list[memoryview]:
-        """Exactly these ranges, or `EOFError`."""
+        """Exactly these ranges, or `EOFError`; in a bucket, by few requests made at once."""
+        targets = [(start, np.empty(stop - start, np.uint8).data) for start, stop in ranges]
         with self.failing("read"):
-            parts = self.backend.read_ranges(self.url, ranges, None)
-        if any(len(part) != stop - start for part, (start, stop) in zip(parts, ranges, strict=True)):
-            raise EOFError(str(self))
-        return parts
+            self.backend.read_into(self.url, targets, None)
+        return [buffer for _, buffer in targets]
 
     def put(self, data: Buffer | Iterable[Buffer], *, sync: bool = True) -> None:
-        """Write the whole object or nothing. With `sync`, it survives a power cut once this returns."""
-        with self.failing("write"):
-            self.backend.put(self.url, [data] if isinstance(data, bytes | bytearray | memoryview) else data, sync)
+        """Write the whole object or nothing. With `sync`, it survives a power cut once this returns.
+
+        What the iterator `data` raises comes out as it is.
+        """
+        raised: list[OSError] = []
+
+        def parts() -> Iterator[Buffer]:
+            try:
+                yield from [data] if isinstance(data, bytes | bytearray | memoryview) else data
+            except OSError as error:
+                raised.append(error)
+                raise
+
+        try:
+            self.backend.put(self.url, parts(), sync)
+        except OSError as error:
+            if error in raised:
+                raise
+            raise self._failure("write", error) from None
 
     def delete(self, urls: Sequence[str] | None = None) -> None:
         """Remove this object, or the given ones below this folder."""
@@ -97,9 +141,20 @@ class Location:
 
     @contextlib.contextmanager
     def failing(self, action: str) -> Iterator[None]:
+        """Turn a backend's errors into those that this class promises."""
         try:
             yield
         except OSError as error:
-            if isinstance(error, FileNotFoundError | NotADirectoryError) and action == "read":
-                raise FileNotFoundError(str(self)) from None
-            raise StoreError(f"Cannot {action} {self}: {error.strerror or error}.") from error
+            raise self._failure(action, error) from None
+
+    def _failure(self, action: str, error: OSError) -> Exception:
+        if action == "read" and isinstance(error, FileNotFoundError | NotADirectoryError):
+            return FileNotFoundError(str(self))
+        return StoreError(f"Cannot {action} {self}: {explain(error)}.")
+
+
+def explain(error: OSError) -> str:
+    """What went wrong and what to do about it, as the end of a sentence."""
+    if isinstance(error, ChangedError):
+        return "it changed while it was being read. Run again once nothing writes to it"
+    return printable(error.strerror or str(error) or type(error).__name__) + _ADVICE.get(error.errno, "")

@@ -1,55 +1,73 @@
-"""Any fsspec filesystem."""
+"""The backend for a URL: one for each filesystem and set of options in a process."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import os
+import pickle
+import threading
+from collections.abc import Hashable, Mapping
 from typing import Any
 
-import fsspec
+from dz.errors import DzError
+from dz.storage.backend import Backend, RefusedError
+from dz.storage.secrets import scrub
 
-from dz.storage.backend import Buffer, Entry
+_backends: dict[Hashable, Backend] = {}
+_making = threading.Lock()
+# A forked child never uses its parent's connections, and keeps them so that no finaliser closes them.
+_inherited: list[Backend] = []
 
 
-class FsspecBackend:
-    def __init__(self, url: str, options: Mapping[str, Any]) -> None:
-        self.protocol = url.partition("://")[0]
-        self.fs = fsspec.filesystem(self.protocol, **options)
+def backend_for(url: str, options: Mapping[str, Any]) -> Backend:
+    from fsspec.config import conf
 
-    def _entry(self, url: str, info: Mapping[str, Any]) -> Entry:
-        version = next((info[key] for key in ("generation", "ETag", "mtime", "created") if info.get(key)), "")
-        return Entry(url, int(info["size"]), str(version))
+    protocol, _, rest = url.partition("://")
+    if conf:
+        options = {**conf.get(protocol, {}), **(conf.get("gcs", {}) if protocol == "gs" else {}), **options}
+    # Other filesystems take a host, a login or the archive that they open from the URL.
+    host = "" if protocol == "gs" else (rest.partition("/")[0], rest.partition("::")[2])
+    key = protocol, host, *((name, _frozen(value)) for name, value in options.items())
+    if backend := _backends.get(key):
+        return backend
+    with _making:
+        if key not in _backends:
+            _backends[key] = _make(protocol, url, options)
+        return _backends[key]
 
-    def stat(self, url: str) -> Entry | None:
-        try:
-            info = self.fs.info(url)
-        except FileNotFoundError:
-            return None
-        return self._entry(url, info) if info["type"] == "file" else None
 
-    def walk(self, url: str, depth: int | None) -> Iterator[Entry]:
-        root = self.fs._strip_protocol(url).rstrip("/") + "/"
-        for path, info in self.fs.find(url, maxdepth=depth, detail=True).items():
-            if path.startswith(root):
-                yield self._entry(f"{url}/{path[len(root) :]}", info)
+def _frozen(value: object) -> Hashable:
+    """By content, since every task on a worker brings a copy of its own."""
+    if value is None or isinstance(value, str | int | float):
+        return value
+    try:
+        return pickle.dumps(value)
+    except Exception:
+        return id(value), repr(value)
 
-    def read(self, url: str, start: int, stop: int | None, version: str | None) -> bytes:
-        return bytes(self.fs.cat_file(url, start=start, end=stop))
 
-    def read_ranges(self, url: str, ranges: Sequence[tuple[int, int]], version: str | None) -> list[memoryview]:
-        return [memoryview(self.read(url, start, stop, version)) for start, stop in ranges]
+def _make(protocol: str, url: str, options: Mapping[str, Any]) -> Backend:
+    try:
+        if protocol == "gs":
+            from dz.storage.gcs import GcsBackend
 
-    def read_into(self, url: str, targets: Sequence[tuple[int, memoryview]], version: str | None) -> None:
-        ranges = [(offset, offset + len(buffer)) for offset, buffer in targets]
-        for (_, buffer), data in zip(targets, self.read_ranges(url, ranges, version), strict=True):
-            if len(data) < len(buffer):
-                raise EOFError
-            buffer[:] = data
+            return GcsBackend(options)
+        if protocol in ("http", "https"):
+            from dz.storage.web import WebBackend
 
-    def put(self, url: str, parts: Iterable[Buffer], sync: bool) -> None:
-        self.fs.pipe_file(url, b"".join(bytes(part) for part in parts))
+            return WebBackend(options)
+        from dz.storage.generic import GenericBackend
 
-    def delete(self, urls: Sequence[str]) -> None:
-        for url in urls:
-            if self.stat(url):
-                self.fs.rm_file(url)
+        return GenericBackend(url, options)
+    except DzError:
+        raise
+    except Exception as error:
+        problem = scrub(f"{type(error).__name__}: {error}", url, options).rstrip(". ")
+    raise RefusedError(f"its filesystem does not open ({problem}). Check the URL, the credentials and storage_options")
 
-    def delete_tree(self, url: str) -> None:
-        self.delete([entry.url for entry in self.walk(url, None)])
+
+def _start_afresh() -> None:
+    global _making
+    _making = threading.Lock()
+    _inherited.extend(_backends.values())
+    _backends.clear()
+
+
+os.register_at_fork(after_in_child=_start_afresh)
