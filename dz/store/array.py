@@ -1,8 +1,10 @@
 """Checked reads of one array of one split."""
 
+import functools
 import json
 import threading
-from collections.abc import Callable
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterator
 from typing import TypeAlias
 
 import numpy as np
@@ -10,6 +12,7 @@ import numpy as np
 from dz.errors import CorruptStoreError, quoted
 from dz.schema import Array
 from dz.storage import Buffer, Location
+from dz.store import ranges
 from dz.store import shard as shards
 from dz.store.layout import Layout, shard_key
 from dz.store.manifest import ROOT, SplitRecord
@@ -20,10 +23,37 @@ from dz.store.shard import DamageError, Tail
 Read: TypeAlias = Callable[[Location, int, int | None, bool], Buffer]
 
 _VERIFY_BYTES = 32 << 20
+_REQUEST_BYTES = 4 << 20
+_RECENT_CHUNKS = 4  # A range of more chunks than this is a scan, which would push out what is worth keeping.
 
 
 def read_directly(location: Location, start: int, stop: int | None, fresh: bool) -> Buffer:
     return location.read(start, stop)
+
+
+class Recent:
+    """The arrays that were used last, up to a number of bytes. Safe to share between threads."""
+
+    def __init__(self, limit: int) -> None:
+        self.room = limit
+        self._arrays: OrderedDict[Hashable, tuple[Array, int]] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def get(self, key: Hashable) -> Array | None:
+        with self._lock:
+            if key not in self._arrays:
+                return None
+            self._arrays.move_to_end(key)
+            return self._arrays[key][0]
+
+    def put(self, key: Hashable, values: Array) -> None:
+        size = 256 + values.nbytes + (sum(64 + len(text) for text in values.flat) if values.dtype.kind == "O" else 0)
+        with self._lock:
+            if key not in self._arrays:
+                self._arrays[key] = values, size
+                self.room -= size
+            while self.room < 0:
+                self.room += self._arrays.popitem(last=False)[1][1]
 
 
 class StoredArray:
@@ -62,16 +92,54 @@ class StoredArray:
 
     def read(self, start: int, stop: int) -> Array:
         """Rows as a new array."""
-        rows = self.spec.chunk_rows
         out = np.empty((stop - start, *self.spec.field.shape), self.spec.field.dtype)
         if start < stop:
-            for index, chunk in enumerate(self.fetch(start // rows, -(-stop // rows)), start // rows):
-                a, b = max(start, index * rows), min(stop, (index + 1) * rows)
-                if b - a == rows:
-                    shards.decode(chunk, self.spec, out[a - start : b - start])
-                else:
-                    out[a - start : b - start] = shards.decode(chunk, self.spec)[a - index * rows : b - index * rows]
+            self._read_into(start, out)
         return out
+
+    def jobs(self, rows: Array, out: Array, recent: Recent) -> Iterator[Callable[[], None]]:
+        """Calls that together write these rows to `out`. Each makes one request, and they may run at once."""
+        size = self.spec.chunk_rows
+        most = max(1, _REQUEST_BYTES * self.chunks // max(1, self.record.nbytes))
+        if len(rows) > _RECENT_CHUNKS * size and ranges.is_range(rows):
+            start, stop, step = int(rows[0]), int(rows[-1]) + 1, most * size
+            for at in range(start // step * step, stop, step):
+                a, b = max(at, start), min(at + step, stop)
+                yield functools.partial(self._read_into, a, out[a - start : b - start])
+            return
+        order = np.argsort(rows, kind="stable")
+        chunks, within = np.divmod(rows[order], size)
+
+        def place(neighbours: list[tuple[int, int, int]]) -> None:
+            for data, (chunk, a, b) in zip(
+                self.fetch(neighbours[0][0], neighbours[-1][0] + 1), neighbours, strict=True
+            ):
+                values = shards.decode(data, self.spec)
+                out[order[a:b]] = values[within[a:b]]
+                if b - a < size:
+                    # A raw chunk is a view of the whole reply, which would outweigh it.
+                    recent.put((self.spec.slot, chunk), values if values.base is None else values.copy())
+
+        wanted: list[tuple[int, int, int]] = []
+        for chunk, a, b in ranges.groups(chunks):
+            if (held := recent.get((self.spec.slot, chunk))) is not None:
+                out[order[a:b]] = held[within[a:b]]
+                continue
+            if wanted and (chunk != wanted[-1][0] + 1 or len(wanted) == most):
+                yield functools.partial(place, wanted)
+                wanted = []
+            wanted.append((chunk, a, b))
+        if wanted:
+            yield functools.partial(place, wanted)
+
+    def _read_into(self, start: int, out: Array) -> None:
+        rows, stop = self.spec.chunk_rows, start + len(out)
+        for index, chunk in enumerate(self.fetch(start // rows, -(-stop // rows)), start // rows):
+            a, b = max(start, index * rows), min(stop, (index + 1) * rows)
+            if b - a == rows:
+                shards.decode(chunk, self.spec, out[a - start : b - start])
+            else:
+                out[a - start : b - start] = shards.decode(chunk, self.spec)[a - index * rows : b - index * rows]
 
     def verify_shard(self, shard: int) -> None:
         """Check every byte of a shard, holding little of it at a time."""
