@@ -50,9 +50,9 @@ def write_volumes(path: str, rows: int) -> None:
             file.write(rng.random(shape, dtype="f4").tobytes())
 
 
-def wide_pipeline(path: str, *, shuffle: bool = False) -> "dz.Pipeline":
+def wide_pipeline(path: str, *, shuffle: bool = False, storage_options: dict | None = None) -> "dz.Pipeline":
     """The recipe that turns `wide` into 1,000 float32 features a row; with `shuffle`, split and shuffled too."""
-    pipeline = dz.read_csv(path).target("label")
+    pipeline = dz.read_csv(path, storage_options=storage_options).target("label")
     if shuffle:
         pipeline = pipeline.split({"train": 0.9, "val": 0.1})
     pipeline = pipeline.impute(dz.numeric()).standardize(dz.numeric()).one_hot(dz.categorical())
