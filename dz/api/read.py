@@ -68,7 +68,7 @@ def read_npy(
         return Pipeline(NpySource({None: locate(paths, storage_options)}, _flag(trusted, "trusted")))
     name_list(list(paths), "paths")
     patterns = {column_name(name): locate(pattern, storage_options) for name, pattern in paths.items()}
-    return Pipeline(NpySource({**patterns}, _flag(trusted, "trusted")))
+    return Pipeline(NpySource(dict(patterns.items()), _flag(trusted, "trusted")))
 
 
 def read_npz(

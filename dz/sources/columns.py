@@ -126,11 +126,15 @@ def choose(available: Iterable[str], keys: Sequence[str] | None, place: object) 
 
 
 def with_rows(
-    lengths: Mapping[str, int | None], place: object, *, asked: bool, way_out: str = "Pass keys= to choose among them."
+    shapes: Mapping[str, tuple[int, ...]],
+    place: object,
+    *,
+    asked: bool,
+    way_out: str = "Pass keys= to choose among them.",
 ) -> tuple[list[str], tuple[str, ...]]:
-    """The members that have rows, as many each, and a warning about single values (None) that nobody asked for."""
-    counts = {name: count for name, count in lengths.items() if count is not None}
-    singles = [name for name in lengths if name not in counts]
+    """The members that have rows, as many each, and a warning about single values that nobody asked for."""
+    counts = {name: shape[0] for name, shape in shapes.items() if shape}
+    singles = [name for name in shapes if name not in counts]
     if singles and (asked or not counts):
         raise SourceError(
             f"{place}: expected an array with an axis of rows, found a single value under {listed(singles)}. "
@@ -140,5 +144,25 @@ def with_rows(
         found = ", ".join(f"{quoted(name)} has {count:,}" for name, count in list(counts.items())[:20])
         found += ", …" * (len(counts) > 20)
         raise SourceError(f"{place}: columns must have the same number of rows, but {found}. {way_out}")
+    for name, count in counts.items():
+        if count and 0 in shapes[name]:
+            raise SourceError(f"{place}: {quoted(name)} has the shape {shapes[name]}, so its rows hold no values.")
     left_out = f"{place}: left out {listed(singles)}, for being single values. Pass keys= to name what to read."
     return list(counts), (left_out,) if singles else ()
+
+
+def named(
+    items: Mapping[str, Any] | Sequence[Any], names: Sequence[str] | None, place: object
+) -> list[tuple[str | None, Any]]:
+    """A file's items under `names`, or else their own. A lone item without one has None."""
+    if names is None and isinstance(items, Mapping):
+        return list(items.items())
+    values = list(items.values() if isinstance(items, Mapping) else items)
+    if names is None and len(values) == 1:
+        return [(None, values[0])]
+    if names is None or len(names) != len(values):
+        given = "they have no names" if names is None else f"names= has {len(names):,}"
+        raise SourceError(
+            f'{place} holds {len(values):,} items, and {given}. Pass a name for each, as in names=["image", "label"].'
+        )
+    return list(zip(names, values, strict=True))

@@ -1,6 +1,6 @@
 """Arrow tables and pandas frames as blocks. Both follow the rules of a CSV file for what is missing."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from dz import table as tables
 from dz.errors import SourceError, printable, quoted
-from dz.sources.columns import ABSENT, GAPS, Block, by_name, column_name, values_of
+from dz.sources.columns import ABSENT, GAPS, Block, by_name, choose, column_name, values_of
 from dz.sources.settle import EXACT
 from dz.table import Text, Values
 
@@ -22,7 +22,7 @@ def from_arrow(columns: Iterable[tuple[str, Any]], place: object) -> Block:
     return _block({name: _arrow(array, name, place) for name, array in flat.items()}, place)
 
 
-def from_frame(frame: Any, place: object) -> Block:
+def from_frame(frame: Any, place: object, keys: Sequence[str] | None = None) -> Block:
     """A DataFrame or a Series. Its index comes first, unless it has no name and only numbers the rows."""
     if frame.ndim == 1:
         frame = frame.to_frame("x" if frame.name is None else frame.name)
@@ -33,10 +33,10 @@ def from_frame(frame: Any, place: object) -> Block:
         if label is None and (level.dtype.kind in "iu" or (level.dtype == object and not len(level))):
             continue
         name = column_name(label) if label is not None else "index" if frame.index.nlevels == 1 else f"level_{number}"
-        if name not in columns or not level.equals(type(level)(columns[name])):
+        if name not in columns or level.tolist() != columns[name].tolist():
             levels[f"{name}_index" if name in columns else name] = level
     named = by_name([*levels.items(), *columns.items()], place)
-    return _block({name: _pandas(series, name, place) for name, series in named.items()}, place)
+    return _block({name: _pandas(named[name], name, place) for name in choose(named, keys, place)}, place)
 
 
 def _block(columns: dict[str, _Column], place: object) -> Block:
@@ -77,7 +77,7 @@ def _objects(array: Any, missing: Any, name: str, place: object) -> _Column:
         return np.full(len(array), np.nan), ABSENT
     if all(isinstance(item, int | np.integer) for item in array[~missing]):
         return _with_gaps(tables.plain(values_of(array[~missing], name, place)), missing)
-    return values_of(np.where(missing, None, array), name, place), None  # type: ignore[call-overload]
+    return values_of(np.where(missing, None, array), name, place), None
 
 
 def _with_gaps(present: Any, missing: Any) -> _Column:

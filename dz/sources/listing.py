@@ -1,5 +1,6 @@
 """From a file, a glob, a folder or a list to files in order."""
 
+import itertools
 import os
 import re
 from collections.abc import Sequence
@@ -47,8 +48,12 @@ def find(locations: Sequence[Location], suffixes: Sequence[str] = ()) -> tuple[s
         found = [_expand(location, tuple(suffixes)) for location in locations]
     except StoreError as error:
         raise SourceError(str(error)) from None
-    root = "/".join(os.path.commonprefix([folder.split("/") for folder, _ in found]))
-    return root, [match for _, matches in found for match in matches]
+    return common_folder([folder for folder, _ in found]), [match for _, matches in found for match in matches]
+
+
+def common_folder(folders: Sequence[str]) -> str:
+    levels = zip(*(folder.split("/") for folder in folders), strict=False)
+    return "/".join(names[0] for names in itertools.takewhile(lambda names: len(set(names)) == 1, levels))
 
 
 def natural_key(text: str) -> tuple[list[str | int], str]:

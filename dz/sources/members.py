@@ -17,7 +17,7 @@ import numpy as np
 from dz.errors import SourceError, printable, quoted
 from dz.rows import SCAN_BYTES, Rows
 from dz.schema import Json, Schema
-from dz.scratch import FrameRows
+from dz.scratch import LostScratchError
 from dz.sources import tiles
 from dz.sources.base import Context, Done
 from dz.sources.columns import Block, table_of
@@ -25,6 +25,7 @@ from dz.sources.npy_header import Header, mislabelled, read_header
 from dz.sources.raw import FortranRows, RawRows, Readable
 from dz.sources.settle import SAMPLE_BYTES, Piece, piece_of
 from dz.sources.staging import grouped, stage_blocks, staged_pieces, staged_rows
+from dz.sources.unpickle import load_array
 from dz.storage import File, Location
 from dz.table import Table
 
@@ -207,8 +208,6 @@ def _round(
 
 
 def _unpickled(member: Member, trusted: bool) -> Block:
-    from dz.sources.pickles import load_array
-
     with member.values() as stream:
         array = load_array(stream, member.header, member.size - member.header.size, member.place, trusted)
     return Block(table_of([(member.name, array)], member.place))
@@ -240,9 +239,11 @@ class _Scratch:
     location: Location
 
     def read_into(self, targets: Sequence[tuple[int, memoryview]]) -> None:
-        ranges = [(offset, offset + len(view)) for offset, view in targets]
-        for (_, view), data in zip(targets, FrameRows(self.location, (), {})._fetch(ranges), strict=True):
-            view[:] = data
+        try:
+            with self.location.failing("read"):
+                self.location.backend.read_into(self.location.url, targets, None)
+        except (FileNotFoundError, EOFError):
+            raise LostScratchError(f"The inflated copy {self.location} is lost. Run the build again.") from None
 
 
 @dataclass(frozen=True)
@@ -263,10 +264,6 @@ class _Lines:
     def chunks(self) -> tuple[int, ...]:
         return max(1, tiles.TILE_BYTES // (64 * self.rows.dtype.itemsize)), 1
 
-    @contextlib.contextmanager
-    def reading(self) -> Iterator[Callable[[tiles.Box], Table]]:
-        def read(box: tiles.Box) -> Table:
-            lines = self.rows.read_lines(box[0].start, box[0].stop, box[1].start, box[1].stop)
-            return self.rows.columns(lines, list(self.schema))
-
-        yield read
+    def read(self, box: tiles.Box) -> Table:
+        lines = self.rows.read_lines(box[0].start, box[0].stop, box[1].start, box[1].stop)
+        return self.rows.columns(lines, list(self.schema))

@@ -45,8 +45,8 @@ def numpy_source(data: Any) -> MemorySource:
         found = "an empty mapping" if isinstance(data, Mapping) else type(data).__name__
         raise ArgumentError(f'from_numpy takes arrays by name, as in {{"x": images, "y": labels}}; found {found}.')
     table = table_of(by_name(data.items(), place).items() if isinstance(data, Mapping) else [(None, data)], place)
-    lengths = {name: len(values) if values.shape else None for name, values in table.items()}
-    with_rows(lengths, place, asked=True, way_out="Pass arrays that share their first axis.")
+    shapes = {name: values.shape for name, values in table.items()}
+    with_rows(shapes, place, asked=True, way_out="Pass arrays that share their first axis.")
     return MemorySource(place, Block(table))
 
 

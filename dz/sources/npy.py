@@ -1,6 +1,5 @@
 """.npy and .npz files."""
 
-import os
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -14,7 +13,7 @@ from dz.sources.columns import by_name, choose, with_rows
 from dz.sources.members import Member, first_rows, npy_member, npz_members, open_members
 from dz.sources.raw import gathering, side_by_side
 from dz.sources.settle import Piece, opened, sampled
-from dz.sources.threads import REMOTE_READS, ahead
+from dz.sources.threads import ahead, readers
 from dz.storage import File, Location
 
 _Arrays = tuple[list[Member], tuple[str, ...]]
@@ -30,8 +29,7 @@ class _ArraySource(Source):
         """A part's arrays, from their headers, and warnings."""
 
     def _all_arrays(self, parts: Sequence[Part]) -> list[_Arrays]:
-        local = all(part.files[0].location.is_local for part in parts)
-        return list(ahead(self._arrays, parts, 1 if local else min(REMOTE_READS, len(parts))))
+        return [*ahead(self._arrays, parts, readers([part.files[0] for part in parts]))]
 
     def sample(self, parts: Sequence[Part], rows: int) -> Sample:
         seen: list[Member] = []
@@ -72,12 +70,8 @@ def _piece(arrays: _Arrays, rows: Sequence[Rows]) -> Piece:
     return Piece(place, side_by_side(rows), warnings=[*warnings, *(w for member in members for w in member.warnings)])
 
 
-def _lengths(members: Mapping[str, Member]) -> dict[str, int | None]:
-    for member in members.values():
-        shape = member.header.shape
-        if shape and shape[0] and 0 in shape[1:]:
-            raise SourceError(f"{member.place} has the shape {shape}, so its rows hold no values. Leave it out.")
-    return {key: member.header.shape[0] if member.header.shape else None for key, member in members.items()}
+def _shapes(members: Mapping[str, Member]) -> dict[str, tuple[int, ...]]:
+    return {key: member.header.shape for key, member in members.items()}
 
 
 @dataclass(frozen=True)
@@ -98,7 +92,7 @@ class NpySource(_ArraySource):
     def _arrays(self, part: Part) -> _Arrays:
         members = {name or "x": npy_member(file, name) for name, file in zip(self.patterns, part.files, strict=True)}
         place = " with ".join(map(str, part.files))
-        with_rows(_lengths(members), place, asked=True, way_out="Check that these files belong together.")
+        with_rows(_shapes(members), place, asked=True, way_out="Check that these files belong together.")
         return [*members.values()], ()
 
 
@@ -117,14 +111,14 @@ class NpzSource(_ArraySource):
     def _arrays(self, part: Part) -> _Arrays:
         (file,) = part.files
         members = npz_members(file, lambda names: choose(names, self.keys, file))
-        kept, warnings = with_rows(_lengths(members), file, asked=self.keys is not None)
+        kept, warnings = with_rows(_shapes(members), file, asked=self.keys is not None)
         return [members[key] for key in kept], warnings
 
 
 def _paired(patterns: Mapping[str, tuple[Location, ...]]) -> Listing:
     """One part for each set of files whose wildcards stand for the same text, or that are listed at the same place."""
     found = {name: listing.find(locations, [".npy"]) for name, locations in patterns.items()}
-    root = "/".join(os.path.commonprefix([folder.split("/") for folder, _ in found.values()]))
+    root = listing.common_folder([folder for folder, _ in found.values()])
     claims: dict[str, list[tuple[int, str]]] = {}
     for name, (_, matches) in found.items():
         for match in matches:
@@ -141,7 +135,7 @@ def _paired(patterns: Mapping[str, tuple[Location, ...]]) -> Listing:
         own = [m for m in matches if len("".join(m.wild)) == claims[m.file.location.url][0][0]]
         keyed[name] = {}
         for number, match in enumerate(own):
-            key = tuple(sorted(match.labels.items())) or match.wild or (number,)
+            key: tuple[object, ...] = tuple(sorted(match.labels.items())) or match.wild or (number,)
             if (other := keyed[name].setdefault(key, match.file)) is not match.file:
                 raise SourceError(
                     f"{other} and {match.file} would be paired with the same files. Put a {{placeholder}} for each "

@@ -8,7 +8,7 @@ import numpy as np
 from dz import table as tables
 from dz.errors import SourceError, listed, quoted, warn
 from dz.rows import Concat, InMemory, Rows
-from dz.schema import TEXT, Array, Field, Schema
+from dz.schema import TEXT, Array, Field, Schema, row_bytes
 from dz.sources.base import Opened, Sample, Settled
 from dz.sources.columns import ABSENT, GAPS, Block
 from dz.table import Table, Text, Values
@@ -53,9 +53,7 @@ def sampled(pieces: Iterable[Piece], rows: int) -> Table:
     heads, size = [], 0
     for piece in pieces:
         columns = list(piece.rows.schema)
-        count = min(
-            rows, len(piece.rows), max(1, SAMPLE_BYTES // sum(f.row_bytes or 1 for f in piece.rows.schema.values()))
-        )
+        count = min(rows, len(piece.rows), max(1, SAMPLE_BYTES // row_bytes(piece.rows.schema)))
         table = piece.rows.read(0, count, columns)
         heads.append(piece._replace(rows=InMemory(table)))
         rows, size = rows - count, size + tables.nbytes(table)

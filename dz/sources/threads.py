@@ -1,15 +1,22 @@
 """Waiting for many small reads at once."""
 
 import collections
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
+
+from dz.storage import File
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 # Requests to a bucket that are in flight at a time.
 REMOTE_READS = 32
+
+
+def readers(files: Sequence[File]) -> int:
+    """How many threads to read small files with. On local disk, more than one only wait for each other."""
+    return 1 if all(file.location.is_local for file in files) else min(REMOTE_READS, len(files))
 
 
 def ahead(function: Callable[[Item], Result], items: Iterable[Item], threads: int) -> Iterator[Result]:

@@ -2,15 +2,14 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
 from typing import Protocol, TypeAlias
 
 import numpy as np
 
 from dz import table as tables
 from dz.rows import Concat, RangeRows, Rows
-from dz.schema import Json, Schema, row_bytes
+from dz.schema import Array, Json, Schema, row_bytes
 from dz.sources.base import Context
 from dz.sources.columns import Block
 from dz.sources.staging import stage_blocks, staged_pieces
@@ -37,8 +36,8 @@ class Grid(Protocol):
     @property
     def chunks(self) -> tuple[int, ...]: ...
 
-    def reading(self) -> AbstractContextManager[Callable[[Box], Table]]:
-        """Open the array, and give a function that reads a box of it."""
+    def read(self, box: Box) -> Table:
+        """A box of the array. Axes that it leaves out are read whole."""
 
 
 class GridRows(Rows):
@@ -59,10 +58,22 @@ class GridRows(Rows):
         usual = self.scan_rows(list(self.schema))
         band = 1 if self.needs_tiles else self.grid.chunks[0]
         step = max(1, usual // band) * band
-        with self.grid.reading() as read:
-            for at in range(start - start % band, stop if start < stop else 0, step):
-                table = read((slice(max(at, start), min(at + step, stop)),))
-                yield from tables.pieces({name: table[name] for name in columns}, usual)
+        for at in range(start - start % band, stop if start < stop else 0, step):
+            table = self.grid.read((slice(max(at, start), min(at + step, stop)),))
+            yield from tables.pieces({name: table[name] for name in columns}, usual)
+
+    def take(self, indices: Array, columns: Sequence[str]) -> Table:
+        if not len(indices) or self.needs_tiles:
+            return super().take(indices, columns)
+        order = np.argsort(indices, kind="stable")
+        wanted = indices[order]
+
+        def read(rows: Array) -> Table:
+            table = self.grid.read((slice(int(rows[0]), int(rows[-1]) + 1),))
+            return {name: table[name].take(rows - rows[0], 0) for name in columns}
+
+        bands = np.split(wanted, np.flatnonzero(np.diff(wanted // self.grid.chunks[0])) + 1)
+        return tables.take(tables.concat([*ahead(read, bands, min(4, len(bands)))]), np.argsort(order))
 
 
 class Mosaic(RangeRows):
@@ -123,5 +134,4 @@ def _boxes(grid: Grid) -> Iterator[Box]:
 
 def _stage_tile(item: tuple[Grid, Box], out: Location) -> Json:
     grid, box = item
-    with grid.reading() as read:
-        return stage_blocks(out, [(0, Block(read(box)))])
+    return stage_blocks(out, [(0, Block(grid.read(box)))])

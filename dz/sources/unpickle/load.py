@@ -1,0 +1,145 @@
+"""Loading the pickles in a stream, with or without trust, and saying why one cannot be loaded."""
+
+import bz2
+import functools
+import gzip
+import io
+import lzma
+import pickle
+import re
+import zlib
+from typing import IO, Any
+
+import numpy as np
+
+from dz.errors import DzError, SourceError, printable, quoted
+from dz.schema import Array
+from dz.sources.npy_header import MAGIC, Header, mislabelled
+from dz.sources.unpickle import plain
+from dz.sources.unpickle.machine import OWN, Builder, LimitError, Machine, Name, RefusedError, Resolver
+
+# What a pickle may stand for, by repeating its parts or by being compressed: this much, or so many times its size.
+EXPANSION_BYTES = 256 << 20
+EXPANSION_RATIO = 1_000
+
+_COMPRESSED = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
+_JOBLIB_COMPRESSED = re.compile(rb"ZF0x|x[\x01\x5e\x9c\xda]|\x04\x22\x4d\x18")
+_FOREIGN = (MAGIC, b"PK\3\4", b"\x89HDF", b"PAR1", b"version https:")
+_OLD_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}
+
+
+class _JoblibError(Exception):
+    pass
+
+
+def load_all(stream: IO[bytes], size: int, place: object, trusted: bool) -> list[Any]:
+    """Every object that was dumped to a file of `size` bytes, which may be compressed."""
+    start = stream.read(32)
+    stream.seek(0)
+    if not start or start.startswith(_FOREIGN):
+        raise mislabelled(place, start, "a pickle")
+    if _JOBLIB_COMPRESSED.match(start):
+        raise _joblib(place)
+    for magic, opener in _COMPRESSED.items():
+        if start.startswith(magic):
+            stream, size = _unpacked(opener(stream), size, place)  # type: ignore[operator]
+    objects = [_load(stream, size, place, trusted)]
+    while stream.tell() < size:
+        objects.append(_load(stream, size, place, trusted))
+    return objects
+
+
+def load_array(stream: IO[bytes], header: Header, size: int, place: object, trusted: bool) -> Array:
+    """The object array that follows a .npy header."""
+    array = _load(stream, size, place, trusted)
+    if not isinstance(array, np.ndarray) or array.shape != header.shape:
+        raise SourceError(f"{place} does not hold the object array that its header promises. Save it again.")
+    return array
+
+
+def _unpacked(packed: IO[bytes], size: int, place: object) -> tuple[IO[bytes], int]:
+    limit, stream = max(EXPANSION_BYTES, EXPANSION_RATIO * size), io.BytesIO()
+    try:
+        while data := packed.read(1 << 20):
+            if stream.write(data) and stream.tell() > limit:
+                raise SourceError(
+                    f"{place} unpacks to more than {limit:,} bytes, the limit for its size. Unpack it first."
+                )
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        raise SourceError(f"{place} is truncated or damaged ({printable(error)}). Copy or save it again.") from None
+    size = stream.tell()
+    stream.seek(0)
+    return stream, size
+
+
+def _load(stream: IO[bytes], size: int, place: object, trusted: bool) -> Any:
+    try:
+        if trusted:
+            return _Trusting(stream, encoding="latin-1").load()
+        recorded = Machine(stream, size, _known).load()
+        return Resolver(_builder, max(EXPANSION_BYTES, EXPANSION_RATIO * size)).resolve(recorded)
+    except DzError:
+        raise
+    except _JoblibError:
+        raise _joblib(place) from None
+    except RefusedError as error:
+        raise SourceError(
+            f"{place}: the pickle asks for {quoted(error, 200)}, and so could run code. Only arrays, DataFrames, and "
+            "plain values and containers are read. If you trust the file, pass trusted=True."
+        ) from None
+    except LimitError as error:
+        raise SourceError(f"{place}: the pickle {error}, which is past the limit. Save plain arrays instead.") from None
+    except EOFError:
+        raise SourceError(
+            f"{place} is truncated, or is not a pickle: it promises more than it holds. Copy or save it again."
+        ) from None
+    except Exception as error:  # A pickle's instructions can be combined to fail in any way.
+        way_out = "" if trusted else " If Python itself can load it and you trust it, pass trusted=True."
+        raise SourceError(
+            f"{place} cannot be loaded as a pickle ({type(error).__name__}: {printable(str(error)[:200])}).{way_out}"
+        ) from (error if trusted else None)
+
+
+def _joblib(place: object) -> SourceError:
+    return SourceError(
+        f"{place} is in joblib's format, which is not a plain pickle. Load it with joblib.load, and pass the result "
+        "to dz.from_numpy or save it with numpy.savez."
+    )
+
+
+def _check_joblib(module: str) -> None:
+    if module.endswith(("joblib.numpy_pickle", "joblib.numpy_pickle_compat")):
+        raise _JoblibError
+
+
+class _Trusting(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        _check_joblib(module)
+        return super().find_class(module, name)
+
+
+def _tables(key: str) -> Any:
+    if not key.startswith(("pandas.", "pyarrow.")):
+        return plain
+    from dz.sources.unpickle import frames
+
+    return frames
+
+
+@functools.lru_cache(256)
+def _known(module: str, name: str) -> Name:
+    _check_joblib(module)
+    package = module.partition(".")[0]
+    full, key = f"{module}.{name}", f"{_OLD_MODULES.get(package, package)}.{name}"
+    if module in ("pandas._libs.tslibs.offsets", "pandas.tseries.offsets"):
+        return Name("frequency", full)
+    if key in OWN or key in _tables(key).BUILDERS or key in _tables(key).TYPES:
+        return Name(key, full)
+    raise RefusedError(full)
+
+
+def _builder(name: Name) -> Builder:
+    builder: Builder | None = plain.unused if name.key == "frequency" else _tables(name.key).BUILDERS.get(name.key)
+    if builder is None:
+        raise RefusedError(name.full)
+    return builder

@@ -1,0 +1,153 @@
+"""Zarr arrays and groups, in either version of the format, and the splits of dz's own stores."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from dz import table as tables
+from dz.errors import CorruptStoreError, IncompleteStoreError, SourceError, StoreError, listed
+from dz.rows import RangeRows, Rows
+from dz.schema import Array, Field, Json
+from dz.sources import listing
+from dz.sources.base import Listing, Opened, Part
+from dz.sources.chunked import Arrays, ChunkedSource
+from dz.sources.columns import choose
+from dz.sources.settle import opened
+from dz.storage import File, Location
+from dz.store.layout import WORK
+from dz.store.manifest import ROOT, Manifest, find_manifest, read_manifest
+from dz.store.reader import StoreReader
+from dz.table import Table
+
+_METADATA = (ROOT, ".zarray", ".zgroup")
+_NOT_ZARR = "Pass the folder that holds zarr.json, .zarray or .zgroup."
+
+
+@dataclass(frozen=True)
+class ZarrSource(ChunkedSource):
+    """Each array or group is one part. Its first file is its metadata, and the others are all that lie below it."""
+
+    locations: tuple[Location, ...]
+    keys: tuple[str, ...] | None = None
+
+    def describe(self) -> dict[str, Json]:
+        return {"kind": "read_zarr", "keys": self.keys and [*self.keys]}
+
+    def list(self) -> Listing:
+        try:
+            parts = [part for location in self.locations for part in _parts(location)]
+        except IncompleteStoreError:
+            raise
+        except StoreError as error:
+            raise SourceError(str(error)) from None
+        return Listing(listing.common_folder([part.name.rpartition("/")[0] for part in parts]), parts)
+
+    def arrays(self, part: Part) -> Arrays:
+        folder = _parent(part.files[0].location)
+        keys = self.keys and [key.strip("/") for key in self.keys]
+        if own := _own_store(folder):
+            return Arrays(str(folder), [_store_rows(*own, keys, folder)])
+        from dz.sources.zarr_foreign import foreign_arrays
+
+        return foreign_arrays(folder, part.files, keys)
+
+    def direct(self, parts: Sequence[Part]) -> Opened | None:
+        found = self.all_arrays(parts)
+        return None if any(a.needs_tiles for a in found) else opened([[arrays.piece()] for arrays in found], None)
+
+
+def _parent(location: Location) -> Location:
+    return Location(location.url.rpartition("/")[0] or "/", location.options)
+
+
+def _parts(location: Location) -> list[Part]:
+    if not any((location / name).stat() for name in _METADATA):
+        return [part for folder in _matching(location) for part in _parts(folder)]
+    skip = len(location.url) + 1
+    entries = {entry.url[skip:]: entry for entry in location.walk()}
+    names = [name for name in _METADATA if name in entries]
+    names += sorted(name for name in entries if name not in _METADATA and not name.startswith(f"{WORK}/"))
+    files = (File(Location(entries[n].url, location.options), entries[n].size, entries[n].version) for n in names)
+    return [Part(location.public_url, tuple(files))]
+
+
+def _matching(location: Location) -> list[Location]:
+    """The stores that a glob stands for, or else an error that says what is at the path."""
+    folders: dict[str, Location] = {}
+    for name in _METADATA if re.search(r"[*?\[{]", location.url) else ():
+        try:
+            found = (_parent(match.file.location) for match in listing.find([location / name])[1])
+            folders |= {folder.url: folder for folder in found}
+        except SourceError:
+            continue
+    if folders:
+        return [folders[url] for url in sorted(folders, key=listing.natural_key)]
+    for store in _upwards(location)[:2]:
+        if next((store / WORK).walk(1), None):
+            read_manifest(store)
+    if location.stat():
+        raise SourceError(f"{location} is a file, and a Zarr store is a folder. Unpack it if it is an archive.")
+    raise SourceError(f"There is no Zarr array or group at {location}. {_NOT_ZARR}")
+
+
+def _upwards(location: Location) -> list[Location]:
+    """A folder and the two above it, as far as they exist."""
+    folders = [location]
+    while len(folders) < 3 and "/" in folders[-1].url.rpartition("://")[2].strip("/"):
+        folders.append(_parent(folders[-1]))
+    return folders
+
+
+def _own_store(folder: Location) -> tuple[Location, Manifest, list[str]] | None:
+    """The dz store that this folder is, or is a split or a field of; and the path from there."""
+    for store in _upwards(folder):
+        try:
+            manifest = find_manifest(store)
+        except CorruptStoreError as error:
+            raise SourceError(str(error)) from None
+        except StoreError:
+            continue  # Somebody else's Zarr, or a folder that may not be read.
+        if manifest is None:
+            return None
+        return store, manifest, folder.url[len(store.url) :].split("/")[1:]
+    return None
+
+
+def _store_rows(
+    store: Location, manifest: Manifest, path: list[str], keys: Sequence[str] | None, place: object
+) -> Rows:
+    splits = {split.path: split.name for split in manifest.splits}
+    columns = {name: name for name in keys or manifest.fields}
+    if not path and keys and len(heads := {key.partition("/")[0] for key in keys}) == 1 and heads <= splits.keys():
+        path, columns = [*heads], {key: key.partition("/")[2] for key in keys}
+    elif not path and len(splits) == 1:
+        path = [*splits]
+    elif len(path) == 2:
+        columns = {"x": path[1]}
+    if not path or path[0] not in splits:
+        raise SourceError(
+            f"{store} is a dz store with the splits {listed(splits)}. Name one in the path, as in "
+            f'read_zarr("{store / next(iter(splits))}").'
+        )
+    choose(manifest.fields, [*columns.values()], place)
+    return _StoreRows(StoreReader(store, manifest, splits[path[0]]), columns)
+
+
+class _StoreRows(RangeRows):
+    """A split as `dz.open` reads it: checked, and expanded if it is compact. `columns` maps each to its field."""
+
+    def __init__(self, reader: StoreReader, columns: dict[str, str]) -> None:
+        self.reader, self.columns = reader, columns
+        self.schema = {name: Field(reader.fields[f].dtype, reader.fields[f].shape) for name, f in columns.items()}
+
+    def __len__(self) -> int:
+        return len(self.reader)
+
+    def read(self, start: int, stop: int, columns: Sequence[str]) -> Table:
+        return self.take(np.arange(start, stop), columns)
+
+    def take(self, indices: Array, columns: Sequence[str]) -> Table:
+        batch = self.reader.take(indices, [self.columns[name] for name in columns])
+        return {name: tables.as_values(batch[self.columns[name]]) for name in columns}
