@@ -1,13 +1,14 @@
 """Reading delimited text."""
 
 from collections.abc import Mapping, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 from dz.api.pipeline import Pipeline
 from dz.sources.csv.options import checked
+from dz.sources.csv.report import Detection, inspect
 from dz.sources.csv.source import CsvSource
 from dz.sources.listing import Paths, locate
-from dz.storage import StorageOptions
+from dz.storage import PathLike, StorageOptions
 from dz.units import parse_bytes
 
 
@@ -24,6 +25,8 @@ def read_csv(
     decimal: str | None = None,
     missing: str | Sequence[str] | None = None,
     date_format: str | Mapping[str, str] | None = None,
+    skip_footer: int | None = None,
+    quote: str | None = None,
     comment: str | None = None,
     on_error: Literal["raise", "skip"] = "raise",
     block_size: int | str | None = None,
@@ -40,7 +43,7 @@ def read_csv(
     types
         Maps a column to `"int"`, `"float"`, `"bool"`, `"text"` or `"datetime"`.
     delimiter
-        One character; `" "` stands for runs of spaces.
+        One character; `" "` stands for runs of spaces, and `""` for a file of one column.
     header
         Whether the table starts with its column names. A number above 1 also leaves out the rows, such as units,
         that follow the names.
@@ -56,6 +59,10 @@ def read_csv(
         Cells that stand for no value in any column, besides the usual marks in columns of numbers and dates.
     date_format
         A `strptime` format, or a mapping from column to one.
+    skip_footer
+        The lines below the table, not counting blank ones.
+    quote
+        The character that encloses cells: `'"'`, `"'"`, or `""` for none.
     comment
         Lines that start with this are left out. `""` keeps them all.
     on_error
@@ -76,8 +83,31 @@ def read_csv(
         decimal=decimal,
         missing=missing,
         date_format=date_format,
+        skip_footer=skip_footer,
+        quote=quote,
         comment=comment,
         on_error=on_error,
     )
     size = None if block_size is None else parse_bytes(block_size, "block_size")
     return Pipeline(CsvSource(locate(paths, storage_options), options, size))
+
+
+def detect_csv(path: PathLike, *, storage_options: StorageOptions = None, **options: Any) -> Detection:
+    """Say how `read_csv` would read a file, from its first and last lines.
+
+    Parameters
+    ----------
+    path
+        A file. Of a glob or a folder, the first file is taken.
+    storage_options
+        Passed to the fsspec filesystem.
+    **options
+        Arguments of `read_csv` that are known already.
+
+    Returns
+    -------
+    Detection
+        It prints as a short report, and `dz.read_csv(path, **found.options)` reads the file that way.
+    """
+    source = CsvSource(locate(path, storage_options), checked(**options), None)
+    return inspect(source.list().parts[0].files[0], source.options)

@@ -2,17 +2,19 @@
 
 import codecs
 import dataclasses
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from dz.errors import ArgumentError, listed, quoted, suggest
 from dz.schema import Json
+from dz.sources.csv.dates import compile_format
 
 MAX_ROW_BYTES = 32 << 20  # And so of a cell.
 MAX_COLUMNS = 100_000
 MAX_LEADING_LINES = 1_000  # Titles and notes that are looked through for the table.
-MAX_NOTES = 100  # Lines below the table that may be taken for notes.
+TAIL_BYTES = 32 << 10  # The end of a file that is looked through for notes.
 MAX_SKIPPED = 100_000  # Each is listed in the store's manifest.
 
 TYPES = ("int", "float", "bool", "text", "datetime")
@@ -35,6 +37,8 @@ class Options:
     decimal: str | None = None
     missing: tuple[str, ...] | None = None
     date_format: str | Mapping[str, str] | None = None
+    skip_footer: int | None = None
+    quote: str | None = None
     comment: str | None = None
     on_error: str = "raise"
 
@@ -59,9 +63,13 @@ def checked(**given: Any) -> Options:
         "decimal": lambda name, value: _one_of(name, value, (".", ",")),
         "missing": _missing,
         "date_format": _date_format,
+        "skip_footer": _count,
+        "quote": lambda name, value: _one_of(name, value, ('"', "'", "")),
         "comment": _comment,
         "on_error": lambda name, value: _one_of(name, value, ("raise", "skip")),
     }
+    for name in given.keys() - checks.keys():
+        raise ArgumentError(f"There is no CSV option {quoted(name)}. {suggest(name, checks)}")
     return Options(**{name: checks[name](name, value) for name, value in given.items() if value is not None})
 
 
@@ -98,8 +106,8 @@ def _types(name: str, value: Any) -> dict[str, str]:
 
 def _delimiter(name: str, value: Any) -> str:
     value = {r"\s+": SPACES, r"\t": "\t"}.get(value, value) if isinstance(value, str) else value
-    if not isinstance(value, str) or len(value) != 1 or not value.isascii() or value in '"\r\n\0' or value.isalnum():
-        raise _refuse(name, value, 'one ASCII sign, such as ";" or "\\t", or " " for runs of spaces')
+    if not isinstance(value, str) or not re.fullmatch(r"""[^\w"'\r\n\0\x80-\U0010ffff]?""", value):
+        raise _refuse(name, value, 'one ASCII sign, such as ";" or "\\t", " " for runs of spaces, or "" for one column')
     return value
 
 
@@ -131,6 +139,8 @@ def _date_format(name: str, value: Any) -> str | dict[str, str]:
     formats = value.values() if isinstance(value, Mapping) else [value]
     if not all(isinstance(item, str) and "%" in item for item in formats):
         raise _refuse(name, value, 'a strptime format such as "%d/%m/%Y", or a mapping from column name to one')
+    for item in formats:
+        compile_format(item)
     return dict(value) if isinstance(value, Mapping) else str(value)
 
 

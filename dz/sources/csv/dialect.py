@@ -1,0 +1,147 @@
+"""Which delimiter a file uses, and how it pads and escapes its cells."""
+
+import re
+from dataclasses import replace
+from typing import NamedTuple
+
+from dz.sources.csv.kinds import sort_of
+from dz.sources.csv.lines import Line, body_of, column_sorts, read_lines, usual_width
+from dz.sources.csv.options import MAX_LEADING_LINES, SPACES
+from dz.sources.csv.records import Dialect, Fault, Records, find_quotes
+
+LINES = MAX_LEADING_LINES * 2 + 100  # So that the rows outnumber the lines above them.
+
+
+class Candidate(NamedTuple):
+    """A way to read the head. Of those with about the most `rows`, the greatest is taken."""
+
+    well_quoted: bool
+    named: bool  # Its first line of the usual width could be a header.
+    rows: int
+    typed: float
+    tight: bool  # A comma that a space follows may be prose.
+    dialect: Dialect
+    lines: list[Line]
+
+    @property
+    def rank(self) -> tuple[bool, bool, int, float, bool]:
+        return self.well_quoted, self.named, self.rows, self.typed, self.tight
+
+
+def styled(data: bytes, dialect: Dialect) -> Dialect:
+    """With the padding and the escapes that the bytes show."""
+    if dialect.quote == '"' and b'\\"' in data:
+        escaped = replace(dialect, escaped=True)
+        with_escapes, without = find_quotes(data, escaped), find_quotes(data, dialect)
+        if len(with_escapes.edges) and len(without.stray) > len(with_escapes.stray) == 0:
+            dialect = escaped
+    sign = dialect.sign.encode()
+    if dialect.delimiter in ("", SPACES) or not (sign + b" " in data or b" " + sign in data):
+        return dialect
+    padded = replace(dialect, padded=True)
+    records = Records(data, padded)
+    some = [records[index] for index in range(len(records))[-400:] if sign in records[index]]
+    rows = [re.sub(rb'"[^"]*"', b"x", row) for row in some if not row.startswith(b"#")]
+    rows = rows[len(rows) // 2 :]
+    text, d = b"\n".join(row[:2000] for row in rows[:40]), re.escape(sign)
+    # Columns that are aligned leave no space beside their widest cells, so one bare delimiter proves nothing.
+    tight = len(re.findall(rb"(?<! )%s[^ \n%s]" % (d, d), text))
+    spaced = len(re.findall(rb"[^ \n%s] +%s|%s +[^ \n%s]" % (d, d, d, d), text))
+    return padded if spaced > 4 * tight else dialect
+
+
+def detect_dialect(data: bytes, encoding: str | None, quote: str, decimal: str | None) -> tuple[Dialect, list[str]]:
+    """The dialect of whole lines from the head of a file, and any doubts about the first line."""
+    found = [_candidate(data, Dialect(sign, quote), encoding) for sign in "\t;|," if sign.encode() in data]
+    candidates = [candidate for candidate in found if candidate]
+    most = max((candidate.rows for candidate in candidates), default=0)
+    ranked = sorted((c for c in candidates if c.rows >= 0.7 * most - 1), key=lambda c: c.rank, reverse=True)
+    best = ranked[0] if ranked else None
+    if b" " in data and not (best and (best.named or best.typed == 1)):
+        spaces = _candidate(data, Dialect(SPACES, quote), encoding)
+        if spaces and _is_spaced_table(spaces) and (not best or spaces.typed > best.typed):
+            return spaces.dialect, []
+    single = Dialect("", quote)
+    if best is None:
+        return styled(data, single), []
+    if len(ranked) > 1 and ranked[1].rank == best.rank and best.dialect.delimiter != "\t":
+        signs = [candidate.dialect.delimiter for candidate in ranked[:2]]
+        raise Fault(
+            best.lines[0].number,
+            f'"{signs[0]}" and "{signs[1]}" both divide these lines evenly. Pass delimiter= to say which is meant.',
+        )
+    return _or_one_column(best, single, decimal)
+
+
+def _candidate(data: bytes, dialect: Dialect, encoding: str | None) -> Candidate | None:
+    dialect = styled(data, dialect)
+    lines = read_lines(data, dialect, encoding, LINES)
+    plain = [line for line in lines if not line.is_comment] or lines
+    width = usual_width(lines)
+    among = [index for index, line in enumerate(plain) if line.width == width]
+    if width == 1 or not among:
+        return None
+    # A sign that turns up in a few lines of text, and not in the first, divides nothing.
+    first, span = among[0], among[-1] - among[0] + 1
+    divided = sum(line.width > 1 for line in plain[first : first + span])
+    if first and plain[0].width == 1 and (divided < 0.7 * span or 2 * span < len(plain) - first or len(among) < 2):
+        return None
+    if first and len(among) < 2 and len(plain) > 4 * divided + 2:
+        return None
+    above = plain[max(first - 1, 0)]
+    uneven = first > 0 and abs(above.width - width) == 1 and above.width > 1 and not above.typed and not above.is_prose
+    body = body_of(lines, width)
+    typed = sum(line.typed for line in body) / max(1, sum(line.filled for line in body))
+    cells = (cell for line in (plain[first], *body) for cell in line.cells)
+    misquoted = dialect.quote and any(cell.startswith(dialect.quote) != cell.endswith(dialect.quote) for cell in cells)
+    stray = bool(misquoted) or (len(find_quotes(data, dialect).stray) > len(among) // 2)
+    named = uneven or not plain[first].typed
+    return Candidate(not stray, named, len(among) + uneven, typed, not dialect.padded, dialect, plain)
+
+
+def _is_spaced_table(candidate: Candidate) -> bool:
+    """Whether spaces divide columns here, and not the words of names, dates or sentences."""
+    lines = candidate.lines
+    width = usual_width(lines)
+    body = body_of(lines, width)
+    first = next(index for index, line in enumerate(lines) if line.width == width)
+    if candidate.rows < max(2, 0.8 * (len(lines) - first - 2)) or any(sort_of(line.text) != "text" for line in body):
+        # 100 200 is two numbers under two names, but one under one.
+        return candidate.rows > 1 and candidate.typed == 1 and _has_names(lines, first) and not _all_dates(body)
+    aligned = all("  " in line.text.strip() for line in body) or all('" "' in line.text for line in lines[first:][:1])
+    if first and lines[first - 1].width == 1 and not lines[first].after_blank and lines[first].typed:
+        return candidate.typed == 1
+    return aligned or any(sort not in ("text", "gap") for sort in column_sorts(body, width))
+
+
+def _has_names(lines: list[Line], first: int) -> bool:
+    return not lines[first].typed or (first == 0 and lines[0].width > 2)
+
+
+def _all_dates(body: list[Line]) -> bool:
+    return all(sort_of(line.text) == "date" for line in body)
+
+
+def _or_one_column(best: Candidate, single: Dialect, decimal: str | None) -> tuple[Dialect, list[str]]:
+    """A lone name right above lines such as `12,5` or `Smith, John` heads one column: it is no title."""
+    top, rest = best.lines[0], best.lines[1:]
+    if top.width > 1 and not (decimal == "," == best.dialect.delimiter):
+        return best.dialect, []
+    numbers = best.dialect.delimiter == "," and all(sort_of(line.text) in ("number", "gap") for line in rest)
+    if top.width > 1 or top.typed:
+        return single if numbers and sort_of(top.text) == "number" else best.dialect, []
+    if not rest or rest[0].after_blank or (top.is_prose and not numbers):
+        return best.dialect, []
+    sign = best.dialect.delimiter
+    if numbers or (best.dialect.padded and all(sort_of(line.text) == "date" for line in rest)):
+        sure = decimal or not numbers or any(line.width == 1 for line in rest)
+        return single, [] if sure else [
+            'this was taken to name one column of numbers. Pass delimiter="," if it is a title.'
+        ]
+    if best.typed == 0:
+        if (best.dialect.padded and sign in ",;") or (
+            rest[0].width == 1 and not rest[0].is_prose and not any(line.after_blank for line in rest)
+        ):
+            return single, [f'this was taken to name one column. Pass delimiter="{sign}" if it is a title.']
+        return best.dialect, ['this was taken for a title. Pass delimiter="" if it names the only column.']
+    return best.dialect, []

@@ -1,0 +1,120 @@
+"""Notes and totals below the table."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from dz.errors import SourceError
+from dz.sources.csv.layout import Layout
+from dz.sources.csv.lines import Line, agreement, read_lines
+from dz.sources.csv.options import TAIL_BYTES, Options
+from dz.sources.csv.records import Records, find_quotes, line_ends
+
+_TOTAL = re.compile(
+    r"(?:grand |sub)?(?:totals?|totale|totaal|sum|summe|somme|suma|(?:ins)?gesamt\w*)\s*:?", re.IGNORECASE
+)
+
+
+class Footer(NamedTuple):
+    """Its length in bytes, and its lines, numbered from 0 at its start."""
+
+    size: int = 0
+    notes: tuple[tuple[int, str], ...] = ()
+
+
+def find_footer(tail: bytes, layout: Layout, options: Options, *, whole: bool) -> Footer:
+    """`tail` is the last `TAIL_BYTES` below the header, which is all of it if `whole`."""
+    if options.skip_footer == 0:
+        return Footer()
+    if not whole:
+        tail = tail[_footing(tail, layout) :]
+    lines = read_lines(tail, layout.dialect, layout.encoding)
+    if options.skip_footer is None:
+        first = _first_note(lines, layout, whole=whole)
+    elif options.skip_footer < len(lines) or whole:
+        first = max(0, len(lines) - options.skip_footer)
+    else:
+        raise SourceError(f"skip_footer={options.skip_footer} reaches past the last {TAIL_BYTES >> 10} KiB, the limit.")
+    if first == len(lines):
+        return Footer()
+    notes = tuple((line.number - lines[first].number, line.text[:200]) for line in lines[first:])
+    return Footer(len(tail) - lines[first].start, notes)
+
+
+def _footing(tail: bytes, layout: Layout) -> int:
+    """An offset that is most likely the start of a record, in bytes that may begin anywhere."""
+    ends = line_ends(tail)
+    if not len(ends):
+        return len(tail)
+    start = int(ends[0]) + 1
+    quote = layout.dialect.quote.encode()
+    # A quote that comes before any has opened a cell may close one that began further up.
+    first = tail.replace(quote * 2, b"  ").find(quote, start) if quote else -1
+    edges = find_quotes(tail[start:], layout.dialect).edges
+    if first >= 0 and not (len(edges) and start + edges[0] <= first and len(edges) % 2 == 0):
+        start = first + 1 + int(Records(b"x" + tail[first + 1 :], layout.dialect).ends[0]) - 1
+    return start
+
+
+def _first_note(lines: Sequence[Line], layout: Layout, *, whole: bool) -> int:
+    first = len(lines)
+    for index in range(len(lines) - 1, 0, -1):
+        line = lines[index]
+        if _is_total(line, lines[:index], layout, whole=whole) or _opens_notes(line, layout):
+            first = index
+        elif _is_row(line, layout):
+            break
+    return first
+
+
+def _fits(line: Line, layout: Layout) -> bool:
+    return layout.least <= line.width <= layout.width
+
+
+def _is_row(line: Line, layout: Layout) -> bool:
+    same, other = agreement(line, layout.sorts)
+    return bool(same) or (_fits(line, layout) and not other and line.filled >= min(3, layout.least))
+
+
+def _opens_notes(line: Line, layout: Layout) -> bool:
+    """A short or long row must stay an error, and a row with gaps a row, so a note has to look like one."""
+    same, other = agreement(line, layout.sorts)
+    if line.sorts[0] != "text" or (line.is_comment and layout.sorts[0] != "text"):
+        return False
+    keyed = layout.sorts[0] not in ("text", "gap")
+    if not _fits(line, layout):
+        sentence = line.width > 1 and line.text.count(", ") == line.width - 1 and not layout.dialect.padded
+        if same and not (line.is_note and line.width < layout.least):
+            return sentence and line.is_prose
+        return line.is_note or (line.is_prose and (keyed or line.width == 1 or sentence)) or line.after_blank
+    if layout.least == 1:
+        return (line.is_note and (keyed or line.after_blank)) or (keyed and line.is_prose and line.after_blank)
+    if line.filled == 1:
+        worded = line.is_note and (line.is_prose or keyed or line.after_blank)
+        return worded or (line.is_prose and (keyed or line.after_blank)) or (keyed and line.after_blank)
+    return line.filled == 2 and line.is_note and (line.after_blank or (bool(other) and not same))
+
+
+def _is_total(line: Line, above: Sequence[Line], layout: Layout, *, whole: bool) -> bool:
+    at = next(index for index, cell in enumerate([*line.cells, "x"]) if cell)
+    if at >= line.width or not _TOTAL.fullmatch(line.cells[at]) or "number" not in line.sorts:
+        return False
+    if not _fits(line, layout) or layout.sorts[at] not in ("text", "gap"):
+        return True
+    # "Total" may be a category or a company: then it recurs, or the row is like any other and sums nothing up.
+    rows = [row for row in above if row.width == line.width]
+    if any(row.cells[at] == line.cells[at] for row in rows):
+        return False
+    return not whole or any(_sums_up(line, rows, index) for index, sort in enumerate(line.sorts) if sort == "number")
+
+
+def _sums_up(line: Line, rows: Sequence[Line], index: int) -> bool:
+    for other in ",.":
+        cells = [row.cells[index] for row in (line, *rows) if row.sorts[index] == "number"]
+        try:
+            total, *values = (float(re.sub(rf"[^-\d.,eE]|[{other}]", "", cell).replace(",", ".")) for cell in cells)
+        except ValueError:
+            continue
+        if abs(sum(values) - total) <= 0.01 * abs(total):
+            return True
+    return False

@@ -1,0 +1,313 @@
+"""Where the table starts among the first lines of a file, and what its columns are called."""
+
+import itertools
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from dz.errors import quoted
+from dz.sources.csv.kinds import shape_of
+from dz.sources.csv.lines import Line, agreement, body_of, column_sorts, usual_width
+from dz.sources.csv.options import MAX_LEADING_LINES, Options
+from dz.sources.csv.records import Fault
+
+_UNIT = re.compile(
+    r"[(\[].*[)\]]|[%$€£°#].{0,8}|\w{1,4}/\w{1,4}.?|[kmcµnM]?(?:g|m|s|l|W|Wh|V|A|Hz|Pa|J|N)[23²³]?|hPa|mbar|deg ?\w?"
+    r"|units?|EUR|USD|GBP|CHF|years?|days?|hours?|min|sec|ppm|count|pcs|\d+[sdn]|[-/:. ]*(?:[yY]{4}|[dD]{2}).*"
+)
+_AS_ROW = "this was read as a row. Pass header=True if it is a header, or header=False to confirm."
+_RULE = re.compile(r"[-=:+| ]*[-=]{2}[-=:+| ]*")
+
+
+@dataclass
+class Heading:
+    """The top of a table.
+
+    Attributes
+    ----------
+    first
+        The index of its first line.
+    rows
+        Its header rows: none, the names, or the names and rows such as units.
+    names
+        One for each cell of a row; empty where the file gives none.
+    least
+        The fewest cells that a row may have. It is less than all where rows end in a delimiter.
+    sorts
+        What most values of each column are.
+    """
+
+    first: int
+    rows: int
+    names: list[str]
+    least: int
+    sorts: list[str]
+    doubts: list[tuple[int, str]] = field(default_factory=list)
+
+
+def folded(name: str) -> str:
+    """A name as it is compared between files."""
+    return " ".join(unicodedata.normalize("NFC", name).casefold().split())
+
+
+def find_heading(lines: Sequence[Line], options: Options, like: Sequence[str] | None) -> Heading:
+    """`like` are the names in the first file's header, if this is a later file; they are empty if it has none."""
+    return _Finder(lines, options, like).find()
+
+
+class _Finder:
+    def __init__(self, lines: Sequence[Line], options: Options, like: Sequence[str] | None) -> None:
+        self.lines, self.options, self.like = lines, options, like
+        self.width = usual_width(lines)
+        self.body = body_of(lines, self.width)
+        self.sorts = column_sorts(self.body, self.width)
+        self.typed = any(sort not in ("text", "gap") for sort in self.sorts)
+        self.used = max(line.used for line in self.body)
+        self.known = {folded(name) for name in like or options.names or ()} - {""}
+        self.doubts: list[tuple[int, str]] = []
+
+    def find(self) -> Heading:
+        lines, given = self.lines, self.options.header
+        first = self._first() if self.options.skip_rows is None else 0
+        top = lines[first]
+        rows = given if given is not None else self._header_rows(first)
+        names, least = [""] * self.width, self.used
+        if rows:
+            cells = [re.sub(r"^#+\s+(?=\S)", "", top.cells[0]), *top.cells[1:]]
+            if top.width == self.width + 1 and top.cells[0] == "#" and len(top.text.split()) == top.width:
+                cells = cells[1:]
+            if len(cells) == self.width - 1 and self.used == self.width and self._has_row_names(first):
+                cells = ["", *cells]
+            used = max(index + 1 for index, cell in enumerate(["x", *cells]) if cell) - 1
+            if self.used <= len(cells) and used <= self.width and (len(cells) <= self.width + 1 or used == self.used):
+                names, least = (cells + names)[: self.width], max(used, self.used)
+            else:
+                names, least = cells, len(cells)
+        elif not self._fits(top):
+            names, least = [""] * top.width, top.width
+        sorts = (self.sorts + ["gap"] * len(names))[: len(names)]
+        return Heading(first, rows, [name.lstrip("\0") for name in names], max(least, 1), sorts, self.doubts)
+
+    def _fits(self, line: Line) -> bool:
+        return line.width == self.width or (line.width >= self.used and line.used <= self.width)
+
+    def _is_known(self, line: Line) -> bool:
+        return 2 * len(self.known & set(map(folded, line.cells))) > len(self.known) > 0
+
+    def _is_names(self, line: Line) -> bool:
+        """Whether it differs from the rows as a header would."""
+        if not self.typed:
+            cells = [cell for cell in line.cells if cell]
+            return len(set(cells)) == len(cells) >= self.used and not line.typed
+        same, other = agreement(line, self.sorts)
+        return (bool(other) and len(other) >= len(same)) or self._is_numbered(line, same, quietly=True)
+
+    def _is_row(self, line: Line) -> bool:
+        same, other = agreement(line, self.sorts)
+        return self._fits(line) and bool(same) and not other and not self._is_names(line)
+
+    def _first(self) -> int:
+        lines = self.lines
+        for index, line in enumerate(lines[: MAX_LEADING_LINES + 1]):
+            if (self._is_known(line) and (self._fits(line) or line.filled > 1)) or not self._is_title(index):
+                break
+        else:
+            if len(lines) <= MAX_LEADING_LINES:
+                return 0
+            raise Fault(0, f"no table starts in the first {MAX_LEADING_LINES:,} lines, the limit. Pass skip_rows=.")
+        if index and self.options.header != 0 and not self._is_known(lines[index]):
+            index -= self._heads(lines[index - 1], index)
+        dropped = [line for line in lines[:index] if line.sorts[0] == "number" and line.filled > 1]
+        if dropped:
+            self.doubts.append((dropped[0].number, "this was taken for a title. Pass skip_rows= if it is a row."))
+        return index
+
+    def _heads(self, above: Line, index: int) -> bool:
+        """Whether the last title is the header after all, with a width that the rows do not have, or a # before it."""
+        line = self.lines[index]
+        if above.filled < min(2, self.width):
+            return False
+        if above.is_comment:
+            hashed = above.cells[0] == "#" and above.width == self.width + 1 and self.width == len(line.text.split())
+            plain = not above.typed and ":" not in above.text and (self.width > 1 or len(above.text.split()) < 3)
+            return (above.width == self.width or hashed) and plain and self._is_row(line) and not line.after_blank
+        if self._fits(above):
+            return False
+        if above.width == self.width - 1 and self._has_row_names(index - 1):
+            return True
+        if line.after_blank or above.is_prose or above.is_note or self._is_sentence(above):
+            return False
+        return not self._is_names(line) if self.typed else index == 1 and above.width >= self.width - 1
+
+    def _is_sentence(self, line: Line) -> bool:
+        """Whether its commas are those of prose, or its spaces those between the words of a title."""
+        if self.body[0].text.split() == self.body[0].cells and self.width > 1:
+            return abs(line.width - self.width) > 1 or line.width == 2
+        return line.text.count(", ") == line.width - 1 > self.body[0].text.count(", ")
+
+    def _is_title(self, index: int) -> bool:
+        line, rest = self.lines[index], self.lines[index + 1 : index + 60]
+        if line.is_comment and self.options.comment is None:
+            # "#,name" and "#id,name" are headers, and "#ff0000,red" is a row.
+            remark = re.match(r"#+\s|##|#$", line.text) or not self._fits(line)
+            return bool(rest) and bool(remark or (self.typed and rest[0].is_comment and self.sorts[0] != "text"))
+        if not self._fits(line):
+            return self.width > 1 or line.filled > 1
+        if not rest:
+            return False
+        if self.width == 1:
+            title = rest[0].after_blank or (self.typed and rest[0].sorts[0] == "text" and line.is_prose)
+            if self.typed:
+                return line.sorts[0] == "text" and title and any(other.sorts[0] == "text" for other in rest[:10])
+            return title and (line.is_prose or line.is_note) and not any(other.after_blank for other in rest[3:])
+        if self._is_groups(line, rest[0]):
+            return True
+        # A spreadsheet pads titles to the table's width, so only a header further down shows what they are.
+        between = [line]
+        for other in rest:
+            if self._fits(other) and self._is_names(other) and other.filled > 1 and not other.is_comment:
+                if self._are_titles(between, other):
+                    return True
+                if other.filled >= self.used:
+                    break
+            between.append(other)
+        alone = line.filled == 1 and line.sorts[0] == "text" and self.used > 1 and self.typed
+        return alone and (line.is_prose or line.is_note or (self.sorts[0] != "text" and self.used > 2))
+
+    def _is_groups(self, line: Line, below: Line) -> bool:
+        """Whether it names groups of the columns that the next line names."""
+        if not (self.typed and self._fits(below) and self._is_names(line) and self._is_names(below)):
+            return False
+        if 2 * sum(bool(_UNIT.fullmatch(cell)) for cell in below.cells) >= below.filled and below.filled <= line.filled:
+            return False
+        distinct = [len(set(each.cells) - {""}) for each in (line, below)]
+        return below.filled >= self.used and distinct[0] < distinct[1] and distinct[0] <= (self.used + 1) // 2 + 1
+
+    def _are_titles(self, lines: Sequence[Line], header: Line) -> bool:
+        fitting = [line for line in lines if self._fits(line)]
+        if any(set(map(folded, line.cells)) == set(map(folded, header.cells)) for line in fitting):
+            return False
+        sparse = all(line.filled < header.filled and line.filled <= max(2, self.used // 2) for line in fitting)
+        if self.typed:
+            rows = sum(self._is_row(line) and line.filled >= self.used for line in fitting)
+            if sparse:
+                return not all(map(self._is_row, fitting)) and (header.after_blank or not self._is_units(header, 2))
+            return header.after_blank and self.used <= 3 and 2 * rows < len(fitting) - (self._is_row(lines[-1]))
+        worded = lines[0].is_prose or lines[0].is_note
+        if sparse and lines[0].cells[0]:
+            return worded or header.after_blank or (self.used > 2 and lines[0].filled == 1) or self.used > 3
+        return worded and lines[0].is_note and header.after_blank
+
+    def _has_row_names(self, first: int) -> bool:
+        """R's write.table gives each row a name, and that column none."""
+        top, rows = self.lines[first], [line for line in self.lines[first + 1 :] if line.width == self.width]
+        labels = [line.cells[0] for line in rows]
+        if top.typed or len(rows) < 2 or len(set(labels)) < len(labels) or self.lines[first + 1] is not rows[0]:
+            return False
+        if rows[0].after_blank or (self.typed and self._is_names(rows[0])):
+            return False
+        if all(line.text.startswith('"') for line in (top, *rows)):
+            return True
+        counted = len(rows) > 2 and labels == [str(number + 1) for number in range(len(rows))]
+        return (
+            "," not in top.text and top.width > 1 and (counted or set(self.sorts[1:]) == {"number"} != {self.sorts[0]})
+        )
+
+    def _header_rows(self, first: int) -> int:
+        if not self._has_header(first):
+            return 0
+        below = self.lines[first + 1 : first + 5]
+        extra = len(list(itertools.takewhile(lambda line: self._is_units(line, 1), below)))
+        return 1 + extra if extra < len(below) else 1
+
+    def _is_units(self, line: Line, least: int) -> bool:
+        """Whether it is a further header row. With `least` above 1, only its words can show that."""
+        if not self._fits(line) or line.is_comment:
+            return False
+        if all(_RULE.fullmatch(cell) for cell in line.cells if cell) and "---" in line.text:
+            return line.filled >= self.used
+        same, other = agreement(line, self.sorts)
+        units = sum(bool(_UNIT.fullmatch(line.cells[index])) for index in other)
+        if same or not other:
+            return False
+        if least > 1:
+            return 2 * units > len(other)
+        unlabelled = not any(cell for cell, sort in zip(line.cells, self.sorts, strict=False) if sort == "text")
+        return len(other) > 1 or units > 0 or (unlabelled and self.width > 1 and line.filled == 1)
+
+    def _has_header(self, first: int) -> bool:
+        top, rest = self.lines[first], [line for line in self.lines[first + 1 :] if line.width == self.width]
+        if self._is_known(top) or not self._fits(top):
+            return self._is_known(top) or top.typed < top.filled
+        if not rest:
+            return not top.typed and (self.like is None or bool(self.known)) and not self.options.names
+        same, other = agreement(top, self.sorts)
+        if top.cells[: top.used] == [str(number) for number in range(top.used)] and "text" in self.sorts[: top.used]:
+            return top.used > 1 or not self.typed
+        if other and not same:
+            return True
+        if same:
+            # A column of mixed values says nothing about the first one.
+            pure = [
+                i for i in other if sum(line.sorts[i] == top.sorts[i] for line in rest[:50]) <= len(rest[:50]) // 20
+            ]
+            if len(pure) >= len(same) or self._is_numbered(top, same) or (pure and pure[0] < same[0]):
+                return True
+            if pure and self.like is None:
+                raise Fault(
+                    top.number,
+                    f"this line may be a header or a row: it has {quoted(top.cells[pure[0]])} above a column of "
+                    f"{self.sorts[pure[0]]}s, but {quoted(top.cells[same[0]])} too. Pass header=True or header=False.",
+                )
+            return False
+        if self.like is not None:
+            return bool(self.known)
+        return self._has_text_header(top, rest)
+
+    def _has_text_header(self, top: Line, rest: Sequence[Line]) -> bool:
+        """Where no column tells by its type, a first line is a header unless its cells are like those below."""
+        rest = [line for line in rest[:200] if list(map(folded, line.cells)) != list(map(folded, top.cells))]
+        filled = [index for index, cell in enumerate(top.cells[: self.width]) if cell]
+        recurring = sum(any(line.cells[index] == top.cells[index] for line in rest) for index in filled)
+        if 2 * recurring > len(filled) or (top.typed and not self.typed and top.typed == top.filled > 1):
+            return False
+        coded = [index for index in filled if re.search(r"\d\d|@|://", top.cells[index])]
+        shapes = [Counter(shape_of(line.cells[index][:80]) for line in rest[:20]) for index in coded]
+        alike = any(counts[shape_of(top.cells[i][:80])] for i, counts in zip(coded, shapes, strict=True))
+        if alike or self.options.names:
+            self.doubts.append((top.number, _AS_ROW))
+            return False
+        if recurring or any(len(cell) > 100 or "@" in cell or "://" in cell for cell in top.cells):
+            self.doubts.append((top.number, "this was taken for a header. Pass header=False if it is a row."))
+        return True
+
+    def _is_numbered(self, line: Line, columns: Sequence[int], *, quietly: bool = False) -> bool:
+        """Whether these cells are years, or 0, 1, 2 as pandas writes, over columns of other values."""
+        if not columns or line in self.body[-1:] or not all(re.fullmatch(r"\d{1,6}", line.cells[i]) for i in columns):
+            return False
+        values = [int(line.cells[index]) for index in columns]
+        steps = {b - a for a, b in itertools.pairwise(values)}
+        rows = [row for row in self.body if row is not line]
+        below = [[row.cells[index] for row in rows if row.sorts[index] == "number"] for index in columns]
+        fractions = all(any(not cell.lstrip("-").isdigit() for cell in cells) for cells in below)
+        ordered = all(step > 0 for step in steps) or all(step < 0 for step in steps)
+        if ordered and all(1700 <= value <= 2200 for value in values):
+            if any(
+                2 * sum(bool(re.fullmatch(r"(1[7-9]|2[01])\d\d", c)) for c in cells) > len(cells) for cells in below
+            ):
+                return False
+            sure = fractions or (len(values) > 1 and max(map(abs, steps)) <= 10)
+        elif len(steps) == 1 and ordered and len(values) > 2 and fractions:
+            sure = True
+        elif values == list(range(len(values))) and len(values) >= line.filled:
+            unnamed = any(sort != "number" for sort in self.sorts[: line.used])
+            sure = unnamed or (not line.cells[0] and all(row.cells[0] for row in rows))
+            if not sure and not (fractions and len(values) > 1):
+                return False
+        else:
+            return False
+        if not sure and not quietly:
+            self.doubts.append((line.number, _AS_ROW))
+        return sure

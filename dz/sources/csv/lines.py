@@ -1,0 +1,138 @@
+"""The few records at the start or the end of a file that detection looks at, as Python objects."""
+
+import functools
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from dz.sources.csv.decoding import readable
+from dz.sources.csv.kinds import sort_of
+from dz.sources.csv.records import Dialect, Records, normalized, split
+
+FILLER = " \t\0\x1a\ufeff\u00a0"  # What a blank line may hold. Old programs end a file with NULs or Ctrl-Z.
+
+_NOTE = re.compile(
+    r"(?:(?:data )?sources?|(?:foot)?notes?|quelle|fuente|fonte|bron|anmerkung(?:en)?|stand|legend|key|special value"
+    r"|available flags|title|report|date|created|updated|downloaded|printed)\s*(?::|$)"
+    r"|(?:copyright|generated|exported|extracted|last updated?|data from|end of|prepared by)\b"
+    r"|©|\(c\) |\*+ ?\w+ |\(?\d+ (?:rows?|records?)\b|```|[-=_]{3,}$|\\\.$|(?:end|eof)$",
+    re.IGNORECASE,
+)
+
+
+@dataclass(frozen=True)
+class Line:
+    """A record that is not blank. `number` counts from 0, and `start` and `end` are offsets."""
+
+    number: int
+    start: int
+    end: int
+    text: str
+    cells: list[str]
+    after_blank: bool
+
+    @functools.cached_property
+    def sorts(self) -> list[str]:
+        return [sort_of(cell) for cell in self.cells]
+
+    @property
+    def width(self) -> int:
+        return len(self.cells)
+
+    @functools.cached_property
+    def filled(self) -> int:
+        return self.width - self.cells.count("")
+
+    @functools.cached_property
+    def used(self) -> int:
+        """The width without the empty cells at the end."""
+        return next((self.width - back for back, cell in enumerate(reversed(self.cells)) if cell), 0)
+
+    @property
+    def typed(self) -> int:
+        """The cells that are numbers, dates or booleans."""
+        return self.width - self.sorts.count("text") - self.sorts.count("gap")
+
+    @property
+    def is_comment(self) -> bool:
+        return self.text.startswith("#") and self.sorts[0] != "gap"
+
+    @property
+    def is_prose(self) -> bool:
+        first = self.cells[0]
+        return self.sorts[0] == "text" and (len(first.split()) > 2 or ": " in first or first.endswith(":"))
+
+    @property
+    def is_note(self) -> bool:
+        """Whether it starts with words that notes start with."""
+        return bool(_NOTE.match(self.cells[0]))
+
+
+def is_blank(cells: Sequence[str]) -> bool:
+    return not "".join(cells).strip(FILLER)
+
+
+def read_lines(data: bytes, dialect: Dialect, encoding: str | None, limit: int | None = None) -> list[Line]:
+    """The first `limit` records that are not blank, with their cells stripped."""
+    raw = Records(data, dialect)
+    wanted = np.flatnonzero(~raw.empty)
+    lines: list[Line] = []
+    plain = normalized(data, dialect)
+    records = raw if plain is data else Records(plain, dialect)
+    if len(records) < len(raw) - 1:  # A CR and an LF that only padding kept apart have become one line end.
+        records = raw
+    previous = -1
+    for index in wanted[wanted < len(records)].tolist():
+        cells = split(readable(records[index], encoding).lstrip("\ufeff"), dialect)
+        if not is_blank(cells):
+            place = int(raw.lines[index]), int(raw.starts[index]), int(raw.ends[index])
+            text = readable(raw[index], encoding).lstrip("\ufeff")
+            lines.append(Line(*place, text, [cell.strip().strip(FILLER) for cell in cells], index > previous + 1))
+            previous = index
+            if len(lines) == limit:
+                break
+    return lines
+
+
+def usual_width(lines: Sequence[Line]) -> int:
+    """The width of the table among these lines; 1 if none has two cells."""
+    lines = [line for line in lines if not line.is_comment] or lines
+    counts = Counter(line.width for line in lines if line.width > 1)
+    if not counts:
+        return 1
+    usual = counts.most_common(1)[0][0]
+    # A short table may have more lines of details around it than it has rows.
+    for width in sorted((width for width in counts if width > usual and counts[width] > 1), reverse=True):
+        among = [index for index, line in enumerate(lines) if line.width == width]
+        alone = all(line.width != usual for line in lines[among[0] : among[-1]])
+        if alone and not lines[among[0]].typed and (lines[among[1]].typed or lines[among[0]].after_blank):
+            return width
+    return usual
+
+
+def body_of(lines: Sequence[Line], width: int) -> list[Line]:
+    """Some lines that are very likely rows: the later half of those that have the table's width."""
+    rows = [line for line in lines if line.width == width]
+    rows = [line for line in rows if not line.is_comment] or rows
+    rows = [line for line in rows if line.filled > 1] or rows
+    return rows[len(rows) // 2 :][-max(3, min(40, 20_000 // width)) :]
+
+
+def column_sorts(body: Sequence[Line], width: int) -> list[str]:
+    """What most values of each column are; `gap` if it has none."""
+    sorts = []
+    for index in range(width):
+        counts = Counter(line.sorts[index] for line in body)
+        del counts["gap"]
+        sorts.append(max(counts, key=lambda sort: (counts[sort], sort != "text"), default="gap"))
+    return sorts
+
+
+def agreement(line: Line, sorts: Sequence[str]) -> tuple[list[int], list[int]]:
+    """Of the columns of numbers, dates or booleans: those where the line does too, and the others it fills."""
+    pairs = [(index, *pair) for index, pair in enumerate(zip(line.sorts, sorts, strict=False))]
+    pairs = [(index, found, sort) for index, found, sort in pairs if sort not in ("text", "gap") and found != "gap"]
+    return [i for i, found, sort in pairs if found == sort], [i for i, found, sort in pairs if found != sort]
