@@ -70,10 +70,8 @@ def values_of(data: Any, name: str, place: object) -> Values:
     """One column's values, or an error that says what it holds instead."""
     # Through an object array, since NumPy would turn a list of numbers and text into text.
     data = tables.objects(data) if isinstance(data, list | tuple) else data
-    if isinstance(data, np.ndarray) and data.dtype.kind == "O":
-        data = _scalars(data)
     try:
-        return tables.as_values(data)
+        return tables.as_values(_scalars(data) if isinstance(data, np.ndarray) and data.dtype.kind == "O" else data)
     except (TypeError, ValueError, OverflowError, SystemError) as error:
         raise SourceError(f"{place}: the column {quoted(name)} holds {error}.") from None
 

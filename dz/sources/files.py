@@ -19,7 +19,7 @@ from dz.scratch import stage, staged
 from dz.sources import listing, pickles
 from dz.sources.base import Context, Listing, Opened, Part, Sample, Settled, Source
 from dz.sources.columns import by_name, named, table_of
-from dz.sources.members import archive, entries, entry_offset
+from dz.sources.members import Inside, archive, entries, entry_offset
 from dz.sources.npy_header import read_header
 from dz.sources.settle import SAMPLE_BYTES, check_names
 from dz.sources.staging import grouped, staged_rows
@@ -63,18 +63,25 @@ class Reader:
             loaded = loaded[()]
         if isinstance(loaded, Mapping):
             items: Mapping[str, Any] | Sequence[Any] = by_name(loaded.items(), file)
-        elif isinstance(loaded, tuple) or (isinstance(loaded, list) and len(self.names or ()) > 1):
+        elif isinstance(loaded, tuple) or (isinstance(loaded, list) and self._is_several(loaded)):
             items = loaded
         else:
             items = [loaded]
         if loaded is None or not items:
             raise SourceError(f"{file} gives no values. Leave it out.")
-        row = {name: tables.plain(values) for name, values in table_of(named(items, self.names, file), file).items()}
+        table = table_of(named(items, self.names, file), file)
+        row = {name: np.asarray(tables.plain(values), values.dtype) for name, values in table.items()}
         if self.squeeze:
             row = {name: array[0, ...] if array.shape[:1] == (1,) else array for name, array in row.items()}
         if labels:
             row = by_name([*row.items(), *((name, np.array(text, object)) for name, text in labels.items())], file)
         return row
+
+    def _is_several(self, items: list[Any]) -> bool:
+        """Whether a list stands for a tuple, and not for one array."""
+        if self.names:
+            return len(self.names) > 1
+        return len({isinstance(item, np.ndarray) for item in items}) > 1
 
     def _load(self, file: File, data: bytes) -> Any:
         if self.read is not None:
@@ -88,13 +95,13 @@ class Reader:
                 raise SourceError(f"{file}: read= raised {type(error).__name__}: {printable(error)}.") from error
         kind = self.format or _format_of(file)
         if kind == "npy":
-            return self._array(data, str(file))
+            return self._array(data, file)
         if kind == "npz":
-            return self._members(data, str(file))
+            return self._members(data, file)
         objects = load_all(io.BytesIO(data), len(data), file, self.trusted)
         return objects[0] if len(objects) == 1 else tuple(objects)
 
-    def _array(self, data: bytes, place: str) -> Array:
+    def _array(self, data: bytes, place: object) -> Array:
         header = read_header(lambda count: data[:count], len(data), place)
         if header.dtype.hasobject:
             return load_array(io.BytesIO(data[header.size :]), header, len(data), place, self.trusted)
@@ -104,7 +111,7 @@ class Reader:
             )
         return np.ndarray(header.shape, header.dtype, data, header.size, order="F" if header.fortran else "C")
 
-    def _members(self, data: bytes, place: str) -> Any:
+    def _members(self, data: bytes, place: object) -> Any:
         stream = io.BytesIO(data)
         found = {}
         with archive(stream, place) as zipped:
@@ -116,7 +123,7 @@ class Reader:
                 found[name] = data[offset : offset + info.file_size]
                 if zlib.crc32(found[name]) != info.CRC:
                     raise zipfile.BadZipFile(f"{info.filename} fails its checksum")
-        return {name: self._array(member, f"{place}, member {quoted(name)}") for name, member in found.items()}
+        return {name: self._array(member, Inside(place, name)) for name, member in found.items()}
 
 
 def _format_of(file: File) -> str:
@@ -150,6 +157,9 @@ class FilesSource(Source):
             "squeeze": reader.squeeze,
             "on_error": self.on_error,
         }
+
+    def __str__(self) -> str:
+        return listing.call("read_files", self.locations)
 
     def list(self) -> Listing:
         # With format= or read=, the extension may be anything.

@@ -107,7 +107,7 @@ def _arrow(array: Any, name: str, place: object) -> _Column:
 
 def _convert(array: Any, name: str, place: object) -> _Column:
     kind, types = array.type, pa.types
-    if isinstance(kind, pa.FixedShapeTensorType) and not kind.permutation:
+    if isinstance(kind, pa.FixedShapeTensorType) and (order := kind.permutation or []) == sorted(order):
         values, mark = _lists(array.storage, name, place)
         return _reshaped(values, (len(array), *kind.shape)), mark
     if types.is_dictionary(kind):

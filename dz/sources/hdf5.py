@@ -33,6 +33,9 @@ class Hdf5Source(ChunkedSource):
     def describe(self) -> dict[str, Json]:
         return {"kind": "read_hdf5", "keys": self.keys and [*self.keys]}
 
+    def __str__(self) -> str:
+        return listing.call("read_hdf5", self.locations)
+
     def list(self) -> Listing:
         return listing.list_parts(self.locations, _SUFFIXES)
 
@@ -63,7 +66,7 @@ def _open(file: File) -> Iterator[Any]:
     with contextlib.ExitStack() as stack:
         try:
             # By name where that works, since only then does HDF5 find the files that this one links to.
-            source = file.location.url if file.location.is_local else stack.enter_context(file.open(64 << 10))
+            source = file.location.url if file.location.is_local else stack.enter_context(file.open(256 << 10))
             yield stack.enter_context(_h5py().File(source, "r"))
         except (OSError, KeyError, RuntimeError, ValueError, TypeError) as error:
             start = file.read(0, 32)
@@ -109,7 +112,7 @@ def _rows(dataset: Any, key: str, alone: bool, root: Any, file: File) -> Rows:
 
 def _check_links(dataset: Any, root: Any, file: File, place: str) -> None:
     """HDF5 reads fill values, with no error, where the file behind a virtual dataset is missing."""
-    if dataset.file != root:
+    if dataset.file != root or dataset.external:
         raise SourceError(f"{place} is a link to another file. Read that file itself.")
     for source in dataset.virtual_sources() if dataset.is_virtual else ():
         path = os.path.join(os.path.dirname(file.location.url), source.file_name)

@@ -3,8 +3,8 @@
 import itertools
 import os
 import re
-from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 from dz.errors import ArgumentError, SourceError, StoreError, listed, printable
 from dz.sources.base import Listing, Part
@@ -30,10 +30,16 @@ class Match(NamedTuple):
 
 def locate(paths: Paths, storage_options: StorageOptions) -> tuple[Location, ...]:
     """Fix what a user passed against today's working folder, touching no file."""
-    many = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
+    single = isinstance(paths, str | bytes | os.PathLike | Mapping) or not isinstance(paths, Iterable)
+    many: list[Any] = [paths] if single else list(paths)  # type: ignore[arg-type]
     if not many:
         raise ArgumentError("The list of paths is empty. Pass a file, a glob, a folder, or a list of them.")
     return tuple(Location.of(path, storage_options) for path in many)
+
+
+def call(function: str, locations: Sequence[Location]) -> str:
+    """A source as it is printed."""
+    return f"{function}({str(locations[0])!r}{', …' * (len(locations) > 1)})"
 
 
 def list_parts(locations: Sequence[Location], suffixes: Sequence[str] = ()) -> Listing:

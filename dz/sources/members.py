@@ -10,7 +10,7 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import IO
+from typing import IO, NamedTuple
 
 import numpy as np
 
@@ -84,6 +84,16 @@ class Member:
                 yield entry
 
 
+class Inside(NamedTuple):
+    """A member's place in a message. It is spelled out only if there is one, which matters for small files."""
+
+    file: object
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.file}, member {quoted(self.name)}"
+
+
 def npy_member(file: File, name: str | None) -> Member:
     return Member(file, name, str(file), read_header(lambda count: file.read(0, count), file.size, file), file.size)
 
@@ -134,7 +144,7 @@ def npz_members(file: File, pick: Callable[[list[str]], list[str]]) -> dict[str,
     with file.open(4096) as stream, archive(stream, file) as zipped:
         found = entries(zipped)
         for key in pick(list(found)):
-            info, place = found[key], f"{file}, member {quoted(key)}"
+            info, place = found[key], str(Inside(file, key))
             offset = entry_offset(stream, info, file.size)
 
             def start(count: int, info: zipfile.ZipInfo = info) -> bytes:

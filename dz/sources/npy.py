@@ -84,6 +84,9 @@ class NpySource(_ArraySource):
     def describe(self) -> dict[str, Json]:
         return {"kind": "read_npy", "columns": [name for name in self.patterns if name is not None]}
 
+    def __str__(self) -> str:
+        return listing.call("read_npy", sum(self.patterns.values(), ()))
+
     def list(self) -> Listing:
         if len(self.patterns) == 1:
             return listing.list_parts(next(iter(self.patterns.values())), [".npy"])
@@ -104,6 +107,9 @@ class NpzSource(_ArraySource):
 
     def describe(self) -> dict[str, Json]:
         return {"kind": "read_npz", "keys": self.keys and [*self.keys]}
+
+    def __str__(self) -> str:
+        return listing.call("read_npz", self.locations)
 
     def list(self) -> Listing:
         return listing.list_parts(self.locations, [".npz"])

@@ -21,7 +21,7 @@ MAGIC = b"\x93NUMPY"
 HEADER_LIMIT = 1 << 20
 AXES_LIMIT = 32
 
-_LONG = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|(?<=\d)L""")
+_LONG = re.compile(r"""('(?:[^'\\]|\\.)*'?|"(?:[^"\\]|\\.)*"?)|(?<=\d)L""")
 _FORMATS = {
     MAGIC: "a .npy array: use dz.read_npy",
     b"PK": "a zip archive, such as an .npz file (use dz.read_npz) or a PyTorch file",
@@ -101,8 +101,6 @@ def _parse(data: bytes, version: int, size: int) -> Header:
     try:
         fields = ast.literal_eval(text)
     except SyntaxError:
-        if len(text) > 1 << 14:
-            raise
         fields = ast.literal_eval(_LONG.sub(lambda match: match[1] or "", text))
     if not isinstance(fields, dict) or fields.keys() != {"descr", "fortran_order", "shape"}:
         raise ValueError

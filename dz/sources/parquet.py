@@ -28,6 +28,7 @@ from dz.storage import File, Location
 _SUFFIXES = (".parquet", ".parq", ".pq")
 _UNNAMED_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
 _WHOLE = re.compile(r"0|-?[1-9][0-9]{0,17}")
+_BATCH_ROWS = 1 << 20
 _NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
 
 
@@ -48,6 +49,9 @@ class ParquetSource(Source):
 
     def describe(self) -> dict[str, Json]:
         return {"kind": "read_parquet", "columns": self.columns and [*self.columns]}
+
+    def __str__(self) -> str:
+        return listing.call("read_parquet", self.locations)
 
     def list(self) -> Listing:
         root, matches = listing.find(self.locations, _SUFFIXES)
@@ -95,11 +99,11 @@ def _whole_files(parts: Sequence[Part]) -> list[_Stretch]:
 
 
 @contextlib.contextmanager
-def _open(file: File) -> Iterator[Any]:
-    # Arrow buffers each column itself, so nothing is read ahead here.
+def _open(file: File, *, at_once: bool = False) -> Iterator[Any]:
+    """With `at_once`, all that a scan needs is fetched in a few large reads; otherwise a little of each column."""
     with file.open(1) as stream:
         try:
-            yield pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True)
+            yield pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=at_once, page_checksum_verification=True)
         except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
             if not (start := file.read(0, 32)).startswith(b"PAR1"):
                 raise mislabelled(file, start, "a Parquet file") from None
@@ -122,9 +126,11 @@ def _stage(item: tuple[Sequence[_Stretch], Sequence[str] | None], out: Location)
     return stage_blocks(out, ((s.number, block) for s in stretches for block in _blocks(s, columns)))
 
 
-def _blocks(stretch: _Stretch, columns: Sequence[str] | None, most: int = 1 << 20) -> Iterator[Block]:
+def _blocks(stretch: _Stretch, columns: Sequence[str] | None, most: int | None = None) -> Iterator[Block]:
     file = stretch.file
-    with _open(file) as parquet:
+    with _open(
+        file, at_once=most is None and not file.location.is_local and stretch.size <= TASK_INPUT_BYTES
+    ) as parquet:
         schema, metadata = parquet.schema_arrow, parquet.metadata
         stored = _stored_columns(schema, file)
         ranges = _range_indexes(schema, metadata.num_rows)
@@ -147,7 +153,7 @@ def _blocks(stretch: _Stretch, columns: Sequence[str] | None, most: int = 1 << 2
             return
         groups = range(parquet.num_row_groups) if stretch.groups is None else stretch.groups
         start = sum(metadata.row_group(n).num_rows for n in range(groups[0]))
-        rows = max(1, min(most, *(_batch_rows(metadata.row_group(n)) for n in groups)))
+        rows = max(1, min(most or _BATCH_ROWS, *(_batch_rows(metadata.row_group(n)) for n in groups)))
         for batch in parquet.iter_batches(rows, groups, wanted, use_threads=False):
             yield block(batch, start)
             start += len(batch)
@@ -155,8 +161,9 @@ def _blocks(stretch: _Stretch, columns: Sequence[str] | None, most: int = 1 << 2
 
 def _batch_rows(group: Any) -> int:
     """Encoded values may take a few bits each, so they are counted as well as weighed."""
-    values = sum(group.column(n).num_values for n in range(group.num_columns))
-    return int(SCAN_BYTES * group.num_rows // max(1, 8 * values, group.total_byte_size)) if group.num_rows else 1 << 20
+    chunks = map(group.column, range(group.num_columns))
+    decoded = sum(chunk.num_values * (128 if chunk.physical_type == "BYTE_ARRAY" else 8) for chunk in chunks)
+    return int(SCAN_BYTES * group.num_rows // max(1, decoded, group.total_byte_size)) if group.num_rows else _BATCH_ROWS
 
 
 def _stored_columns(schema: Any, file: File) -> dict[str, str]:

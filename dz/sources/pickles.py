@@ -12,7 +12,7 @@ from dz.errors import SourceError
 from dz.schema import Json
 from dz.sources import listing
 from dz.sources.base import Context, Listing, Opened, Part, Sample, Settled, Source
-from dz.sources.columns import Block, by_name, choose, named, table_of, with_rows
+from dz.sources.columns import Block, by_name, choose, column_name, named, table_of, with_rows
 from dz.sources.settle import Piece, check_names, opened, piece_of, sampled
 from dz.sources.staging import grouped, stage_blocks, staged_pieces, staged_rows
 from dz.sources.unpickle import load_all
@@ -32,6 +32,9 @@ class PickleSource(Source):
 
     def describe(self) -> dict[str, Json]:
         return {"kind": "read_pickle", "keys": self.keys and [*self.keys], "names": self.names and [*self.names]}
+
+    def __str__(self) -> str:
+        return listing.call("read_pickle", self.locations)
 
     def list(self) -> Listing:
         return listing.list_parts(self.locations, SUFFIXES)
@@ -70,7 +73,7 @@ class PickleSource(Source):
         if self.keys and isinstance(items, dict):
             items = {key: items[key] for key in choose(items, self.keys, file)}
         elif self.keys:
-            raise SourceError(f"keys= picks from a dict or a DataFrame, but {file} holds neither. Leave it out.")
+            raise SourceError(f"{file} holds no dict or DataFrame for keys= to pick from. Leave keys= out.")
         return _block(named(items, self.names, file), file, asked=bool(self.keys or self.names))
 
     def _from_frame(self, frame: Any, file: File) -> Block:
@@ -97,7 +100,7 @@ def _is_pandas(data: Any) -> bool:
 def _items(data: Any, names: Sequence[str] | None, file: File) -> dict[str, Any] | list[Any]:
     """What will be columns, by name or by position."""
     if isinstance(data, Mapping):
-        return by_name(data.items(), file)
+        return by_name(_flattened(data), file)
     if isinstance(data, tuple):
         return list(data)
     if isinstance(data, np.ndarray) and data.dtype.kind == "O" and data.ndim == 1:
@@ -122,18 +125,30 @@ def _items(data: Any, names: Sequence[str] | None, file: File) -> dict[str, Any]
     return [data]
 
 
+def _flattened(data: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Dicts within a dict are named as groups are in HDF5: `train/x`."""
+    for key, value in data.items():
+        if isinstance(value, Mapping):
+            yield from _flattened(value, f"{prefix}{column_name(key)}/")
+        else:
+            yield prefix + column_name(key), value
+
+
 def _block(items: Sequence[_Item], file: File, *, asked: bool) -> Block:
     columns: list[tuple[str, Any]] = []
     marks: dict[str, str] = {}
+    indexed = False
     for name, data in items:
         if _is_pandas(data):
             from dz.sources.frames import from_frame
 
             data = data.to_frame(name or data.name or "x") if data.ndim == 1 else data
-            block = from_frame(data if len(items) == 1 else data.reset_index(drop=True), file)
+            # Frames side by side, such as features and labels, have one index between them.
+            block = from_frame(data.reset_index(drop=True) if indexed else data, file)
+            indexed = True
             columns += block.table.items()
             marks |= block.marks
-        elif data is None or isinstance(data, Mapping | str | bytes):
+        elif data is None or isinstance(data, str | bytes):
             columns.append((name or "x", np.empty(())))
         else:
             columns += table_of([(name, data)], file).items()

@@ -66,7 +66,9 @@ class RawRows(RangeRows):
 
     def columns(self, array: Array, columns: Sequence[str]) -> Table:
         members = dict(zip(self.schema, (member for _, member in split_members(self.name, array)), strict=True))
-        return {name: values_of(np.require(members[name], requirements=["C", "A"]), name, self.place) for name in columns}
+        return {
+            name: values_of(np.require(members[name], requirements=["C", "A"]), name, self.place) for name in columns
+        }
 
 
 class FortranRows(RawRows):

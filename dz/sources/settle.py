@@ -41,11 +41,18 @@ def large_columns(table: Table) -> list[str]:
 def opened(parts: Sequence[Sequence[Piece]], settled: Settled | None) -> Opened:
     """The pieces of each part as one run of rows, with their warnings issued."""
     pieces = [piece for part in parts for piece in part]
-    schema, warnings = settle(pieces, settled.schema if settled else None)
+    schema, digits = settle(pieces, settled)
+    warnings = [
+        f"{pieces[0].place}: the column {quoted(name)} has gaps, and whole numbers that float64 would change, so it "
+        "is read as text. Fill the gaps to keep it a number."
+        for name in digits
+        if not settled
+    ]
     warnings = list(dict.fromkeys([*warnings, *(message for piece in pieces for message in piece.warnings)]))
     for message in warnings[:3]:
         warn(message + f" There are {len(warnings):,} such warnings." * (len(warnings) > 3))
-    return Opened(conformed(pieces, schema), [sum(len(piece.rows) for piece in part) for part in parts])
+    counts = [sum(len(piece.rows) for piece in part) for part in parts]
+    return Opened(conformed(pieces, schema), counts, notes=settled.notes if settled else {"digits": digits})
 
 
 def sampled(pieces: Iterable[Piece], rows: int) -> Table:
@@ -73,22 +80,19 @@ def conformed(pieces: Sequence[Piece], schema: Schema) -> Rows:
     return Concat(schema, parts)
 
 
-def settle(pieces: Sequence[Piece], stored: Schema | None) -> tuple[Schema, list[str]]:
-    """The schema that holds every piece, which in an append must be the stored one; and warnings."""
+def settle(pieces: Sequence[Piece], settled: Settled | None) -> tuple[Schema, list[str]]:
+    """The schema that holds every piece, which in an append must be the stored one.
+
+    With it come the columns of whole numbers that are kept as text.
+    """
+    stored, digits = (settled.schema, settled.notes["digits"]) if settled else (None, [])
     # A piece with no rows may have any types: an empty list has none.
     pieces = [piece for piece in pieces if len(piece.rows)] or pieces[: stored is None]
     names, owner = (stored, "the store") if stored is not None else (pieces[0].rows.schema, pieces[0].place)
     for piece in pieces:
         check_names(piece.rows.schema, names, piece.place, owner)
-    schema, warnings = {}, []
-    for name in names:
-        schema[name] = field = _settle_column(name, pieces, stored[name] if stored else None)
-        if field.is_text and not stored and any(_is_whole(piece, name) for piece in pieces):
-            warnings.append(
-                f"{owner}: the column {quoted(name)} has gaps, and whole numbers that float64 would change, so it is "
-                "read as text. Fill the gaps to keep it a number."
-            )
-    return schema, warnings
+    schema = {name: _settle_column(name, pieces, stored[name] if stored else None, name in digits) for name in names}
+    return schema, [name for name in names if schema[name].is_text and any(_is_whole(p, name) for p in pieces)]
 
 
 def check_names(found: Iterable[str], expected: Iterable[str], place: object, owner: object) -> None:
@@ -107,14 +111,14 @@ def _is_whole(piece: Piece, name: str) -> bool:
     return mark == GAPS or (mark != ABSENT and piece.rows.schema[name].dtype.kind in "iu")
 
 
-def _settle_column(name: str, pieces: Sequence[Piece], stored: Field | None) -> Field:
+def _settle_column(name: str, pieces: Sequence[Piece], stored: Field | None, digits: bool) -> Field:
     present = [piece for piece in pieces if piece.marks.get(name) != ABSENT]
     gaps = any(name in piece.marks for piece in pieces)
     if not present and stored is None:
         return pieces[0].rows.schema[name]
     field, owner = (stored, "the store") if stored else (present[0].rows.schema[name], present[0].place)
     as_text = all(_is_whole(piece, name) for piece in present) and (
-        stored.is_text if stored else gaps and any(name in p.large or p.rows.schema[name].is_text for p in present)
+        digits if stored else gaps and any(name in p.large or p.rows.schema[name].is_text for p in present)
     )
     for piece in present:
         found = piece.rows.schema[name]

@@ -35,6 +35,9 @@ class ZarrSource(ChunkedSource):
     def describe(self) -> dict[str, Json]:
         return {"kind": "read_zarr", "keys": self.keys and [*self.keys]}
 
+    def __str__(self) -> str:
+        return listing.call("read_zarr", self.locations)
+
     def list(self) -> Listing:
         try:
             parts = [part for location in self.locations for part in _parts(location)]
@@ -68,6 +71,10 @@ def _parts(location: Location) -> list[Part]:
     skip = len(location.url) + 1
     entries = {entry.url[skip:]: entry for entry in location.walk()}
     names = [name for name in _METADATA if name in entries]
+    if not names:
+        raise SourceError(
+            f"{location} cannot be listed, so a missing chunk would go unseen. Copy it to disk or a bucket."
+        )
     names += sorted(name for name in entries if name not in _METADATA and not name.startswith(f"{WORK}/"))
     files = (File(Location(entries[n].url, location.options), entries[n].size, entries[n].version) for n in names)
     return [Part(location.public_url, tuple(files))]
@@ -85,11 +92,15 @@ def _matching(location: Location) -> list[Location]:
     if folders:
         return [folders[url] for url in sorted(folders, key=listing.natural_key)]
     for store in _upwards(location)[:2]:
-        if next((store / WORK).walk(1), None):
-            read_manifest(store)
+        _refuse_unfinished(store)
     if location.stat():
         raise SourceError(f"{location} is a file, and a Zarr store is a folder. Unpack it if it is an archive.")
     raise SourceError(f"There is no Zarr array or group at {location}. {_NOT_ZARR}")
+
+
+def _refuse_unfinished(store: Location) -> None:
+    if next((store / WORK).walk(1), None):
+        read_manifest(store)
 
 
 def _upwards(location: Location) -> list[Location]:
@@ -105,8 +116,10 @@ def _own_store(folder: Location) -> tuple[Location, Manifest, list[str]] | None:
     for store in _upwards(folder):
         try:
             manifest = find_manifest(store)
-        except CorruptStoreError as error:
-            raise SourceError(str(error)) from None
+            if manifest is None:
+                _refuse_unfinished(store)
+        except (CorruptStoreError, IncompleteStoreError):
+            raise
         except StoreError:
             continue  # Somebody else's Zarr, or a folder that may not be read.
         if manifest is None:

@@ -120,7 +120,7 @@ def _joined(sides: Sequence[Sequence[Part]]) -> Part:
     if not files:
         return Part(f"memory:{digest([part.name for part in parts])}", (), tag)
     # Data in memory stands in as a file, so that a change in it is seen as a change in this part.
-    files += [File(Location(f"memory:{n}"), 0, part.name) for n, part in enumerate(parts) if not part.files]
+    files += [File(Location(f"memory://{n}"), 0, part.name) for n, part in enumerate(parts) if not part.files]
     return Part(next(part.name for part in parts if part.files), tuple(files), tag)
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from dz.sources.unpickle.machine import Builder, Name
+from dz.sources.unpickle.machine import Builder, LimitError, Name
 from dz.sources.unpickle.plain import as_bytes, checked, unused
 
 TYPES = {
@@ -14,6 +14,7 @@ TYPES = {
     for kind in ("", "Range", "Multi", "Datetime", "Timedelta", "Period", "Categorical", "Interval")
 } | {"pandas.Int64Index", "pandas.UInt64Index", "pandas.Float64Index"}
 
+_COLUMN_LIMIT = 100_000
 _UNITS: dict[int, Any] = {7: "s", 8: "ms", 9: "us", 10: "ns"}
 
 
@@ -104,8 +105,8 @@ def _frame(args: tuple[Any, ...], state: Any) -> Any:
     columns = {}
     for values, positions in blocks:
         lines = [values] if _array(values).ndim == 1 else values
-        if not len(index):
-            return pd.DataFrame({"x": []})
+        if len(lines) > _COLUMN_LIMIT:
+            raise LimitError(f"has a DataFrame of more than {_COLUMN_LIMIT:,} columns")
         positions = range(len(labels))[positions] if isinstance(positions, slice) else _array(positions).tolist()
         for position, line in zip(positions, lines, strict=True):
             _sized(index, len(line))

@@ -128,6 +128,7 @@ BUILDERS: dict[str, Builder] = {
     "builtins.set": lambda args, state: set(checked(args[0], list)),
     "builtins.frozenset": lambda args, state: frozenset(checked(args[0], list)),
     "builtins.slice": lambda args, state: slice(*args),
+    "collections.Counter": lambda args, state: checked(args[0], dict),
     "collections.OrderedDict": lambda args, state: dict(args[0]),
     "datetime.date": _time(datetime.date),
     "datetime.datetime": _time(datetime.datetime),
