@@ -51,6 +51,11 @@ class Rows(ABC):
         table = tables.concat([self.read(int(run[0]), int(run[-1]) + 1, columns) for run in runs])
         return table if np.array_equal(wanted, indices) else tables.take(table, inverse)
 
+    def band_rows(self) -> int:
+        """The rows that are decoded together, so that reading fewer costs as much."""
+        parts = getattr(self, "parts", None) or ([self.inner] if hasattr(self, "inner") else [])
+        return max((part.band_rows() for part in parts), default=1)
+
     def project(self, columns: Sequence[str]) -> Schema:
         return {name: self.schema[name] for name in columns}
 

@@ -125,6 +125,10 @@ class Source(ABC):
     def open(self, parts: Sequence[Part], context: Context, settled: Settled | None = None) -> Opened:
         """The rows of `parts`: all of a listing, or in an append the new ones. Warnings are issued from here."""
 
+    def tuning(self) -> Json:
+        """The options that change how `open` cuts its tasks, but not the rows. A rerun with others stages again."""
+        return None
+
     def direct(self, parts: Sequence[Part]) -> Opened | None:
         """The rows with no round and no copy, for sources that allow random access at a fair cost."""
         return None

@@ -160,6 +160,7 @@ class Windows(Op, kind="window"):
     stride: int
     max_gap: float | None  # In the units of `order`'s values.
     gathers: tuple[Gather, ...]
+    columns: tuple[str | None, ...] = ()  # The names of `keys`, for messages.
 
     @property
     def keys(self) -> list[str]:
@@ -170,6 +171,10 @@ class Windows(Op, kind="window"):
 
     def writes(self) -> Schema:
         return {gather.target.name: gather.target.field for gather in self.gathers}
+
+    def check_keys(self, table: Table) -> None:
+        for slot, column in zip(self.keys, self.columns, strict=False):
+            require(table[slot], "window", str(column))
 
     def sources(self, slots: Iterable[str]) -> list[str]:
         """The slots that these slots of a window are gathered from."""

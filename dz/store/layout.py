@@ -15,10 +15,10 @@ STORED_BYTES = 32 << 20  # What those shards should weigh in storage: a task hol
 
 Codec: TypeAlias = Literal["raw", "lz4", "shuffle-lz4"]
 
-# Folders of a store that are not splits.
-WORK, EXTRAS = ".dz", "_dz"
+# The folder of an unfinished build. `escape` gives no split this name.
+WORK = ".dz"
 
-_UNSAFE = re.compile(r"[/\\\x00-\x1f\x7f\ud800-\udfff]|^[. ]|^_(?=_|dz$)|^z(?=arr\.json$)|[. ]$")
+_UNSAFE = re.compile(r"[/\\\x00-\x1f\x7f\ud800-\udfff]|^[. ]|^_(?=_)|^z(?=arr\.json$)|[. ]$")
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,273 @@
+"""The ops that call users' functions, and check all that those return."""
+
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from dz import table as tables
+from dz.errors import StepError, listed, printable, quoted
+from dz.hashing import hash_text, mix
+from dz.rows import IDENTITY
+from dz.schema import Array, Batch, Field, Schema
+from dz.steps.codec import Function
+from dz.steps.expand import Expr, Slot
+from dz.steps.ops import BadRowError, Op, RowOp
+from dz.table import Table, plain
+
+
+class FunctionError(StepError):
+    """A user's function raised. The cause is its exception."""
+
+
+@dataclass(frozen=True)
+class Call(Op):
+    """`outputs` is None while the function is being tried on the first rows, to learn them."""
+
+    function: Function
+    inputs: tuple[tuple[str, Expr], ...]
+    outputs: tuple[tuple[str, Slot], ...] | None
+    step: ClassVar[str]
+
+    def reads(self) -> Iterable[str]:
+        return {slot.name: None for _, expr in self.inputs for slot in expr.leaves()}
+
+    def writes(self) -> Schema:
+        return {slot.name: slot.field for _, slot in self.outputs or ()}
+
+    @property
+    def place(self) -> str:
+        return f"{self.step} {quoted(self.function.name)}"
+
+    def batch(self, table: Table) -> Batch:
+        """The columns as copies, which the function may change."""
+        return {name: np.array(plain(expr.evaluate(table)), order="C") for name, expr in self.inputs}
+
+    def guarded(self, action: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return action(*arguments)
+        except Exception as error:
+            lines = traceback.format_exception(type(error), error, error.__traceback__.tb_next)  # type: ignore[union-attr]
+            shown = "\n".join(map(printable, "".join(lines).splitlines()))
+            raise FunctionError(f"{self.place} raised {type(error).__name__}.\n\n{shown}") from error
+
+    def call(self, *arguments: Any) -> Any:
+        if self.function.call is None:
+            raise StepError(
+                f"{self.place} needs its function, and a store holds no code. Pass it by name: "
+                f"preprocessor(functions={{{quoted(self.function.name)}: …}})."
+            )
+        return self.guarded(self.function.call, *arguments)
+
+    def blamed(self, action: Callable[[Table], Any], table: Table) -> Any:
+        """`action(table)`; if the function raises, halve the rows until the one that makes it do so is found."""
+        try:
+            return action(table)
+        except FunctionError as error:
+            start, stop = 0, tables.length(table)
+            while stop - start > 1:
+                middle = (start + stop) // 2
+                halves = ((start, middle), (middle, stop))
+                failing = next((half for half in halves if _fails(action, tables.cut(table, *half))), None)
+                if failing is None:
+                    raise
+                start, stop = failing
+            raise BadRowError(str(error), start) from error.__cause__
+
+    def columns(self, result: Any) -> Table:
+        """What the function returned, as columns of one length."""
+        if not (isinstance(result, Mapping) or hasattr(result, "columns")) or not len(result.keys()):
+            found = "no columns" if isinstance(result, Mapping) else type(result).__name__
+            raise StepError(f"{self.place} returned {found}. It must return a dict of arrays, by column name.")
+        columns = {}
+        for name, data in result.items():
+            if not isinstance(name, str) or "\0" in name:
+                raise StepError(f"{self.place} returned the name {name!r}. Columns' names must be text.")
+            try:
+                columns[name] = tables.as_values(data)
+            except TypeError as error:
+                raise StepError(f"{self.place}: its column {quoted(name)} holds {error}.") from None
+            if not columns[name].shape:
+                raise StepError(f"{self.place}: its column {quoted(name)} is one value, not one for each row.")
+        if len({len(values) for values in columns.values()}) > 1:
+            lengths = ", ".join(f"{quoted(name)} has {len(values):,}" for name, values in columns.items())
+            raise StepError(f"{self.place} returned columns with different numbers of rows: {lengths}.")
+        return columns
+
+    def slots(self, columns: Table) -> Table:
+        """Columns under their slots' names, once they are seen to be what the function returned at first."""
+        if self.outputs is None:
+            return columns
+        expected = dict(self.outputs)
+        if columns.keys() != expected.keys():
+            raise StepError(
+                f"{self.place} returned the columns {listed(columns)}, but {listed(expected)} for the first rows. It "
+                "must return the same ones every time."
+            )
+        for name, slot in expected.items():
+            if (found := tables.field_of(columns[name])) != slot.field:
+                raise StepError(
+                    f"{self.place} returned column {quoted(name)} as {found}, but as {slot.field} for the first rows. "
+                    "It must return the same dtype and shape every time: fix the dtype with astype."
+                )
+        return {slot.name: columns[name] for name, slot in expected.items()}
+
+
+def _fails(action: Callable[[Table], Any], table: Table) -> bool:
+    try:
+        action(table)
+    except StepError as error:
+        return isinstance(error, FunctionError)
+    return False
+
+
+@dataclass(frozen=True)
+class Map(Call, RowOp, kind="map"):
+    """`targets` are the outputs that are labels. `absent` are inputs that are labels, and missing from new data."""
+
+    targets: tuple[str, ...] = ()
+    absent: tuple[tuple[str, Field], ...] = ()
+    step = "map"
+
+    def apply(self, table: Table) -> Table:
+        if not tables.length(table):
+            return tables.empty(self.writes())
+        columns: Table = self.blamed(self._without_labels if self.absent else self._columns, table)
+        if tables.length(columns) != tables.length(table):
+            raise StepError(
+                f"{self.place} returned {tables.length(columns):,} rows for {tables.length(table):,}. map keeps the "
+                "rows as they are: use flat_map to make more or fewer, or filter to leave some out."
+            )
+        return self.slots(columns)
+
+    def _columns(self, table: Table) -> Table:
+        return self.columns(self.call(self.batch(table)))
+
+    def _without_labels(self, table: Table) -> Table:
+        """Stand-ins for the labels serve a function that passes them on, provided that no feature depends on them."""
+        results = []
+        for filler in (0, 1):
+            shapes = {name: ((tables.length(table), *field.shape), field) for name, field in self.absent}
+            labels = {
+                n: np.full(s, str(filler) if f.is_text else filler).astype(f.dtype) for n, (s, f) in shapes.items()
+            }
+            with np.errstate(all="ignore"):
+                columns = self.columns(self.call(self.batch(table) | labels))
+            results.append({name: values for name, values in columns.items() if name not in self.targets})
+        for name in results[0]:
+            if not same_values(results[0][name], results[1][name]):
+                raise StepError(
+                    f"{self.place} makes column {quoted(name)} from {listed(dict(self.absent))}, which is absent. "
+                    "Pass it, or mark the new column with target if it is a label."
+                )
+        return results[0]
+
+
+def same_values(a: tables.Values, b: tables.Values) -> bool:
+    return a.dtype == b.dtype and np.array_equal(plain(a), plain(b), equal_nan=a.dtype.kind in "fcmM")
+
+
+@dataclass(frozen=True)
+class Filter(Call, kind="filter"):
+    step = "filter"
+
+    def keep(self, table: Table) -> Array:
+        mask = np.asarray(self.blamed(lambda rows: self.call(self.batch(rows)), table))
+        if mask.dtype != bool or mask.shape != (tables.length(table),):
+            raise StepError(
+                f"{self.place} returned {mask.dtype} of shape {mask.shape} for {tables.length(table):,} rows. It must "
+                "return one bool for each row."
+            )
+        return mask
+
+
+@dataclass(frozen=True)
+class FlatMap(Call, kind="flat_map"):
+    """The function is given `rows` rows at a time, on a fixed grid, since its order may depend on where batches end."""
+
+    rows: int = 1
+    step = "flat_map"
+
+    def expand(self, table: Table) -> Iterator[Table]:
+        """The slots of each batch that the function gives, one at a time."""
+        result = self.blamed(lambda rows: self.call(self.batch(rows)), table)
+        single = isinstance(result, Mapping | np.ndarray) or hasattr(result, "columns")
+        batches = iter([result] if single or not isinstance(result, Iterable) else result)
+        end = object()
+        while (batch := self.guarded(next, batches, end)) is not end:
+            columns = self.columns(batch)
+            if tables.length(columns):
+                # A generator may write into the same arrays again.
+                yield self.slots(
+                    {n: v if single or isinstance(v, tables.Text) else v.copy() for n, v in columns.items()}
+                )
+
+
+@dataclass(frozen=True)
+class Augment(Call, kind="augment"):
+    copies: int = 1
+    only: tuple[str, ...] = ()
+    seed: int = 0
+    step = "augment"
+
+    def reads(self) -> Iterable[str]:
+        return [*super().reads(), IDENTITY]
+
+    def make(self, table: Table, rows: Array, copies: Array) -> Table:
+        """The slots of copy `copies[i]` of row `rows[i]`, for each `i`."""
+        batch, identities = self.batch(table), plain(table[IDENTITY])
+        salt = hash_text(f"augment {self.seed}")
+        made: list[Table] = []
+        for index, copy in zip(rows.tolist(), copies.tolist(), strict=True):
+            row = {name: values[index].copy() if values.ndim > 1 else values[index] for name, values in batch.items()}
+            rng = np.random.Generator(np.random.PCG64([salt, int(identities[index]) % 2**64, copy]))
+            try:
+                made.append(self.slots(self._row(self.call(row, copy, rng), batch)))
+            except StepError as error:
+                raise BadRowError(str(error), index) from error.__cause__
+        return tables.concat(made)
+
+    @staticmethod
+    def identities(table: Table, rows: Array, copies: Array) -> Array:
+        return mix(mix(plain(table[IDENTITY])[rows]) + copies.astype(np.uint64)).view(np.int64)
+
+    def _row(self, result: Any, batch: Batch) -> Table:
+        if not isinstance(result, Mapping):
+            raise StepError(f"{self.place} returned {type(result).__name__}. It must return the row, as a dict.")
+        columns = self.columns({name: [value] for name, value in result.items()})
+        for name, values in columns.items():
+            # Noise from `rng` and Python's own numbers are 64 bits wide, which should not widen a column.
+            if name in batch and values.dtype != batch[name].dtype and not isinstance(values, tables.Text):
+                dtype = batch[name].dtype
+                whole = dtype.kind in "iu" and type(result[name]) is int and values.astype(dtype)[0] == values[0]
+                if whole or (dtype.kind == "f" and values.dtype.kind in "iuf"):
+                    columns[name] = values.astype(dtype)
+        return columns
+
+    def unchanged(self) -> "Copy":
+        """What other splits and new data get in its place."""
+        inputs, outputs = dict(self.inputs), dict(self.outputs or ())
+        for name, slot in outputs.items():
+            if name not in inputs or inputs[name].type != slot.field:
+                before = inputs[name].type if name in inputs else "absent"
+                raise StepError(
+                    f"{self.place} returned column {quoted(name)} as {slot.field}, but in rows that are not augmented "
+                    f"it is {before}. Keep each column's dtype and shape, and change those with map or cast."
+                )
+        return Copy(tuple((inputs[name], slot) for name, slot in outputs.items()))
+
+
+@dataclass(frozen=True)
+class Copy(RowOp, kind="copy"):
+    pairs: tuple[tuple[Expr, Slot], ...]
+
+    def reads(self) -> Iterable[str]:
+        return {slot.name: None for expr, _ in self.pairs for slot in expr.leaves()}
+
+    def writes(self) -> Schema:
+        return {slot.name: slot.field for _, slot in self.pairs}
+
+    def apply(self, table: Table) -> Table:
+        return {slot.name: expr.evaluate(table) for expr, slot in self.pairs}

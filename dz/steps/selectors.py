@@ -1,0 +1,119 @@
+"""Ways to name columns by what they hold."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from dz.errors import ArgumentError
+from dz.steps.view import Column, View
+
+
+@dataclass(frozen=True, repr=False)
+class Selector:
+    """A rule that picks columns, in their order, and never a target or a `by` key.
+
+    Combine selectors with `|`, `&` and `-`; the other side may also be a name or a list of names.
+    """
+
+    rule: str
+    operands: tuple["Cols", ...] = ()
+
+    def __or__(self, other: "Cols") -> "Selector":
+        return Selector("|", (self, frozen(other)))
+
+    def __ror__(self, other: "Cols") -> "Selector":
+        return Selector("|", (frozen(other), self))
+
+    def __and__(self, other: "Cols") -> "Selector":
+        return Selector("&", (self, frozen(other)))
+
+    def __sub__(self, other: "Cols") -> "Selector":
+        return Selector("-", (self, frozen(other)))
+
+    def __repr__(self) -> str:
+        shown = [repr(list(cols) if isinstance(cols, tuple) else cols) for cols in self.operands]
+        return f"({f' {self.rule} '.join(shown)})" if self.rule in "|&-" else f"dz.{self.rule}({''.join(shown)})"
+
+    def pick(self, view: View, step: str) -> list[str]:
+        if self.rule in "|&-":
+            a, b = (set(resolve(cols, view, step)) for cols in self.operands)
+            chosen = {"|": a | b, "&": a & b, "-": a - b}[self.rule]
+            return [name for name in view.columns if name in chosen]
+        return [
+            name
+            for name, column in view.columns.items()
+            if not (column.target or column.key or name in view.reserved) and self._matches(name, column)
+        ]
+
+    def _matches(self, name: str, column: Column) -> bool:
+        if self.rule == "matching":
+            return re.fullmatch(str(self.operands[0]), name) is not None
+        if self.rule == "numeric":
+            return column.kind in "iuf" and column.role == "value"
+        return self.rule == "features" or column.kind in {"categorical": "Ob", "temporal": "M"}[self.rule]
+
+
+Cols: TypeAlias = str | Selector | Sequence[str | Selector]
+
+
+def numeric() -> Selector:
+    """Integers and floats, but not codes or one-hots."""
+    return Selector("numeric")
+
+
+def categorical() -> Selector:
+    """Text and bool."""
+    return Selector("categorical")
+
+
+def temporal() -> Selector:
+    """Datetimes."""
+    return Selector("temporal")
+
+
+def features() -> Selector:
+    """Every column that is neither a target nor a `by` key."""
+    return Selector("features")
+
+
+def matching(regex: str) -> Selector:
+    """Columns whose whole name matches a regular expression."""
+    try:
+        pattern = re.compile(regex)
+    except (re.error, TypeError) as error:
+        raise ArgumentError(f"matching({regex!r}) is not a regular expression: {error}.") from None
+    flags = "".join(letter for letter in "imsx" if pattern.flags & getattr(re, letter.upper()))
+    return Selector("matching", (regex if isinstance(regex, str) or not flags else f"(?{flags}){pattern.pattern}",))
+
+
+def frozen(cols: Cols) -> Cols:
+    """A checked copy, which later changes to the caller's list do not reach."""
+    if isinstance(cols, str | Selector):
+        return cols
+    try:
+        items = tuple(sorted(cols) if isinstance(cols, set | frozenset) else cols)
+    except TypeError:
+        items = (None,)  # type: ignore[assignment]
+    if not all(isinstance(item, str | Selector) for item in items):
+        hint = " Call the selector, as in dz.numeric()." if callable(cols) else ""
+        raise ArgumentError(f"Expected a column's name, a list of names or a selector, found {cols!r}.{hint}")
+    return tuple(item if isinstance(item, Selector) else str(item) for item in items)
+
+
+def resolve(cols: Cols, view: View, step: str) -> list[str]:
+    """The names that `cols` stands for, each once."""
+    if isinstance(cols, str):
+        view.column(cols, step)
+        return [cols]
+    if isinstance(cols, Selector):
+        return cols.pick(view, step)
+    return list(dict.fromkeys(name for item in cols for name in resolve(item, view, step)))
+
+
+def spelled_out(cols: Cols) -> list[str]:
+    """The columns that `cols` gives by name and not by rule."""
+    if isinstance(cols, Selector):
+        kept = {"|": cols.operands, "&": cols.operands, "-": cols.operands[:1]}.get(cols.rule, ())
+        return [name for operand in kept for name in spelled_out(operand)]
+    return [cols] if isinstance(cols, str) else [name for item in cols for name in spelled_out(item)]

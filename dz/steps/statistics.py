@@ -1,0 +1,258 @@
+"""What fitted steps measure. Each statistic summarises a block, merges two summaries, and finalises one."""
+
+import math
+from abc import ABC, abstractmethod
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from dz.errors import StepError, quoted
+from dz.schema import Array, Json
+from dz.steps.expand import Expr
+from dz.steps.values import missing
+from dz.table import Text, Values, plain
+
+MAX_DISTINCT = 5_000_000
+_SIGN = np.uint64(1 << 63)
+
+
+@dataclass(frozen=True)
+class Statistic(ABC):
+    """Of one column's values that are not missing. Equal statistics are measured once."""
+
+    expr: Expr
+    place: str = field(compare=False)  # The step and the column, for messages.
+
+    @abstractmethod
+    def summarise(self, values: Values) -> Any: ...
+
+    @abstractmethod
+    def merge(self, a: Any, b: Any) -> Any:
+        """May change `a`."""
+
+    @abstractmethod
+    def finalise(self, summary: Any) -> "Json | Statistic":
+        """The result, or a statistic for one more pass."""
+
+
+def place(step: str, column: str) -> str:
+    return f"{step}: column {quoted(column)}"
+
+
+def _present(values: Values) -> Array:
+    """The values that are not missing, flat; times as integers."""
+    flat = plain(values).reshape(-1)
+    absent = missing(flat)
+    if absent is not None and absent.any():
+        flat = flat[~absent]
+    return flat.view(np.int64) if flat.dtype.kind in "mM" else flat
+
+
+def _channels(values: Values, axis: int | None) -> Array:
+    """One row for each channel."""
+    array = plain(values)
+    return array.reshape(1, -1) if axis is None else np.moveaxis(array, axis + 1, 0).reshape(array.shape[axis + 1], -1)
+
+
+# For one channel: how many values are present, their mean, their sum of squared deviations, and how many are missing.
+Moment: TypeAlias = tuple[int, float, float, int]
+
+
+def merge_moments(a: Moment, b: Moment) -> Moment:
+    count = a[0] + b[0]
+    if not (a[0] and b[0]):
+        return (*(a if a[0] else b)[:3], a[3] + b[3])
+    delta = b[1] - a[1]
+    return count, a[1] + delta * b[0] / count, a[2] + b[2] + delta * delta * a[0] * b[0] / count, a[3] + b[3]
+
+
+@dataclass(frozen=True)
+class Moments(Statistic):
+    """A `Moment` for each channel. A constant has exactly its own value as the mean, and no deviation."""
+
+    axis: int | None = None
+
+    def summarise(self, values: Values) -> list[Moment]:
+        moments = []
+        for channel in _channels(values, self.axis):
+            total: Moment = (0, 0.0, 0.0, 0)
+            for start in range(0, len(channel), 1 << 17):
+                total = merge_moments(total, self._moment(channel[start : start + (1 << 17)]))
+            moments.append(total)
+        return moments
+
+    @staticmethod
+    def _moment(values: Array) -> Moment:
+        absent = missing(values)
+        gaps = 0 if absent is None else int(np.count_nonzero(absent))
+        count = len(values) - gaps
+        if not count:
+            return 0, 0.0, 0.0, gaps
+        values = values.view(np.int64) if values.dtype.kind in "mM" else values
+        # Deviations from one of the values keep their digits however far the values are from zero.
+        origin = float(values[0 if absent is None else absent.argmin()])
+        with np.errstate(invalid="ignore", over="ignore"):
+            deviations = np.subtract(values, origin, dtype=np.float64)
+            if gaps:
+                np.copyto(deviations, 0.0, where=absent)
+            total, squares = float(deviations.sum()), float(np.einsum("i,i->", deviations, deviations))
+        return count, origin + total / count, max(squares - total * total / count, 0.0), gaps
+
+    def merge(self, a: list[Moment], b: list[Moment]) -> list[Moment]:
+        return list(map(merge_moments, a, b))
+
+    def finalise(self, summary: list[Moment]) -> Json:
+        return [list(moment) for moment in summary]
+
+
+@dataclass(frozen=True)
+class Extremes(Statistic):
+    """The least and the greatest value of each channel; NaN if it has none."""
+
+    axis: int | None = None
+
+    def summarise(self, values: Values) -> Array:
+        channels = _channels(values, self.axis)
+        return np.array([np.fmin.reduce(channels, 1), np.fmax.reduce(channels, 1)], np.float64)
+
+    def merge(self, a: Array, b: Array) -> Array:
+        return np.array([np.fmin(a[0], b[0]), np.fmax(a[1], b[1])])
+
+    def finalise(self, summary: Array) -> Json:
+        return summary.T.tolist()
+
+
+@dataclass(frozen=True)
+class Counts(Statistic):
+    """The distinct values, sorted, that occur `least` times or more; with `top`, only the most frequent of them."""
+
+    top: int | None = None
+    least: int = 1
+    limit: int = MAX_DISTINCT  # The most values that the result may have.
+    way_out: str = field(default="", compare=False)
+
+    def summarise(self, values: Values) -> Counter[Any]:
+        counts: Counter[Any] = Counter()
+        if isinstance(values, Text):
+            totals = np.bincount(values.codes.reshape(-1), minlength=len(values.values))
+            for value, count in zip(values.values.tolist(), totals.tolist(), strict=True):
+                if count and value:
+                    counts[value] += count
+            return self._checked(counts)
+        flat = _present(values)
+        if flat.dtype.kind in "iu" and len(flat) and 0 <= flat.min() <= flat.max() < 1 << 16:
+            totals = np.bincount(flat.astype(np.intp, copy=False))
+            distinct = np.flatnonzero(totals)
+            totals = totals[distinct]
+        else:
+            distinct, totals = np.unique(flat, return_counts=True)
+        counts.update(dict(zip(distinct.tolist(), totals.tolist(), strict=True)))
+        return self._checked(counts)
+
+    def merge(self, a: Counter[Any], b: Counter[Any]) -> Counter[Any]:
+        a.update(b)
+        return self._checked(a)
+
+    def _checked(self, counts: Counter[Any]) -> Counter[Any]:
+        if self.top is None and self.least == 1 and len(counts) > self.limit:
+            raise self._too_many()
+        if len(counts) > MAX_DISTINCT:
+            raise StepError(
+                f"{self.place} has more than {MAX_DISTINCT:,} distinct values, which is the most that dz counts. Use "
+                "hash_encode for ids, or bucketize for numbers."
+            )
+        return counts
+
+    def _too_many(self) -> StepError:
+        return StepError(f"{self.place} has more than {self.limit:,} distinct values. {self.way_out}")
+
+    def finalise(self, summary: Counter[Any]) -> Json:
+        kept = sorted(value for value, count in summary.items() if count >= self.least)
+        if self.top is not None:
+            return sorted(sorted(kept, key=summary.__getitem__, reverse=True)[: self.top])
+        if len(kept) > self.limit:
+            raise self._too_many()
+        return kept
+
+
+# How many low bits were dropped from the keys, the distinct keys that are left in order, and their counts.
+Histogram: TypeAlias = tuple[int, Array, Array]
+
+
+@dataclass(frozen=True)
+class Quantiles(Statistic):
+    """Exact quantiles, interpolated as `numpy.quantile` does, in bounded memory; None if there are no values.
+
+    Values become integer keys in the same order. A pass counts keys, dropping as few low bits as it must to keep the
+    histogram small. The next looks only into the bins that hold a wanted rank, until no bit is dropped.
+    """
+
+    shares: tuple[float, ...] = (0.5,)
+    count: int | None = None
+    shift: int = 0
+    bins: tuple[int, ...] = ()
+    ranks: tuple[int, ...] = ()  # Counted among the keys in `bins` alone.
+
+    def summarise(self, values: Values) -> Histogram:
+        keys = self._keys(_present(values))
+        if self.bins:
+            bins, coarse = np.array(self.bins, np.uint64), keys >> np.uint64(self.shift)
+            near = (coarse >= bins[0]) & (coarse <= bins[-1])
+            keys, coarse = keys[near], coarse[near]
+            keys = keys[bins[bins.searchsorted(coarse)] == coarse]
+        keys.sort()
+        return self._coarsened(0, keys, None)
+
+    def merge(self, a: Histogram, b: Histogram) -> Histogram:
+        shift = max(a[0], b[0])
+        keys = np.concatenate([keys >> np.uint64(shift - own) for own, keys, _ in (a, b)])
+        order = keys.argsort(kind="stable")
+        return self._coarsened(shift, keys[order], np.concatenate([a[2], b[2]])[order])
+
+    def _coarsened(self, shift: int, keys: Array, counts: Array | None) -> Histogram:
+        if not len(keys):
+            return shift, keys, np.zeros(0, np.int64)
+        room = max(1 << 14, 256 * len(self.shares))
+        changes = keys[1:] ^ keys[:-1]
+        drop = int(np.partition(changes, -room)[-room]).bit_length() if len(changes) > room else 0
+        starts = np.concatenate([[0], np.flatnonzero(changes >> np.uint64(drop)) + 1])
+        totals = np.diff(starts, append=len(keys)) if counts is None else np.add.reduceat(counts, starts)
+        return shift + drop, keys[starts] >> np.uint64(drop), totals
+
+    def finalise(self, summary: Histogram) -> "Json | Statistic":
+        shift, keys, counts = summary
+        count = int(counts.sum()) if self.count is None else self.count
+        if not count:
+            return None
+        positions = [share * (count - 1) for share in self.shares]
+        ranks = np.array(self.ranks or [way(at) for at in positions for way in (math.floor, math.ceil)])
+        ends = np.cumsum(counts)
+        holders = ends.searchsorted(ranks, "right")
+        if shift:
+            kept, index = np.unique(holders, return_inverse=True)
+            within = ranks - (ends - counts)[holders] + (np.cumsum(counts[kept]) - counts[kept])[index]
+            bins = tuple(keys[kept].tolist())
+            return replace(self, count=count, shift=shift, bins=bins, ranks=tuple(within.tolist()))
+        values = self._values(keys[holders]).tolist()
+        return [_between(values[2 * i], values[2 * i + 1], at - math.floor(at)) for i, at in enumerate(positions)]
+
+    @staticmethod
+    def _keys(values: Array) -> Array:
+        if values.dtype.kind == "f":
+            bits = values.astype(np.float64, copy=False).view(np.int64)
+            return np.asarray((bits ^ ((bits >> 63) | np.int64(-(2**63)))).view(np.uint64))
+        return values.astype(np.uint64) if values.dtype.kind in "ub" else values.astype(np.uint64) ^ _SIGN
+
+    def _values(self, keys: Array) -> Array:
+        kind = self.expr.type.dtype.kind
+        if kind == "f":
+            return np.where(keys & _SIGN, keys ^ _SIGN, ~keys).view(np.float64)
+        return keys if kind in "ub" else (keys ^ _SIGN).view(np.int64)
+
+
+def _between(low: float, high: float, share: float) -> float:
+    if low == high or math.isinf(low) or math.isinf(high):
+        return high if math.isinf(high) else low
+    return low + (high - low) * share if share < 0.5 else high - (high - low) * (1 - share)

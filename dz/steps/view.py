@@ -1,0 +1,81 @@
+"""The columns as a user sees them between two steps."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+from dz.errors import StepError, quoted, suggest
+from dz.schema import Field, Json, Schema
+from dz.steps.expand import Expr, Slot
+from dz.steps.inverse import Undo
+
+
+class UnknownColumnError(StepError):
+    """Unlike most faults, this one shows on a sample as surely as on the whole input."""
+
+
+@dataclass(frozen=True)
+class Column:
+    expr: Expr
+    names: list[str] | None = None
+    categories: list[Any] | None = None
+    role: Literal["value", "code", "one_hot"] = "value"
+    target: bool = False
+    key: bool = False  # Whether it is the `by` of a split or a window.
+    window_axes: int = 0  # How many of its first axes `window` added.
+    undo: tuple[Undo, ...] = ()  # In the order to apply them.
+    moments: Json = None  # Of its values in the fitted split, where an earlier step has left them known.
+    source: str | None = None  # The source's column that it alone was made from.
+
+    @property
+    def field(self) -> Field:
+        return replace(self.expr.type, names=self.names, categories=self.categories)
+
+    @property
+    def kind(self) -> str:
+        """NumPy's letter for the dtype."""
+        return str(self.expr.type.dtype.kind)
+
+
+@dataclass(frozen=True)
+class View:
+    """Columns by name, in order, and what steps must know of those before and after them."""
+
+    columns: Mapping[str, Column]
+    splits: tuple[str, ...] = ("train",)
+    serial: int = 0  # Counts the steps so far, which keeps the names of slots apart.
+    reserved: Mapping[str, str] = field(default_factory=dict)  # Columns that a later step makes a "target" or "key".
+    labels: frozenset[str] = frozenset()  # The source's columns that became targets.
+    retired: Mapping[str, Column] = field(default_factory=dict)  # Columns from before `select`, for `inverse`.
+
+    @staticmethod
+    def of(schema: Schema) -> "View":
+        return View(
+            {
+                name: Column(Slot(name, Field(f.dtype, f.shape)), f.names, f.categories, source=name)
+                for name, f in schema.items()
+            }
+        )
+
+    def column(self, name: str, step: str) -> Column:
+        if name not in self.columns:
+            raise UnknownColumnError(f"{step}: there is no column {quoted(name)}. {suggest(name, self.columns)}")
+        return self.columns[name]
+
+    def is_target(self, name: str) -> bool:
+        return (name in self.columns and self.columns[name].target) or self.reserved.get(name) == "target"
+
+    def new_slot(self, name: str, type: Field) -> Slot:
+        return Slot(f"{name}\0{self.serial}", Field(type.dtype, type.shape))
+
+    def slots(self) -> Schema:
+        """The slots that the columns are made from."""
+        return {slot.name: slot.field for column in self.columns.values() for slot in column.expr.leaves()}
+
+    def updated(self, columns: Mapping[str, Column]) -> "View":
+        """With these columns in place of their namesakes, or at the end."""
+        return replace(self, columns={**self.columns, **columns})
+
+    def with_other_rows(self) -> "View":
+        """After a step that adds or removes rows, which outdates what was known of the values."""
+        return self.updated({name: replace(column, moments=None) for name, column in self.columns.items()})
