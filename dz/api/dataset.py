@@ -1,15 +1,19 @@
 """`Dataset`: rows of known length, by number or through a loader."""
 
-import html
-import operator
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
-from dz.errors import ArgumentError, UnknownNameError, printable, quoted
+from dz.display import Shown, field_rows
+from dz.errors import ArgumentError, UnknownNameError, quoted
+from dz.hashing import digest
+from dz.loader.grid import grid_of
+from dz.loader.loader import Loader, Options
+from dz.loader.options import share_of, whole
+from dz.loader.parts import Share
 from dz.rows import Rows
-from dz.schema import Array, Field, Schema, row_bytes
+from dz.schema import Array, Schema, row_bytes
 from dz.steps.expand import Expr
 from dz.storage import Location
 from dz.store.manifest import Manifest
@@ -17,10 +21,10 @@ from dz.store.reader import Reader, SourceReader, StoreReader
 from dz.units import format_bytes
 
 _SCAN_BYTES = 8 << 20
-_SHOWN_FIELDS = 30
+_DASK_BYTES = 64 << 20
 
 
-class Dataset:
+class Dataset(Shown):
     """The rows of one split of a store, or of a source.
 
     `dataset[i]` is a row, and `dataset[a:b]` and `dataset[indices]` are batches. A dataset pickles, and works as a
@@ -47,10 +51,8 @@ class Dataset:
         return len(self._reader if self._members is None else self._members)
 
     def __getitem__(self, index: Any) -> dict[str, Any]:
-        if isinstance(index, int | np.integer | np.ndarray) and np.ndim(index) == 0:
-            return self.__getitems__([index])[0]
         if hasattr(index, "__index__") and getattr(index, "ndim", 0) == 0:
-            return self[operator.index(index)]
+            return self.__getitems__([whole(index, "index", None)])[0]
         return self._reader.take(self._rows(index), self._reader.fields)
 
     def __getitems__(self, indices: Sequence[int]) -> list[dict[str, Any]]:
@@ -72,6 +74,31 @@ class Dataset:
             Row numbers, in any order and with any repeats; a slice; or a bool for each row.
         """
         return Dataset(self._reader, self._rows(indices_or_mask))
+
+    def loader(self, batch_size: int, **options: Unpack[Options]) -> Loader:
+        """Batches of `batch_size` rows, read ahead by threads.
+
+        The options are `shuffle`, `seed`, `fields`, `last_batch`, `rank`, `world_size`, `balance`, `epoch_size`,
+        `transform`, `memory`, `cache`, `cache_size` and `threads`: see `dz.Loader`.
+        """
+        return Loader([Share(self._reader, self._members)], batch_size, **options)
+
+    def to_dask(self) -> dict[str, Any]:
+        """Each field as a lazy Dask array. Its reads are checked, and the fields of a compact store are expanded."""
+        import dask.array
+
+        arrays, piece = {}, grid_of(self._reader).piece_rows
+        identity = digest([self._reader.label, Share(self._reader, self._members).identity()])
+        for name, field in self._reader.fields.items():
+            rows = max(1, _DASK_BYTES // max(1, field.row_bytes))
+            arrays[name] = dask.array.from_array(
+                _Column(self, name),
+                chunks=(rows // piece * piece or rows, *field.shape),
+                name=f"dz-{digest([identity, name])}",
+                fancy=False,
+                meta=np.empty((0,) * (1 + len(field.shape)), field.dtype),
+            )
+        return arrays
 
     def _rows(self, index: Any) -> Array:
         """The reader's numbers for these rows, in a new array."""
@@ -100,31 +127,65 @@ class Dataset:
         rows[rows < 0] += count
         return rows if self._members is None else self._members[rows]
 
-    def __repr__(self) -> str:
-        lines = self._lines()
-        widths = [max(len(line[column]) for line in lines) for column in range(3)]
-        body = ("  " + "  ".join([*map(str.ljust, line, widths), line[3]]).rstrip() for line in lines)
-        return "\n".join([self._title(), *body])
-
-    def _repr_html_(self) -> str:
-        head = "".join(f"<th>{title}</th>" for title in ("Field", "Type", "Shape of a row", "Holds"))
-        rows = ("".join(f"<td>{html.escape(cell)}</td>" for cell in line) for line in self._lines())
-        body = "".join(f"<tr>{row}</tr>" for row in rows)
-        return f"<div><p>{html.escape(self._title())}</p><table><tr>{head}</tr>{body}</table></div>"
-
-    def _title(self) -> str:
+    def summary(self) -> tuple[str, list[tuple[str, str]]]:
         size = format_bytes(len(self) * row_bytes(self._reader.fields))
-        kind = "" if self._members is None else "a subset, "
-        return f"Dataset of {len(self):,} rows, {size} as batches ({kind}{printable(self._reader.label)})"
-
-    def _lines(self) -> list[tuple[str, str, str, str]]:
-        fields = list(self._reader.fields.items())
-        lines = [(printable(name), f.type_name, str(f.shape), _holds(f)) for name, f in fields[:_SHOWN_FIELDS]]
-        rest = len(fields) - len(lines)
-        return [*lines, (f"and {rest:,} more", "", "", "")] if rest else lines
+        kind = "Dataset" if self._members is None else "Subset"
+        return f"{kind} of {len(self):,} rows, {size} as batches: {self._reader.label}", field_rows(self.fields)
 
 
-def _holds(field: Field) -> str:
-    items = field.names or field.categories or []
-    shown = ", ".join(quoted(item, 24) for item in items[:4]) + (", …" if len(items) > 4 else "")
-    return f"{len(items):,} {'columns' if field.names else 'categories'}: {shown}" if items else ""
+class _Column:
+    """One field, as the array that Dask slices."""
+
+    def __init__(self, dataset: Dataset, name: str) -> None:
+        field = dataset.fields[name]
+        self.dataset, self.name = dataset, name
+        self.dtype, self.shape, self.ndim = field.dtype, (len(dataset), *field.shape), 1 + len(field.shape)
+
+    def __getitem__(self, index: Any) -> Any:
+        first, *rest = index if isinstance(index, tuple) else (index,)
+        rows = self.dataset._rows(first if isinstance(first, slice) else [first])
+        values = self.dataset._reader.take(rows, [self.name])[self.name]
+        return values[(slice(None) if isinstance(first, slice) else 0, *rest)]
+
+
+class Mix:
+    """Several datasets, drawn from by weight. Made by `dz.mix`."""
+
+    def __init__(self, shares: Sequence[Share]) -> None:
+        self._shares = shares
+
+    def __len__(self) -> int:
+        """The rows of all datasets that are drawn from, which is the default `epoch_size`."""
+        return sum(share.rows for share in self._shares)
+
+    def __repr__(self) -> str:
+        total = sum(share.weight for share in self._shares)
+        return f"<Mix: {', '.join(f'{s.weight / total:.1%} from {s.rows:,} rows' for s in self._shares)}>"
+
+    def loader(self, batch_size: int, **options: Unpack[Options]) -> Loader:
+        """Batches that each meet the weights. The options are those of `dz.Loader`."""
+        return Loader(self._shares, batch_size, **options)
+
+
+def mix(datasets: Sequence[Dataset], weights: Sequence[float] | None = None) -> Mix:
+    """Draw from several datasets at once. Each runs through all its rows, across epochs, before it repeats one.
+
+    Parameters
+    ----------
+    datasets
+        Their fields must have the same types, columns and categories.
+    weights
+        Each dataset's share of the draws; by default all are equal. One with a weight of 0 is left out.
+    """
+    if not isinstance(datasets, list | tuple) or not datasets or not all(isinstance(d, Dataset) for d in datasets):
+        raise ArgumentError('mix: expected a list of datasets, as in dz.mix([a["train"], b["train"]]).')
+    weights = [1.0] * len(datasets) if weights is None else weights
+    if np.shape(weights) != (len(datasets),):
+        raise ArgumentError(f"mix: expected a weight for each of the {len(datasets)} datasets, found {weights!r}.")
+    shares = [Share(d._reader, d._members, share_of(w, "mix")) for d, w in zip(datasets, weights, strict=True)]
+    for number, share in enumerate(shares):
+        if share.weight and not share.rows:
+            raise ArgumentError(f"mix: dataset {number} has no rows to draw. Leave it out, or give it a weight of 0.")
+    if not any(share.weight for share in shares):
+        raise ArgumentError("mix: every weight is 0. Give at least one dataset a weight above that.")
+    return Mix([share for share in shares if share.weight])

@@ -67,7 +67,7 @@ class StoredArray:
         self.slots = layout.shard_rows // self.spec.chunk_rows
         self.chunks = -(-split.rows // self.spec.chunk_rows)
         self._full_chunks = split.rows // self.spec.chunk_rows
-        self._tails: dict[int, Tail] = {}
+        self.tails: dict[int, Tail] = {}
         self._locks: dict[int, threading.Lock] = {}
 
     def location(self, shard: int) -> Location:
@@ -143,12 +143,12 @@ class StoredArray:
 
     def verify_shard(self, shard: int) -> None:
         """Check every byte of a shard, holding little of it at a time."""
-        self._tails.pop(shard, None)
+        self.tails.pop(shard, None)
         step = max(1, _VERIFY_BYTES * self.chunks // max(1, self.record.nbytes))
         end = min((shard + 1) * self.slots, self.chunks)
         for first in range(shard * self.slots, end, step):
             self.fetch(first, min(first + step, end))
-        self._tails.pop(shard, None)
+        self.tails.pop(shard, None)
 
     def verify_metadata(self) -> None:
         """Check the document that other readers go by. It may already count the rows of a later append."""
@@ -164,7 +164,7 @@ class StoredArray:
 
     def _fetch(self, shard: int, first: int, last: int, fresh: bool) -> list[memoryview]:
         tail = self._tail(shard, fresh)
-        chunks = list(tail.chunks(self.read_range(self.location(shard), *tail.span(first, last), fresh), first, last))
+        chunks = list(tail.chunks(self._read_chunks(shard, tail, first, last, fresh), first, last))
         if shard * self.slots + last > self._full_chunks:
             try:
                 rows = shards.decode(chunks[-1], self.spec)[: self.split.rows % self.spec.chunk_rows]
@@ -177,13 +177,18 @@ class StoredArray:
 
     def _tail(self, shard: int, fresh: bool) -> Tail:
         with self._locks.setdefault(shard, threading.Lock()):
-            if fresh or shard not in self._tails:
-                data = self.read_range(self.location(shard), -shards.tail_bytes(self.slots), None, fresh)
-                tail = Tail.parse(data, self.slots)
+            if fresh or shard not in self.tails:
+                tail = Tail.parse(self._read_tail(shard, fresh), self.slots)
                 if tail.digest(min(self.slots, self._full_chunks - shard * self.slots)) != self.record.digest(shard):
                     raise DamageError("is not the one that was written: it is damaged, stale, or from another store")
-                self._tails[shard] = tail
-            return self._tails[shard]
+                self.tails[shard] = tail
+            return self.tails[shard]
+
+    def _read_tail(self, shard: int, fresh: bool) -> Buffer:
+        return self.read_range(self.location(shard), -shards.tail_bytes(self.slots), None, fresh)
+
+    def _read_chunks(self, shard: int, tail: Tail, first: int, last: int, fresh: bool) -> Buffer:
+        return self.read_range(self.location(shard), *tail.span(first, last), fresh)
 
     def _corrupt(self, problem: str) -> CorruptStoreError:
         name = self.spec.slot.lstrip("\0").partition("\0")[0]

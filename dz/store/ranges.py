@@ -15,9 +15,13 @@ def expand(starts: Array, counts: Array) -> Array:
     return rows
 
 
+def is_rising(rows: Array) -> bool:
+    return bool((rows[1:] > rows[:-1]).all())
+
+
 def is_range(rows: Array) -> bool:
     """Whether there are rows, and each follows the one before."""
-    return bool(len(rows) and rows[-1] - rows[0] == len(rows) - 1 and (rows[1:] > rows[:-1]).all())
+    return bool(len(rows) and rows[-1] - rows[0] == len(rows) - 1 and is_rising(rows))
 
 
 def groups(keys: Array) -> Iterator[tuple[int, int, int]]:
@@ -30,7 +34,7 @@ def groups(keys: Array) -> Iterator[tuple[int, int, int]]:
 
 def distinct(rows: Array) -> tuple[Array, Array]:
     """The different rows in rising order, and where each of `rows` is among them."""
-    if (rows[1:] > rows[:-1]).all():
+    if is_rising(rows):
         return rows, np.arange(len(rows))
     order = np.argsort(rows, kind="stable")
     rising = rows[order]

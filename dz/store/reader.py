@@ -4,7 +4,7 @@ import functools
 import itertools
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -72,6 +72,7 @@ class Reader(ABC):
     """
 
     fields: Schema
+    stored: Schema
     reading: Reading
     identity: str
     label: str
@@ -94,7 +95,7 @@ class SourceReader(Reader):
     """Straight over a source's rows."""
 
     def __init__(self, rows: Rows, fields: Schema, exprs: dict[str, Expr], identity: str) -> None:
-        self.rows, self.fields, self.identity = rows, fields, identity
+        self.rows, self.fields, self.stored, self.identity = rows, fields, rows.schema, identity
         self.reading, self.label = Reading(None, (), exprs), "read straight from the source"
 
     def __len__(self) -> int:
@@ -102,11 +103,11 @@ class SourceReader(Reader):
 
     def table(self, indices: Array, projection: Projection) -> Table:
         if ranges.is_range(indices):
+            # A range may be a view of the user's own data, or of a buffer that the source keeps.
             table = self.rows.read(int(indices[0]), int(indices[-1]) + 1, projection.stored)
-        else:
-            table = self.rows.take(indices, projection.stored)
-        # A view may be of the user's own data, or of a buffer that the source keeps.
-        return {slot: v if isinstance(v, Text) else np.require(v, requirements="COWE") for slot, v in table.items()}
+            return {slot: v if isinstance(v, Text) else np.array(v, order="C") for slot, v in table.items()}
+        table = self.rows.take(indices, projection.stored)
+        return {slot: v if isinstance(v, Text) else np.require(v, None, ["C", "W"]) for slot, v in table.items()}
 
 
 class StoreReader(Reader):
@@ -116,6 +117,7 @@ class StoreReader(Reader):
         self.store, self.layout, self.split = store, manifest.layout, manifest.split(split)
         self.fields, self.reading = manifest.fields, manifest.reading
         self.identity, self.label = digest([manifest.identity, split]), f"{store}/{self.split.path}"
+        self.stored = {spec.slot: spec.field for spec in self.layout.arrays}
         self.store_identity = manifest.identity
         self._length = len(self.split)
         self._open: tuple[int, dict[str, StoredArray], Recent] | None = None
@@ -148,7 +150,7 @@ class StoreReader(Reader):
             if found is None:
                 found = np.flatnonzero(marks.read(chunk * rows, min((chunk + 1) * rows, self.split.rows)))
                 recent.put((WINDOW_START, chunk), found := found.astype(np.min_scalar_type(rows - 1)))
-            return found[indices[start:stop] - before[chunk]].astype(np.int64) + chunk * rows
+            return np.asarray(found[indices[start:stop] - before[chunk]], np.int64) + chunk * rows
 
         return np.concatenate(list(each(find, ranges.groups(before.searchsorted(indices, "right") - 1))))[places]
 
@@ -156,9 +158,9 @@ class StoreReader(Reader):
         return self.table_from(*self.opened(), indices, projection)
 
     def table_from(
-        self, arrays: dict[str, StoredArray], recent: Recent, indices: Array, projection: Projection
+        self, arrays: Mapping[str, StoredArray], recent: Recent, indices: Array, projection: Projection
     ) -> Table:
-        each: Map = map if self.store.is_local else _at_once
+        each: Map = map if self.store.is_local else at_once
         starts = None
         if self.reading.windows:
             starts = self.starts(indices, arrays[WINDOW_START], recent, each)
@@ -173,7 +175,8 @@ class StoreReader(Reader):
         return projection.prepare(table, starts)
 
 
-def _at_once(function: Callable[[T], U], items: Iterable[T]) -> Sequence[U]:
+def at_once(function: Callable[[T], U], items: Iterable[T]) -> Sequence[U]:
+    """`map` on enough threads to hide the latency of requests."""
     items = list(items)
     if len(items) < 2:
         return list(map(function, items))

@@ -1,0 +1,95 @@
+"""Arrays that frameworks take without a copy, whose memory is used again once nothing refers to them.
+
+Fresh memory costs a page fault and a page of zeros before every first write, which is as slow as decoding.
+"""
+
+import contextlib
+import math
+import mmap
+import threading
+import weakref
+from collections import deque
+from typing import Any
+
+import numpy as np
+
+from dz.schema import Array
+
+ALIGNMENT = 64
+_WORTH_KEEPING = 128 << 10
+_HUGE_PAGE = 2 << 20
+
+
+def address(array: Array) -> int:
+    return int(array.__array_interface__["data"][0])
+
+
+def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """A new aligned array."""
+    if dtype.hasobject:
+        return np.empty(shape, dtype)
+    spare = np.empty(math.prod(shape) * dtype.itemsize + ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, spare, -address(spare) % ALIGNMENT)
+
+
+def aligned(array: Array, dtype: np.dtype[Any] | None = None) -> Array:
+    """The array itself if it is aligned, contiguous, writable and of `dtype` (by default its own); else such a copy."""
+    dtype = array.dtype.newbyteorder("=") if dtype is None else dtype
+    if array.dtype == dtype and array.flags.carray and (dtype.hasobject or not address(array) % ALIGNMENT):
+        return array
+    out = empty(array.shape, dtype)
+    out[...] = array
+    return out
+
+
+def _allocate(size: int) -> memoryview:
+    if size < _HUGE_PAGE:
+        return empty((size,), np.dtype(np.uint8)).data
+    # A map goes back to the system as soon as it is dropped, where the allocator would keep it for one thread.
+    memory = mmap.mmap(-1, -(-size // _HUGE_PAGE) * _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(AttributeError, OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memoryview(memory)
+
+
+class Buffers:
+    """Keeps at most `limit` bytes that are not in use. Safe to share between threads."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self._free: list[memoryview] = []
+        self._lent: dict[int, tuple[weakref.ref[Array], memoryview]] = {}
+        # An array may die in any thread, even while that thread holds the lock, so it only leaves a note.
+        self._dead: deque[weakref.ref[Array]] = deque()
+        self._lock = threading.Lock()
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        count = math.prod(shape)
+        if dtype.hasobject or count * dtype.itemsize < _WORTH_KEEPING:
+            return empty(shape, dtype)
+        with self._lock:
+            memory = self._take(count * dtype.itemsize)
+            # NumPy makes this array the base of every view of it, so it lives as long as any of them.
+            flat = np.frombuffer(memory, dtype, count)
+            watch = weakref.ref(flat, self._dead.append)
+            self._lent[id(watch)] = watch, memory
+        return flat.reshape(shape)
+
+    def clear(self) -> None:
+        with self._lock:
+            self._free, self._lent = [], {}
+            self._dead = deque()
+
+    def _take(self, size: int) -> memoryview:
+        while self._dead:
+            self._free.append(self._lent.pop(id(self._dead.popleft()))[1])
+        # The one that was freed last is the likeliest to be in the processor's cache.
+        most = size + size // 8 + (_HUGE_PAGE if size >= _HUGE_PAGE * 31 // 32 else 0)
+        fit = next((i for i in reversed(range(len(self._free))) if size <= len(self._free[i]) <= most), None)
+        memory = None if fit is None else self._free.pop(fit)
+        idle = sum(map(len, self._free))
+        # New memory takes the place of what lies idle, so that odd sizes do not pile up.
+        room = min(self.limit, idle - size if memory is None else idle)
+        while self._free and idle > room:
+            idle -= len(self._free.pop(0))
+        return _allocate(size + size // 64) if memory is None else memory

@@ -1,0 +1,228 @@
+"""`Loader`: a dataset's rows as batches, epoch after epoch."""
+
+import importlib
+import importlib.util
+from collections.abc import Generator, Mapping, Sequence
+from typing import Any, Literal, TypedDict
+
+from dz.errors import ArgumentError, DzError, listed
+from dz.hashing import digest
+from dz.loader import options, parts
+from dz.loader.budget import default_threads
+from dz.loader.cursor import Cursor
+from dz.loader.order import Order, Part
+from dz.loader.parts import Balance, Share
+from dz.loader.passes import MASK, Passes, Sources, Transform
+from dz.loader.schedule import LAST_BATCH, Batching
+from dz.loader.shares import whole_weights
+from dz.loader.stats import Stats
+from dz.schema import Batch, Schema
+from dz.storage import Location, PathLike
+from dz.units import parse_bytes
+
+Names = str | Sequence[str] | Mapping[str, str]
+
+
+class MissingFrameworkError(DzError, ImportError):
+    """An adapter's framework is not installed."""
+
+
+class Options(TypedDict, total=False):
+    """The keywords of `Loader`."""
+
+    shuffle: bool
+    seed: int
+    fields: str | Sequence[str] | None
+    last_batch: Literal["keep", "drop", "pad"]
+    rank: int | None
+    world_size: int | None
+    balance: Balance | None
+    epoch_size: int | None
+    transform: Transform | None
+    memory: int | str
+    cache: PathLike | None
+    cache_size: int | str | None
+    threads: int | None
+
+
+class Loader:
+    """Batches of NumPy arrays that the caller owns. Made by `Dataset.loader` and `dz.mix(...).loader`.
+
+    Each `iter` begins the next epoch. The order follows from the rows, `shuffle`, `seed`, the epoch, `balance` and
+    `epoch_size` alone.
+
+    Parameters
+    ----------
+    batch_size
+        Rows in a batch, for each rank.
+    shuffle, seed
+        Whether each epoch has an order of its own, and what decides it.
+    fields
+        The fields to read; by default all.
+    last_batch
+        `"keep"`: every row once, in shorter last batches. `"drop"`: only full batches. `"pad"`: full batches, filled
+        up with zeros, and a bool field `mask` that marks the real rows.
+    rank, world_size
+        By default those of the running `torch.distributed` or JAX job, or `RANK` and `WORLD_SIZE`.
+    balance
+        A field whose classes are drawn equally often, or `(field, {class: weight})`.
+    epoch_size
+        The draws in an epoch, over all ranks; by default as many as there are rows.
+    transform
+        `transform(batch, rng)` returns a batch. It runs in the loader's threads, and `rng` is the same on resume.
+    memory
+        The most that the loader holds, in bytes or as text.
+    cache, cache_size
+        A local folder that keeps what was fetched, and the most that it may hold.
+    threads
+        Threads that decode and transform; by default one for each core, up to eight.
+    """
+
+    def __init__(
+        self,
+        shares: Sequence[Share],
+        batch_size: int,
+        *,
+        shuffle: bool = False,
+        seed: int = 0,
+        fields: str | Sequence[str] | None = None,
+        last_batch: Literal["keep", "drop", "pad"] = "keep",
+        rank: int | None = None,
+        world_size: int | None = None,
+        balance: Balance | None = None,
+        epoch_size: int | None = None,
+        transform: Transform | None = None,
+        memory: int | str = "512MB",
+        cache: PathLike | None = None,
+        cache_size: int | str | None = None,
+        threads: int | None = None,
+    ) -> None:
+        self.batch_size, seed = options.whole(batch_size, "batch_size", 1), options.whole(seed, "seed", None)
+        self.rank, self.world_size = options.find_rank(rank, world_size)
+        epoch_size = None if epoch_size is None else options.whole(epoch_size, "epoch_size", 1)
+        threads = default_threads() if threads is None else options.whole(threads, "threads", 1)
+        schema, memory = parts.common_fields(shares, fields), parse_bytes(memory, "memory")
+        _check(schema, shuffle, last_batch, transform)
+        if cache is None and cache_size is not None:
+            raise ArgumentError("cache_size limits a cache, and there is none. Pass a folder as cache=.")
+        if epoch_size and not shares[0].rows:
+            raise ArgumentError(f"epoch_size={epoch_size:,}, but the dataset has no rows to draw.")
+
+        readers = {share.reader.identity: share.reader for share in shares}
+        sources = Sources(
+            list(readers.values()),
+            None if cache is None else Location.of(cache).url,
+            None if cache_size is None else parse_bytes(cache_size, "cache_size"),
+        )
+        data = digest([share.identity() for share in shares])
+        shares = [share._replace(reader=readers[share.reader.identity]) for share in shares]
+        if balance is not None:
+            shares = parts.balanced(shares, balance, sources.read)
+        weights = whole_weights([share.weight for share in shares])
+        drawn = [Part(sources.readers.index(s.reader), s.members, w) for s, w in zip(shares, weights, strict=True)]
+        order = Order(sources.grids, drawn, shuffle=bool(shuffle), seed=seed, epoch_size=epoch_size)
+
+        by = balance[0] if isinstance(balance, tuple | list) else balance
+        draws = digest([by, weights, order.sizes, order.epoch_size])
+        identity = {"data": data, "seed": seed, "shuffle": bool(shuffle), "draws": draws}
+        # Without a shuffle, and with every row once, all epochs are alike, so ranks cannot fall out of step.
+        varies = bool(shuffle) or len(drawn) > 1 or order.epoch_size != order.sizes[0]
+        batching = Batching(self.world_size, self.batch_size, last_batch)
+        self._cursor = Cursor(identity, order.epoch_size, batching, varies and self.world_size > 1)
+        self._passes = Passes(sources, order, self._cursor, schema, self.rank, transform, memory, threads)
+        self._length = len(self._passes)
+        self._passes.prepare(list(schema), ())
+
+    def __len__(self) -> int:
+        """The batches in a whole epoch, the same on every rank."""
+        return self._length
+
+    def __iter__(self) -> Generator[Batch]:
+        return self._passes.epoch(list(self._passes.fields), _unchanged)
+
+    def __repr__(self) -> str:
+        order = "shuffled" if self._passes.order.shuffle else "in order"
+        ranks = f", rank {self.rank} of {self.world_size}" if self.world_size > 1 else ""
+        return f"<Loader: {len(self):,} batches of {self.batch_size:,}, {order}{ranks}; {listed(self._passes.fields)}>"
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that a loop should go on with: the one under way, or else the next."""
+        upcoming, progress = self._cursor.upcoming(), self._cursor.progress
+        return upcoming.epoch if self._cursor.pending or progress.ended else progress.start.epoch
+
+    @property
+    def stats(self) -> Stats:
+        """Rows, bytes, requests, cache hits and seconds so far."""
+        return self._passes.sources.meter.snapshot()
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next `iter` begin this epoch. A state of the same epoch that was just loaded stays in force."""
+        self._cursor.set_epoch(options.whole(epoch, "epoch", 0))
+
+    def state_dict(self, batches: int | None = None) -> dict[str, Any]:
+        """Where the loader stands, as small JSON. One rank's state serves all.
+
+        Parameters
+        ----------
+        batches
+            How many batches of this epoch were used, from its start. Pass it where a framework reads ahead; by
+            default all that were handed out count.
+        """
+        return self._cursor.dump(
+            self._cursor.position(None if batches is None else options.whole(batches, "batches", 0))
+        )
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next `iter` give the rest of the saved epoch, even with another batch size or world size."""
+        self._cursor.move(self._cursor.parse(state))
+
+    def torch(self, *fields: str, device: Any = None) -> Any:
+        """A PyTorch `IterableDataset` of batches: tuples of these fields, or dicts if none is named.
+
+        It needs no `DataLoader`; in one, pass `batch_size=None`. With `device`, batches arrive there, and the fields
+        of a compact store are expanded there.
+        """
+        return _adapter("torch").TorchBatches(self._passes, fields, device)
+
+    def tensorflow(self, *fields: str) -> Any:
+        """A `tf.data.Dataset` of batches: tuples of these fields, or dicts if none is named."""
+        return _adapter("tensorflow").dataset(self._passes, fields)
+
+    def jax(self, *fields: str, sharding: Any = None, device: Any = None) -> Any:
+        """An iterable of batches of JAX arrays: tuples of these fields, or dicts if none is named.
+
+        With `sharding` or `device`, batches arrive there, and the fields of a compact store are expanded there.
+        """
+        return _adapter("jax").JaxBatches(self._passes, fields, sharding, device)
+
+    def keras(self, x: Names, y: Names | None = None, sample_weight: Names | None = None) -> Any:
+        """What Keras's `fit`, `evaluate` and `predict` take. Each argument is a field, or a tuple or dict of them."""
+        return _adapter("keras").KerasBatches(self._passes, x, y, sample_weight)
+
+
+def _check(schema: Schema, shuffle: object, last_batch: object, transform: object) -> None:
+    if shuffle not in (True, False):
+        raise ArgumentError(f"shuffle: expected True or False, found {shuffle!r}. A seed goes in seed=.")
+    if last_batch not in LAST_BATCH:
+        raise ArgumentError(f"last_batch: expected one of {listed(LAST_BATCH)}, found {last_batch!r}.")
+    if last_batch == "pad" and MASK in schema:
+        raise ArgumentError(
+            f'last_batch="pad" adds a field "{MASK}", and the dataset has one. Leave that out with fields=, or give it '
+            "another name in select."
+        )
+    if transform is not None and not callable(transform):
+        raise ArgumentError(f"transform: expected a function of (batch, rng), found {transform!r}.")
+
+
+def _unchanged(batch: Batch) -> Batch:
+    return batch
+
+
+def _adapter(framework: str) -> Any:
+    if importlib.util.find_spec(framework) is None:
+        raise MissingFrameworkError(
+            f'loader.{framework} needs {framework}, which is not installed. Install the extra "{framework}": in dz\'s '
+            f'checkout, pip install ".[{framework}]".'
+        )
+    return importlib.import_module(f"dz.loader.adapters.{framework}")

@@ -1,0 +1,61 @@
+"""Threads that can be dropped at once.
+
+The standard executor's threads are joined when the interpreter exits, which would wait for a request and its retries.
+"""
+
+import queue
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class Workers:
+    """Runs calls in the order given, so one may wait for any that came before it. Threads start as they are needed."""
+
+    def __init__(self, count: int, name: str) -> None:
+        self.count, self.name = count, name
+        self.threads: list[threading.Thread] = []
+        self._calls: queue.SimpleQueue[tuple[Future[Any], Callable[..., Any], tuple[Any, ...]] | None]
+        self._calls = queue.SimpleQueue()
+        # Re-entrant, since the garbage collector may call `stop` from a thread that holds it.
+        self._lock, self._stopped, self._open = threading.RLock(), False, 0
+
+    def submit(self, function: Callable[..., T], *args: Any) -> Future[T]:
+        future: Future[T] = Future()
+        with self._lock:
+            if self._stopped:
+                future.cancel()
+                return future
+            self._calls.put((future, function, args))
+            self._open += 1
+            if len(self.threads) < min(self.count, self._open):
+                thread = threading.Thread(target=self._work, name=self.name, daemon=True)
+                thread.start()
+                self.threads.append(thread)
+        return future
+
+    def stop(self) -> None:
+        """Cancel what has not begun. Each thread ends after its present call."""
+        with self._lock:
+            self._stopped = True
+            for _ in range(self.count):
+                self._calls.put(None)
+
+    def _work(self) -> None:
+        while call := self._calls.get():
+            self._run(*call)
+            del call  # An idle thread must not keep the last call's buffers alive.
+            with self._lock:
+                self._open -= 1
+
+    def _run(self, future: Future[T], function: Callable[..., T], args: tuple[Any, ...]) -> None:
+        if self._stopped:
+            future.cancel()
+            return
+        try:
+            future.set_result(function(*args))
+        except BaseException as error:
+            future.set_exception(error)
