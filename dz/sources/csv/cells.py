@@ -21,10 +21,10 @@ from dz.sources.csv.kinds import Kind, sort_of
 from dz.sources.csv.layout import Layout, Note, signature
 from dz.sources.csv.lines import FILLER, is_blank
 from dz.sources.csv.options import Options
-from dz.sources.csv.records import SCAN_STEP, Fault, Records, among, find_quotes, join, normalized, split, view
+from dz.sources.csv.records import SCAN_STEP, Fault, Quotes, Records, among, find_quotes, join, normalized, split, view
 
 _NULLS = ["", "NA", "N/A", "n/a", "NaN", "nan", "null", "NULL", "None", "\\N", "?", "#N/A"]
-_ARROW_BLOCK = 512 << 10
+_ARROW_BLOCK = 1 << 20
 _PADDING = np.zeros(256, bool)
 _PADDING[[character.encode()[0] for character in FILLER]] = True
 
@@ -98,7 +98,8 @@ class Cells:
         """The columns, or nothing if a row has another width or a plain column holds something else."""
         layout, dialect = self.layout, self.layout.dialect
         mark = "," if "," in plain.values() else "."
-        doubtful = _misleading(data, layout, mark) if plain else set()
+        quotes = self._quotes if data is self._data else find_quotes(data, dialect)
+        doubtful = _misleading(data, quotes, layout, mark) if plain else set()
         plain = {at: how for at, how in plain.items() if at not in doubtful and how in ("int", "whole", mark)}
         types = {str(at): self._arrow_type(at, plain.get(at)) for at in self._places}
         quoted_cells = dialect.has_quotes(data)
@@ -209,7 +210,7 @@ def judge(record: str, layout: Layout, options: Options, *, misquoted: bool) -> 
     if is_blank(cells) and not (layout.width == 1 and record.startswith(dialect.quote or "\n")):
         return Verdict("blank")
     if not lines and _is_comment(record, cells, layout, options.comment):
-        return Verdict("note")
+        return Verdict("blank" if options.comment else "note")
     found = signature(cells)
     if found in layout.repeats and (layout.width > 1 or layout.sorts[0] != "text"):
         return Verdict("note")
@@ -248,7 +249,7 @@ def _is_harmless(cells: list[str], record: str, quote: str, lines: int, fits: bo
     return not typed or (fits and not lines and f"\\{quote}" not in record and all(c.count(quote) > 1 for c in typed))
 
 
-def _misleading(data: bytes, layout: Layout, mark: str) -> set[int]:
+def _misleading(data: bytes, quotes: Quotes, layout: Layout, mark: str) -> set[int]:
     """The columns with a cell such as 007, 0x1F or +4930123456, which pyarrow would take for a number."""
     array, sign = view(data), ord(layout.dialect.sign)
     starts_cell = among(f"\r\n \t\"'{layout.dialect.sign}")
@@ -269,14 +270,14 @@ def _misleading(data: bytes, layout: Layout, mark: str) -> set[int]:
     hits -= (hits > 0) & among("+-")[array[hits - 1]]
     if b"+" in data:
         pluses = np.flatnonzero(array == ord("+"))
-        for step in range(1, 11):
-            pluses = pluses[array.take(pluses + step, mode="clip") - np.uint8(ord("0")) < 10]
+        for ahead in range(1, 11):
+            pluses = pluses[array.take(pluses + ahead, mode="clip") - np.uint8(ord("0")) < 10]
         hits = np.append(hits, pluses)
     hits = hits[(hits == 0) | starts_cell[array[hits - 1]]]
     if not len(hits) or layout.width == 1:
         return set(range(min(len(hits), 1)))
     # If the rows are even, as they must be for pyarrow, the delimiters before a cell tell its column.
-    signs = find_quotes(data, layout.dialect).outside(np.flatnonzero(array == sign))
+    signs = quotes.outside(np.flatnonzero(array == sign))
     columns = set(np.flatnonzero(np.bincount(signs.searchsorted(hits) % (layout.width - 1))).tolist())
     return columns | {layout.width - 1} if 0 in columns else columns
 

@@ -21,6 +21,8 @@ from dz.table import Text
 
 EXACT = 2**53
 NANO_RANGE = (2**63 - 1) // 1000 - 1  # The microseconds from 1970 that datetime64[ns] reaches.
+_MOST_LETTERS = 28  # As in the longest date with the names of a weekday, a month and a zone.
+_NAMES = [kind.name for kind in Kind]
 
 
 @dataclass
@@ -35,7 +37,7 @@ class Evidence:
     examples: dict[str, str] = field(default_factory=dict)
 
     def count(self, *kinds: Kind) -> int:
-        return sum(self.counts[kind.name] for kind in kinds)
+        return sum([self.counts.get(_NAMES[kind], 0) for kind in kinds])
 
     def example(self, *kinds: Kind) -> str:
         return next((self.examples[kind.name] for kind in kinds if kind.name in self.examples), "")
@@ -157,6 +159,9 @@ class Strings:
         """The `Kind` of each value."""
         kinds = np.zeros(len(self.values), np.uint8)
         words = _plain_words()[self.byte(0), self.byte(1)] if self.form is None else kinds.astype(bool)
+        if self.form is None and len(self.data) > _MOST_LETTERS * len(self.values) // 2:
+            letters = np.append(self.data >= ord("A"), False)
+            words |= np.add.reduceat(letters, self.offsets[:-1], dtype=np.int32) > _MOST_LETTERS
         if words.all():
             return kinds
         shapes, codes = self._shapes()

@@ -30,6 +30,7 @@ _USUAL = [
     rf"{_WEEKDAY} {_NAME} +{_DAY} {_CLOCK}(?: {_OFFSET})? (?P<year>\d{{4}})",
     rf"(?P<year>\d{{4}})(?P<month>\d\d)(?P<day>\d\d)T(?P<hour>\d\d)(?P<minute>\d\d)(?P<second>\d\d){_OFFSET}?",
 ]
+_SOME_DATE = re.compile(rb"\d{4}|\d\d(?:[ ,T]|\s*$)")  # A quick test that spares most text the patterns above.
 _DIRECTIVES = {
     "Y": r"(?P<year>\d{4})",
     "y": r"(?P<year>\d\d)",
@@ -94,7 +95,7 @@ def match(shape: bytes, form: str | None) -> re.Match[bytes] | None:
     start, stop = len(shape) - len(shape.lstrip()), len(shape.rstrip())
     if form and (found := compile_format(form).fullmatch(shape, start, stop)):
         return found
-    if stop - start < 6 or shape.count(b"9") + shape.count(b"0") < 3:
+    if not 6 <= stop - start <= 80 or not _SOME_DATE.search(shape):
         return None
     return next(filter(None, (pattern.fullmatch(shape, start, stop) for pattern in _usual())), None)
 

@@ -5,6 +5,8 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from dz.errors import SourceError, listed, quoted, suggest
 from dz.sources.base import Settled
 from dz.sources.csv import dates
@@ -24,6 +26,7 @@ from dz.storage import File
 
 _SEP_LINE = re.compile(rb'"?sep=([^\w\r\n"\x80-\xff])"?[ ,;\t]*(?:\r\n?|\n)', re.IGNORECASE)
 _GUESS_BYTES = 16 << 10
+_EVEN_LINES = 80
 
 
 def error_at(file: File, fault: Fault) -> SourceError:
@@ -68,6 +71,8 @@ def _detect(content: Content, head: bytes, options: Options, known: Sequence[str
     try:
         _check_columns(data, delimiter, quote)
         doubts: list[str] = []
+        if even := _even_start(data):
+            data, whole = even, False
         if delimiter is None:
             dialect, doubts = detect_dialect(data, encoding, quote, options.decimal)
         else:
@@ -130,6 +135,8 @@ def _enough(content: Content, head: bytes, skip_rows: int) -> tuple[bytes, bool,
         start = len(codecs.BOM_UTF8) * head.startswith(codecs.BOM_UTF8)
         if skip_rows:
             start = int(ends[skip_rows - 1]) + 1 if skip_rows <= len(ends) else len(head)
+        for line in np.flatnonzero(np.diff(ends, prepend=-1, append=len(head) - 1) > MAX_ROW_BYTES):
+            raise too_long(b"", Dialect(",")).after(int(line))
         if whole:
             return head, True, start
         lines = len(re.findall(rb"(?m)^[^#\s,;].*|\r[^#\s,;]|^[ \t,;]+[^\s,;]", head[start : start + (4 << 20)]))
@@ -137,11 +144,22 @@ def _enough(content: Content, head: bytes, skip_rows: int) -> tuple[bytes, bool,
         if lines > 20 or (complete > 2 and size >= 1 << 20 and lines) or (complete > 0 and size > MAX_ROW_BYTES):
             return head, False, start
         if size > MAX_ROW_BYTES:
-            if len(ends) < skip_rows:
-                raise Fault(0, f"skip_rows={skip_rows} passes over more than {MAX_ROW_BYTES >> 20} MiB, the limit.")
-            raise too_long(head[start:], Dialect(",")).after(skip_rows)
+            raise Fault(
+                0, f"no table starts in the first {MAX_ROW_BYTES >> 20} MiB, the limit. Check the file and skip_rows=."
+            )
         size = min(4 * size, MAX_ROW_BYTES + HEAD_BYTES)
         head = content.head(size)
+
+
+def _even_start(data: bytes) -> bytes:
+    """The first lines alone, if they are so plainly a table that looking at more would only take time."""
+    *lines, _ = data.split(b"\n", _EVEN_LINES)
+    for sign in (b",", b";", b"\t", b"|") if len(lines) == _EVEN_LINES and len(data) > _GUESS_BYTES else ():
+        counts = {line.count(sign) for line in lines}
+        padded = any(line.rstrip(b"\r").endswith(sign) or line.count(b'"') % 2 for line in lines)
+        if len(counts) == 1 and min(counts) > 1 and not padded:
+            return b"\n".join([*lines, b""])
+    return b""
 
 
 def _too_wide() -> Fault:

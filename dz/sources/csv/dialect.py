@@ -55,15 +55,19 @@ def detect_dialect(data: bytes, encoding: str | None, quote: str, decimal: str |
     found = [_candidate(data, Dialect(sign, quote), encoding) for sign in "\t;|," if sign.encode() in data]
     candidates = [candidate for candidate in found if candidate]
     most = max((candidate.rows for candidate in candidates), default=0)
-    ranked = sorted((c for c in candidates if c.rows >= 0.7 * most - 1), key=lambda c: c.rank, reverse=True)
+    contenders = [each for each in candidates if each.rows >= max(0.7 * most - 1, min(most, 2))]
+    ranked = sorted(contenders, key=lambda each: each.rank, reverse=True)
     best = ranked[0] if ranked else None
-    if b" " in data and not (best and (best.named or best.typed == 1)):
+    words = False
+    if b" " in data and (best is None or not (best.named or best.typed == 1) or _is_half_spaced(best)):
         spaces = _candidate(data, Dialect(SPACES, quote), encoding)
         if spaces and _is_spaced_table(spaces) and (not best or spaces.typed > best.typed):
             return spaces.dialect, []
+        words = spaces is not None and spaces.rows == len(spaces.lines) > 1 and not spaces.typed
     single = Dialect("", quote)
     if best is None:
-        return styled(data, single), []
+        doubt = 'this was taken to name one column. Pass delimiter=" " if it has several, or delimiter="" to confirm.'
+        return single, [doubt] if words else []
     if len(ranked) > 1 and ranked[1].rank == best.rank and best.dialect.delimiter != "\t":
         signs = [candidate.dialect.delimiter for candidate in ranked[:2]]
         raise Fault(
@@ -95,8 +99,18 @@ def _candidate(data: bytes, dialect: Dialect, encoding: str | None) -> Candidate
     cells = (cell for line in (plain[first], *body) for cell in line.cells)
     misquoted = dialect.quote and any(cell.startswith(dialect.quote) != cell.endswith(dialect.quote) for cell in cells)
     stray = bool(misquoted) or (len(find_quotes(data, dialect).stray) > len(among) // 2)
-    named = uneven or not plain[first].typed
+    # Text seldom holds a tab, so one in every row is the delimiter.
+    stray |= dialect.delimiter not in "\t " and all("\t" in "".join(line.cells) for line in (plain[first], *body))
+    top = zip(plain[first].cells, plain[first].sorts, strict=True)
+    named = uneven or all(sort in ("text", "gap") or re.fullmatch(r"(19|20)\d\d", cell) for cell, sort in top)
     return Candidate(not stray, named, len(among) + uneven, typed, not dialect.padded, dialect, plain)
+
+
+def _is_half_spaced(candidate: Candidate) -> bool:
+    """Whether tabs divide only some columns, and runs of spaces the rest."""
+    return candidate.dialect.delimiter == "\t" and all(
+        re.search(r"\d  +\d", line.text) for line in candidate.lines[-3:]
+    )
 
 
 def _is_spaced_table(candidate: Candidate) -> bool:
@@ -105,21 +119,17 @@ def _is_spaced_table(candidate: Candidate) -> bool:
     width = usual_width(lines)
     body = body_of(lines, width)
     first = next(index for index, line in enumerate(lines) if line.width == width)
-    if candidate.rows < max(2, 0.8 * (len(lines) - first - 2)) or any(sort_of(line.text) != "text" for line in body):
-        # 100 200 is two numbers under two names, but one under one.
-        return candidate.rows > 1 and candidate.typed == 1 and _has_names(lines, first) and not _all_dates(body)
-    aligned = all("  " in line.text.strip() for line in body) or all('" "' in line.text for line in lines[first:][:1])
-    if first and lines[first - 1].width == 1 and not lines[first].after_blank and lines[first].typed:
+    if candidate.rows < 0.8 * (len(lines) - first - 2) or any(sort_of(line.text) == "date" for line in body):
+        return False
+    if any(sort_of(line.text) == "number" for line in body) or candidate.rows < 2:
+        # 100 200 is two numbers, unless it stands under one name or among numbers such as 50.
+        return candidate.typed == 1 and (not lines[first].typed or candidate.rows == len(lines))
+    under_a_name = first and lines[first - 1].width == 1 and not lines[first].after_blank
+    if under_a_name and (lines[first].typed or not candidate.typed):
         return candidate.typed == 1
-    return aligned or any(sort not in ("text", "gap") for sort in column_sorts(body, width))
-
-
-def _has_names(lines: list[Line], first: int) -> bool:
-    return not lines[first].typed or (first == 0 and lines[0].width > 2)
-
-
-def _all_dates(body: list[Line]) -> bool:
-    return all(sort_of(line.text) == "date" for line in body)
+    aligned = all("  " in line.text.strip() for line in body) or '" "' in lines[first].text
+    even = width > 2 and candidate.rows == len(lines) > 2
+    return aligned or even or any(sort not in ("text", "gap") for sort in column_sorts(body, width))
 
 
 def _or_one_column(best: Candidate, single: Dialect, decimal: str | None) -> tuple[Dialect, list[str]]:

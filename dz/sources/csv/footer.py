@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from dz.errors import SourceError
@@ -13,6 +14,7 @@ from dz.sources.csv.records import Records, find_quotes, line_ends
 _TOTAL = re.compile(
     r"(?:grand |sub)?(?:totals?|totale|totaal|sum|summe|somme|suma|(?:ins)?gesamt\w*)\s*:?", re.IGNORECASE
 )
+_SUMMARY = re.compile(r"(?:mean|average|avg|median|min(?:imum)?|max(?:imum)?|count|std|all)\s*:?", re.IGNORECASE)
 
 
 class Footer(NamedTuple):
@@ -28,6 +30,8 @@ def find_footer(tail: bytes, layout: Layout, options: Options, *, whole: bool) -
         return Footer()
     if not whole:
         tail = tail[_footing(tail, layout) :]
+    if options.skip_footer is None and _ends_with_a_row(tail, layout):
+        return Footer()
     lines = read_lines(tail, layout.dialect, layout.encoding)
     if options.skip_footer is None:
         first = _first_note(lines, layout, whole=whole)
@@ -39,6 +43,15 @@ def find_footer(tail: bytes, layout: Layout, options: Options, *, whole: bool) -
         return Footer()
     notes = tuple((line.number - lines[first].number, line.text[:200]) for line in lines[first:])
     return Footer(len(tail) - lines[first].start, notes)
+
+
+def _ends_with_a_row(tail: bytes, layout: Layout) -> bool:
+    """Whether the last line alone shows that there are no notes, as in most files."""
+    start = Records(tail, layout.dialect).starts[-1] if tail else 0
+    last = read_lines(tail[start:], layout.dialect, layout.encoding)
+    if not last or any(_TOTAL.fullmatch(cell) or _SUMMARY.fullmatch(cell) for cell in last[0].cells):
+        return False
+    return _is_row(last[0], layout) and not _opens_notes(replace(last[0], after_blank=True), layout)
 
 
 def _footing(tail: bytes, layout: Layout) -> int:
@@ -97,8 +110,10 @@ def _opens_notes(line: Line, layout: Layout) -> bool:
 
 def _is_total(line: Line, above: Sequence[Line], layout: Layout, *, whole: bool) -> bool:
     at = next(index for index, cell in enumerate([*line.cells, "x"]) if cell)
-    if at >= line.width or not _TOTAL.fullmatch(line.cells[at]) or "number" not in line.sorts:
+    if at >= line.width or "number" not in line.sorts:
         return False
+    if not _TOTAL.fullmatch(line.cells[at]):
+        return bool(_SUMMARY.fullmatch(line.cells[at])) and at < layout.width and layout.sorts[at] in ("number", "date")
     if not _fits(line, layout) or layout.sorts[at] not in ("text", "gap"):
         return True
     # "Total" may be a category or a company: then it recurs, or the row is like any other and sums nothing up.

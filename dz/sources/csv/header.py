@@ -15,9 +15,12 @@ from dz.sources.csv.records import Fault
 
 _UNIT = re.compile(
     r"[(\[].*[)\]]|[%$€£°#].{0,8}|\w{1,4}/\w{1,4}.?|[kmcµnM]?(?:g|m|s|l|W|Wh|V|A|Hz|Pa|J|N)[23²³]?|hPa|mbar|deg ?\w?"
-    r"|units?|EUR|USD|GBP|CHF|years?|days?|hours?|min|sec|ppm|count|pcs|\d+[sdn]|[-/:. ]*(?:[yY]{4}|[dD]{2}).*"
+    r"|units?|EUR|USD|GBP|CHF|years?|days?|hours?|min|sec|ppm|count|pcs|\d+[sdn]|"
+    r"str(?:ing)?|int(?:eger)?|float|double|[-/:. ]*(?:[yY]{4}|[dD]{2}).*"
 )
 _AS_ROW = "this was read as a row. Pass header=True if it is a header, or header=False to confirm."
+_AS_HEADER = "this was taken for a header. Pass header=False if it is a row, or header=True to confirm."
+_YEAR = re.compile(r"(?:1[7-9]|2[01])\d\d")
 _RULE = re.compile(r"[-=:+| ]*[-=]{2}[-=:+| ]*")
 
 
@@ -100,9 +103,11 @@ class _Finder:
         """Whether it differs from the rows as a header would."""
         if not self.typed:
             cells = [cell for cell in line.cells if cell]
-            return len(set(cells)) == len(cells) >= self.used and not line.typed
+            return self._is_numbered(line, quietly=True) or (
+                len(set(cells)) == len(cells) >= self.used and not line.typed
+            )
         same, other = agreement(line, self.sorts)
-        return (bool(other) and len(other) >= len(same)) or self._is_numbered(line, same, quietly=True)
+        return (bool(other) and len(other) >= len(same)) or self._is_numbered(line, quietly=True)
 
     def _is_row(self, line: Line) -> bool:
         same, other = agreement(line, self.sorts)
@@ -119,10 +124,27 @@ class _Finder:
             raise Fault(0, f"no table starts in the first {MAX_LEADING_LINES:,} lines, the limit. Pass skip_rows=.")
         if index and self.options.header != 0 and not self._is_known(lines[index]):
             index -= self._heads(lines[index - 1], index)
-        dropped = [line for line in lines[:index] if line.sorts[0] == "number" and line.filled > 1]
-        if dropped:
-            self.doubts.append((dropped[0].number, "this was taken for a title. Pass skip_rows= if it is a row."))
+            # The names and their units may both be comments.
+            pair = lines[max(index - 1, 0) : index + 1]
+            index -= len(pair) == 2 and all(
+                line.is_comment and self._is_names(line) and line.width == self.width > 2 for line in pair
+            )
+        for line in [line for at, line in enumerate(lines[:index]) if self._may_belong(line, at, index)][:1]:
+            self.doubts.append((line.number, "this was taken for a title. Pass skip_rows= if it is part of the table."))
         return index
+
+    def _may_belong(self, title: Line, at: int, first: int) -> bool:
+        """Whether a line that was taken for a title could as well be a row or the header."""
+        top = self.lines[first]
+        if title.is_comment or title.is_prose or self._is_known(top):
+            return False
+        if title.sorts[0] == "number" and title.filled > 1:
+            return True
+        adjacent = at == first - 1 and not top.after_blank
+        if self.typed:
+            alone = first == 1 and title.filled >= self.used > 1 and self._fits(title) and not adjacent
+            return alone or (adjacent and title.filled > 1 and self._is_row(top))
+        return adjacent and self._fits(title) and len(title.cells[0].split()) == 1
 
     def _heads(self, above: Line, index: int) -> bool:
         """Whether the last title is the header after all, with a width that the rows do not have, or a # before it."""
@@ -170,8 +192,10 @@ class _Finder:
             if self._fits(other) and self._is_names(other) and other.filled > 1 and not other.is_comment:
                 if self._are_titles(between, other):
                     return True
-                if other.filled >= self.used:
+                if other.filled >= self.used and not self.typed:
                     break
+            if sum(self._is_row(each) and each.filled > 2 for each in between[-2:]) == 2:
+                break
             between.append(other)
         alone = line.filled == 1 and line.sorts[0] == "text" and self.used > 1 and self.typed
         return alone and (line.is_prose or line.is_note or (self.sorts[0] != "text" and self.used > 2))
@@ -194,11 +218,17 @@ class _Finder:
             rows = sum(self._is_row(line) and line.filled >= self.used for line in fitting)
             if sparse:
                 return not all(map(self._is_row, fitting)) and (header.after_blank or not self._is_units(header, 2))
-            return header.after_blank and self.used <= 3 and 2 * rows < len(fitting) - (self._is_row(lines[-1]))
-        worded = lines[0].is_prose or lines[0].is_note
+            parted = (header.after_blank and self.used <= 3) or not self._fits(lines[-1])
+            return parted and 2 * rows < len(fitting) - self._is_row(lines[-1]) and not self._is_units(header, 2)
         if sparse and lines[0].cells[0]:
+            worded = lines[0].is_prose or lines[0].is_note
             return worded or header.after_blank or (self.used > 2 and lines[0].filled == 1) or self.used > 3
-        return worded and lines[0].is_note and header.after_blank
+        return (
+            header.after_blank
+            and not lines[-1].after_blank
+            and lines[0].is_note
+            and (lines[0].is_prose or len(lines) > 1)
+        )
 
     def _has_row_names(self, first: int) -> bool:
         """R's write.table gives each row a name, and that column none."""
@@ -210,7 +240,7 @@ class _Finder:
             return False
         if all(line.text.startswith('"') for line in (top, *rows)):
             return True
-        counted = len(rows) > 2 and labels == [str(number + 1) for number in range(len(rows))]
+        counted = len(rows) > 2 and labels[1:] == [str(n + (labels[0] == "1")) for n in range(1, len(rows))]
         return (
             "," not in top.text and top.width > 1 and (counted or set(self.sorts[1:]) == {"number"} != {self.sorts[0]})
         )
@@ -224,10 +254,10 @@ class _Finder:
 
     def _is_units(self, line: Line, least: int) -> bool:
         """Whether it is a further header row. With `least` above 1, only its words can show that."""
-        if not self._fits(line) or line.is_comment:
+        if "---" in line.text and all(_RULE.fullmatch(cell) for cell in line.cells if cell):
+            return line.filled >= self.used or line.width == 1 or line.text.startswith("|")
+        if not self._fits(line) or (line.is_comment and (line.filled < self.used or self.width < 3)):
             return False
-        if all(_RULE.fullmatch(cell) for cell in line.cells if cell) and "---" in line.text:
-            return line.filled >= self.used
         same, other = agreement(line, self.sorts)
         units = sum(bool(_UNIT.fullmatch(line.cells[index])) for index in other)
         if same or not other:
@@ -235,7 +265,8 @@ class _Finder:
         if least > 1:
             return 2 * units > len(other)
         unlabelled = not any(cell for cell, sort in zip(line.cells, self.sorts, strict=False) if sort == "text")
-        return len(other) > 1 or units > 0 or (unlabelled and self.width > 1 and line.filled == 1)
+        distinct = len({line.cells[index] for index in other})
+        return units > 0 or distinct > 1 or (unlabelled and self.width > 1 and (len(other) > 1 or line.filled == 1))
 
     def _has_header(self, first: int) -> bool:
         top, rest = self.lines[first], [line for line in self.lines[first + 1 :] if line.width == self.width]
@@ -246,14 +277,14 @@ class _Finder:
         same, other = agreement(top, self.sorts)
         if top.cells[: top.used] == [str(number) for number in range(top.used)] and "text" in self.sorts[: top.used]:
             return top.used > 1 or not self.typed
-        if other and not same:
+        if (other and not same) or self._is_numbered(top, quietly=bool(other)):
             return True
         if same:
             # A column of mixed values says nothing about the first one.
             pure = [
                 i for i in other if sum(line.sorts[i] == top.sorts[i] for line in rest[:50]) <= len(rest[:50]) // 20
             ]
-            if len(pure) >= len(same) or self._is_numbered(top, same) or (pure and pure[0] < same[0]):
+            if len(pure) >= len(same) or (pure and pure[0] < same[0]):
                 return True
             if pure and self.like is None:
                 raise Fault(
@@ -264,6 +295,10 @@ class _Finder:
             return False
         if self.like is not None:
             return bool(self.known)
+        gaps = [cell for cell, sort in zip(top.cells, self.sorts, strict=False) if sort not in ("text", "gap")]
+        if gaps and top.cells[0]:  # A row that lacks its numbers, or a header that lacks those names.
+            self.doubts += [] if all(gaps) else [(top.number, _AS_ROW)]
+            return False
         return self._has_text_header(top, rest)
 
     def _has_text_header(self, top: Line, rest: Sequence[Line]) -> bool:
@@ -271,43 +306,53 @@ class _Finder:
         rest = [line for line in rest[:200] if list(map(folded, line.cells)) != list(map(folded, top.cells))]
         filled = [index for index, cell in enumerate(top.cells[: self.width]) if cell]
         recurring = sum(any(line.cells[index] == top.cells[index] for line in rest) for index in filled)
-        if 2 * recurring > len(filled) or (top.typed and not self.typed and top.typed == top.filled > 1):
+        often = sum(sum(line.cells[index] == top.cells[index] for line in rest) > 1 for index in filled)
+        if (
+            recurring + often > len(filled)
+            or 2 * recurring > len(filled)
+            or (top.typed and not self.typed and top.typed == top.filled > 1)
+        ):
             return False
         coded = [index for index in filled if re.search(r"\d\d|@|://", top.cells[index])]
         shapes = [Counter(shape_of(line.cells[index][:80]) for line in rest[:20]) for index in coded]
         alike = any(counts[shape_of(top.cells[i][:80])] for i, counts in zip(coded, shapes, strict=True))
-        if alike or self.options.names:
+        if alike or 2 * often >= len(filled) > 0 or self.options.names:
             self.doubts.append((top.number, _AS_ROW))
             return False
         if recurring or any(len(cell) > 100 or "@" in cell or "://" in cell for cell in top.cells):
-            self.doubts.append((top.number, "this was taken for a header. Pass header=False if it is a row."))
+            self.doubts.append((top.number, _AS_HEADER))
         return True
 
-    def _is_numbered(self, line: Line, columns: Sequence[int], *, quietly: bool = False) -> bool:
-        """Whether these cells are years, or 0, 1, 2 as pandas writes, over columns of other values."""
-        if not columns or line in self.body[-1:] or not all(re.fullmatch(r"\d{1,6}", line.cells[i]) for i in columns):
+    def _is_numbered(self, line: Line, *, quietly: bool = False) -> bool:
+        """Whether its numbers are years, or count up as pandas' names do, over columns of other values."""
+        columns = [index for index, sort in enumerate(line.sorts[: self.width]) if sort == "number"]
+        rows = [row for row in self.body if row is not line]
+        if not columns or not rows or not all(re.fullmatch(r"[0-9]{1,6}", line.cells[index]) for index in columns):
             return False
         values = [int(line.cells[index]) for index in columns]
         steps = {b - a for a, b in itertools.pairwise(values)}
-        rows = [row for row in self.body if row is not line]
+        if not (all(step > 0 for step in steps) or all(step < 0 for step in steps)):
+            return False
         below = [[row.cells[index] for row in rows if row.sorts[index] == "number"] for index in columns]
-        fractions = all(any(not cell.lstrip("-").isdigit() for cell in cells) for cells in below)
-        ordered = all(step > 0 for step in steps) or all(step < 0 for step in steps)
-        if ordered and all(1700 <= value <= 2200 for value in values):
-            if any(
-                2 * sum(bool(re.fullmatch(r"(1[7-9]|2[01])\d\d", c)) for c in cells) > len(cells) for cells in below
-            ):
+        wholes = [sum(cell.lstrip("-").isdigit() for cell in cells) for cells in below]
+        fractions = any(below) and all(2 * whole <= len(cells) for whole, cells in zip(wholes, below, strict=True))
+        if all(1700 <= value <= 2200 for value in values):
+            if any(2 * sum(bool(_YEAR.fullmatch(cell)) for cell in cells) > len(cells) for cells in below):
                 return False
-            sure = fractions or (len(values) > 1 and max(map(abs, steps)) <= 10)
-        elif len(steps) == 1 and ordered and len(values) > 2 and fractions:
-            sure = True
-        elif values == list(range(len(values))) and len(values) >= line.filled:
-            unnamed = any(sort != "number" for sort in self.sorts[: line.used])
-            sure = unnamed or (not line.cells[0] and all(row.cells[0] for row in rows))
-            if not sure and not (fractions and len(values) > 1):
+            verdict = sure = len(values) > 2 or (len(values) == 2 and (fractions or max(map(abs, steps)) <= 10))
+            if len(values) == 1 and any(below):
+                # One year shows itself only against values of quite another size or kind.
+                verdict = sure = fractions and not any(re.match(r"\d{4}", cell) for cell in below[0]) and not wholes[0]
+        elif values == list(range(len(values))) and len(values) == line.filled:
+            verdict = sure = (fractions and len(values) > 2) or (
+                not line.cells[0] and all(row.cells[0] for row in rows)
+            )
+            if not (sure or (fractions and len(values) > 1)):
                 return False
+        elif len(steps) == 1 and len(values) > 2 and (fractions or (line.sorts[0] == "text" and values[0] in (0, 1))):
+            verdict, sure = fractions and not any(wholes) and min(values) > 1, False
         else:
             return False
         if not sure and not quietly:
-            self.doubts.append((line.number, _AS_ROW))
-        return sure
+            self.doubts.append((line.number, _AS_HEADER if verdict else _AS_ROW))
+        return verdict

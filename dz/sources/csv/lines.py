@@ -14,6 +14,7 @@ from dz.sources.csv.records import Dialect, Records, normalized, split
 
 FILLER = " \t\0\x1a\ufeff\u00a0"  # What a blank line may hold. Old programs end a file with NULs or Ctrl-Z.
 
+_SPACES = FILLER + "\r\n\u2009\u200b\u202f\u3000"
 _NOTE = re.compile(
     r"(?:(?:data )?sources?|(?:foot)?notes?|quelle|fuente|fonte|bron|anmerkung(?:en)?|stand|legend|key|special value"
     r"|available flags|title|report|date|created|updated|downloaded|printed)\s*(?::|$)"
@@ -90,7 +91,7 @@ def read_lines(data: bytes, dialect: Dialect, encoding: str | None, limit: int |
         if not is_blank(cells):
             place = int(raw.lines[index]), int(raw.starts[index]), int(raw.ends[index])
             text = readable(raw[index], encoding).lstrip("\ufeff")
-            lines.append(Line(*place, text, [cell.strip().strip(FILLER) for cell in cells], index > previous + 1))
+            lines.append(Line(*place, text, [cell.strip(_SPACES) for cell in cells], index > previous + 1))
             previous = index
             if len(lines) == limit:
                 break

@@ -3,7 +3,7 @@
 import codecs
 import dataclasses
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,7 +52,7 @@ class Options:
 
 def checked(**given: Any) -> Options:
     """Options from a caller's arguments, or an `ArgumentError`."""
-    checks = {
+    checks: dict[str, Callable[[str, Any], Any]] = {
         "columns": _names,
         "types": _types,
         "delimiter": _delimiter,

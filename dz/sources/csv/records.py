@@ -19,6 +19,7 @@ from dz.sources.csv.options import MAX_ROW_BYTES, SPACES
 LF, CR, SPACE, TAB, BACKSLASH = b"\n\r \t\\"
 SCAN_STEP = 1 << 18  # Passes over bytes go in steps that stay in the cache.
 
+_FOOTING_BYTES = 16 << 10
 _NONE = np.empty(0, np.int64)
 
 
@@ -96,8 +97,13 @@ def find_quotes(data: bytes, dialect: Dialect) -> Quotes:
     quotes = np.flatnonzero(array == ord(dialect.quote))
     if dialect.escaped:
         quotes = quotes[(quotes - _before(array, quotes, BACKSLASH)) & 1 == 1]
+    signs = f"\r\n{dialect.sign}" + "\t" * (dialect.delimiter == SPACES)
+    ends_cell, may_touch = among(signs), among(signs + dialect.quote)
+    # In most files each quote opens or closes a cell in turn, if a doubled one is taken to close and open it again.
+    beside = array.take(quotes[::2] - 1, mode="clip"), array.take(quotes[1::2] + 1, mode="clip")
+    if not dialect.escaped and all(may_touch.take(side).all() for side in beside):
+        return Quotes(quotes, _NONE)
     firsts, lasts = _runs(quotes)
-    ends_cell = among(f"\r\n{dialect.sign}" + "\t" * (dialect.delimiter == SPACES))
     before = _before(array, firsts, SPACE) if dialect.padded else firsts - 1
     leading = (before < 0) | ends_cell[array[before]]
     odd = (lasts - firsts) & 1 == 0
@@ -165,6 +171,11 @@ class Records:
 
 def whole_length(data: bytes, dialect: Dialect, *, final: bool = False) -> int:
     """The length of the complete records at the start. Unless the bytes are `final`, an LF may follow a last CR."""
+    if len(data) > 2 * _FOOTING_BYTES and dialect.has_quotes(data):
+        d, q = re.escape(dialect.sign.encode()), re.escape(dialect.quote.encode())
+        closed = re.compile(rb"[^%s%s\s\\]%s(?=[%s\r\n])" % (d, q, q, d)).search(data, len(data) - _FOOTING_BYTES)
+        if closed and (length := whole_length(data[closed.end() :], dialect, final=final)):
+            return closed.end() + length
     stop = len(data) - (data.endswith(b"\r") and not final)
     edges = find_quotes(data, dialect).edges
     if final and len(edges) % 2 == 0:
@@ -247,7 +258,7 @@ def normalized(data: bytes, dialect: Dialect) -> bytes:
     steps = np.zeros(len(array) + 1, np.int8)
     steps[firsts] += 1
     steps[lasts + 1] -= 1
-    return array[np.cumsum(steps[:-1], dtype=np.int8) == 0].tobytes()
+    return bytes(array[np.cumsum(steps[:-1], dtype=np.int8) == 0])
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """What detection found in a file, for people to read and to pass back."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -46,10 +47,9 @@ class Detection:
             "encoding": [self.encoding],
             "delimiter": [_DELIMITERS.get(delimiter, quoted(delimiter))],
             "header": [f"line {self.options['skip_rows'] + 1:,}" if self.options["header"] else "none"],
-            **{
-                label: [f"{f'line {line:,}' if line else 'at the end'}: {quoted(text)}" for line, text in lines]
-                for label, lines in {"titles": self.titles, "units": self.units, "notes": self.notes}.items()
-            },
+            "titles": _numbered(self.titles),
+            "units": _numbered(self.units),
+            "notes": _numbered(self.notes),
             "columns": [f"{printable(name)}: {kind}" for name, kind in self.columns.items()],
             "doubts": self.doubts,
             "options": [printable(", ".join(f"{key}={value!r}" for key, value in self.options.items()))],
@@ -59,6 +59,10 @@ class Detection:
             shown = [*lines[:_SHOWN], *[f"and {len(lines) - _SHOWN:,} more"] * (len(lines) > _SHOWN)]
             rows += [f"  {'' if index else label:<13}{line}" for index, line in enumerate(shown)]
         return "\n".join(rows)
+
+
+def _numbered(lines: Sequence[tuple[int | None, str]]) -> list[str]:
+    return [f"{f'line {line:,}' if line else 'at the end'}: {quoted(text)}" for line, text in lines]
 
 
 def inspect(file: File, given: Options) -> Detection:

@@ -8,7 +8,8 @@ from dz import table as tables
 from dz.errors import SourceError, warn
 from dz.sources.base import Sample
 from dz.sources.csv.options import Options
-from dz.sources.csv.rounds import decide, no_rows
+from dz.sources.csv.remarks import file_warnings, issue, no_rows, skipped_rows
+from dz.sources.csv.rounds import decide
 from dz.sources.csv.settle import Decision
 from dz.sources.csv.spans import Span
 from dz.sources.csv.task import Job, Parser, first_job
@@ -22,7 +23,7 @@ _MOST_FILES = 50
 
 def sample(files: Sequence[File], options: Options, rows: int) -> Sample:
     job = first_job(files, options, None, _PIECE_BYTES, _PIECE_BYTES)
-    decision, estimate, whole = survey(files, job, rows)
+    decision, estimate, whole = _survey(files, job, rows)
     if whole and decision.doubts:
         raise SourceError(decision.doubts[0])
     for doubt in decision.doubts[:1]:
@@ -31,12 +32,14 @@ def sample(files: Sequence[File], options: Options, rows: int) -> Sample:
     lenient = options if whole else replace(options, on_error="skip")
     parser = Parser(replace(job, options=lenient, names=list(decision.columns), readings=decision.readings))
     parts = list(_first_tables(parser, files, rows))
+    spans = [(Span(n, files[n], 0, 0, line=report.first_line), report) for n, report in enumerate(parser.reports)]
     if not parts:
-        raise no_rows(files, [])
+        raise no_rows(files, skipped_rows(spans))
+    issue(file_warnings(spans), decision.warnings if whole else [], skipped_rows(spans))
     return Sample(tables.cut(tables.concat(parts), 0, rows), estimate, True)
 
 
-def survey(files: Sequence[File], job: Job, rows: int) -> tuple[Decision, int, bool]:
+def _survey(files: Sequence[File], job: Job, rows: int) -> tuple[Decision, int, bool]:
     """What the first rows suggest, an estimate of all rows, and whether those rows are all."""
     parser = Parser(job)
     count = sum(map(tables.length, _first_tables(parser, files, rows)))

@@ -211,10 +211,10 @@ class Settler:
 
 def kept_columns(totals: Mapping[str, Evidence], names: list[str], optional: frozenset[str]) -> list[str]:
     """The names without those `optional` ones that have no values. Only such a column may be in some files alone."""
-    kept = []
+    kept, places = [], {name: index for index, name in enumerate(names)}
     for name, evidence in totals.items():
         filled = evidence.total > evidence.count(Kind.EMPTY)
-        if filled and name not in names:
+        if filled and name not in places:
             raise SourceError(
                 f"{evidence.examples['surplus']} has values in a column with no name, which the other files lack. "
                 "Pass columns= to name the ones that you want."
@@ -224,6 +224,6 @@ def kept_columns(totals: Mapping[str, Evidence], names: list[str], optional: fro
                 f"{evidence.examples['absent']} lacks the column {quoted(name)}, which other files have. Pass columns= "
                 "to name the ones that all files have."
             )
-        if name in names and (filled or name not in optional):
+        if name in places and (filled or name not in optional):
             kept.append(name)
-    return sorted(kept, key={name: index for index, name in enumerate(names)}.__getitem__)
+    return sorted(kept, key=places.__getitem__)

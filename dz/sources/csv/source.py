@@ -7,7 +7,7 @@ from dz.schema import Json
 from dz.sources.base import Context, Listing, Opened, Part, Sample, Settled, Source
 from dz.sources.csv.content import PACKED_SUFFIXES
 from dz.sources.csv.options import Options
-from dz.sources.listing import list_parts
+from dz.sources.listing import call, list_parts
 from dz.storage import Location
 
 _TABLES = (".csv", ".tsv", ".tab", ".psv")
@@ -21,7 +21,10 @@ class CsvSource(Source):
     block_size: int | None
 
     def __str__(self) -> str:
-        return f"read_csv({str(self.locations[0])!r}{', …' * (len(self.locations) > 1)})"
+        return call("read_csv", self.locations)
+
+    def tuning(self) -> Json:
+        return self.block_size
 
     def describe(self) -> dict[str, Json]:
         return {"kind": "read_csv", **self.options.to_json()}

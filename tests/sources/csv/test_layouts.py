@@ -1,0 +1,243 @@
+"""Dialects, and what people put around a table."""
+
+import pytest
+
+import dz
+from tests.sources.csv.reading import read, read_alike
+
+ROWS = ["Ann,31,1.5", "Bob,42,2.25", "Cy,53,-3.0", "Di,64,4.75"]
+TABLE = {"name": ["Ann", "Bob", "Cy", "Di"], "age": [31, 42, 53, 64], "score": [1.5, 2.25, -3.0, 4.75]}
+HEADER = "name,age,score"
+BODY = "\n".join(ROWS) + "\n"
+PLAIN = f"{HEADER}\n{BODY}"
+
+WORDS = {
+    "name": ["Ann", "Bob", "Cy", "Di"],
+    "city": ["Oslo", "New York", "Rome", "Bonn"],
+    "pet": ["cat", "", "dog", "cat"],
+}
+TEXT = "name,city,pet\nAnn,Oslo,cat\nBob,New York,\nCy,Rome,dog\nDi,Bonn,cat\n"
+
+QUIET = {
+    "semicolons": lambda text: text.replace(",", ";"),
+    "tabs": lambda text: text.replace(",", "\t"),
+    "bars": lambda text: text.replace(",", "|"),
+    "padded bars": lambda text: text.replace(",", " | "),
+    "space after the delimiter": lambda text: text.replace(",", ", "),
+    "sep line": lambda text: "sep=;\n" + text.replace(",", ";"),
+    "sep line with an unusual sign": lambda text: "\ufeffsep=^\r\n" + text.replace(",", "^"),
+    "delimiter after each row": lambda text: text.replace("\n", ",\n"),
+    "three delimiters after each row": lambda text: text.replace("\n", ",,,\n"),
+    "delimiter after the header alone": lambda text: text.replace("\n", ",\n", 1),
+    "delimiter after all but the header": lambda text: text.replace("\n", ",\n").replace(",\n", "\n", 1),
+    "CRLF": lambda text: text.replace("\n", "\r\n"),
+    "CR": lambda text: text.replace("\n", "\r"),
+    "CR CR LF": lambda text: text.replace("\n", "\r\r\n"),
+    "no last line end": lambda text: text[:-1],
+    "Ctrl-Z": lambda text: text + "\x1a",
+    "BOM": lambda text: "\ufeff" + text,
+    "all quoted": lambda text: '"' + text.replace(",", '","').replace("\n", '"\n"')[:-1],
+    "quoted and padded": lambda text: '"' + text.replace(",", '", "').replace("\n", '"\n"')[:-1],
+    "blank rows": lambda text: "\n" + text.replace("\n", "\n\n"),
+    "rows of spaces": lambda text: text.replace("\n", "\n  \n"),
+    "rows of delimiters": lambda text: ",,\n" + text.replace("\n", "\n,,\n") + ",\n,,,,,\n",
+    "padded names": lambda text: " " + text.replace(",", " ,", 1).replace("\n", " \n", 1),
+    "title": lambda text: "Staff\n\n" + text,
+    "two titles": lambda text: "Staff of the firm\nAs of May 2024\n" + text,
+    "title with a comma": lambda text: "Staff, May 2024\n" + text,
+    "padded title": lambda text: "Staff,,\n,,\n" + text,
+    "padded title right above": lambda text: "Staff of the firm,,\n" + text,
+    "padded details": lambda text: "Exported by,Eve,\nRows,4,\nDate,2024-05-01,\n,,\n" + text,
+    "more details than rows": lambda text: "".join(f"key {n},value {n}\n" for n in range(9)) + "\n" + text,
+    "comments": lambda text: "# made by hand, in May, for us\n#\n# units: none\n" + text,
+    "a thousand comments": lambda text: f"# {'word ' * 20}\n" * 900 + text,
+    "empty first column": lambda text: "," + text.replace("\n", "\n,")[:-1],
+}
+
+
+@pytest.mark.parametrize("change", QUIET)
+@pytest.mark.parametrize(("text", "table"), [(PLAIN, TABLE), (TEXT, WORDS)], ids=["typed", "all text"])
+def test_a_table_is_read_however_it_was_saved(change, text, table):
+    saved = QUIET[change](text)
+    result = read_alike(saved, sizes=[max(11, len(saved) // 12)])
+    assert result.lists == table
+    assert result.warnings == []
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        PLAIN.replace(",", " "),
+        PLAIN.replace(",", "    ").replace("\n", " \n  "),
+        "name  age score\n" + BODY.replace(",", " \t", 3).replace(",", " "),
+        "The staff list of this year\n\n" + PLAIN.replace(",", "  "),
+        "# name age score\n" + BODY.replace(",", " "),
+        "# name,age,score\n" + BODY,
+        "People,,Results\n" + PLAIN,
+        "People,People,Results\n" + PLAIN,
+    ],
+)
+def test_spaces_and_rows_above_the_names(text):
+    assert read_alike(text).lists == TABLE
+
+
+@pytest.mark.parametrize(
+    ("text", "named"),
+    [
+        (f"{HEADER}\n,years,points\n{BODY}", 'line 2 ",years,points"'),
+        (f"{HEADER}\n-,(y),[pt]\n{BODY}", "line 2"),
+        (f"{HEADER}\n----,---,-----\n{BODY}", "line 2"),
+        (PLAIN + "\nSource: the payroll\n", 'line 7 "Source: the payroll"'),
+        (PLAIN + "Source: the payroll,,\n", "line 6"),
+        (PLAIN + "(4 rows)\n", "line 6"),
+        (PLAIN + ",,\n,,\nData from database: Staff,,\nLast Updated: 05/01/2024,,\n", 'line 9 "Last Updated'),
+        (PLAIN + "\nSpecial value:\n:,not available\n", "line 8"),
+        (PLAIN + "\nAll figures are rounded, and some, we think, wrong\n", "line 7"),
+        (PLAIN + "Total,190,5.5\n", 'line 6 "Total,190,5.5"'),
+        (PLAIN.replace("Cy,", "# checked up to here\nCy,"), 'line 4 "# checked up to here"'),
+        (PLAIN.replace("Cy,", f"{HEADER}\nCy,"), "line 4"),
+        (PLAIN.replace("Cy,", '\ufeff"Name","Age","Score"\nCy,'), "line 4"),
+        ("Staff\n" + PLAIN.replace("Cy,", f"Staff\n{HEADER}\nCy,"), "line 6"),
+    ],
+)
+def test_a_warning_names_what_is_left_out_below_the_header(text, named):
+    result = read_alike(text)
+    assert result.lists == TABLE
+    (warning,) = result.warnings
+    assert named in warning
+
+
+def test_a_header_repeated_in_a_table_of_text_is_left_out():
+    assert read_alike(TEXT + TEXT).lists == {name: values * 2 for name, values in WORDS.items()}
+
+
+def test_a_header_repeated_in_another_order_raises_even_when_skipping():
+    with pytest.raises(dz.SourceError, match="line 6: the header comes again in another order"):
+        read(TEXT + "city,name,pet\nOslo,Eve,cat\n", on_error="skip")
+
+
+@pytest.mark.parametrize(
+    ("text", "table"),
+    [
+        ("1,2\n3,4\n", {"column_0": [1, 3], "column_1": [2, 4]}),
+        ("7\n8\n", {"column_0": [7, 8]}),
+        ("1,2,3", {"column_0": [1], "column_1": [2], "column_2": [3]}),
+        ("0,1,2\n3,4,5\n", {"column_0": [0, 3], "column_1": [1, 4], "column_2": [2, 5]}),
+        ("Ann,NA\nBob,2\n", {"column_0": ["Ann", "Bob"], "column_1": [None, 2]}),
+        ("|junk line\n1, a\n2, b\n", {"column_0": [1, 2], "column_1": ["a", "b"]}),
+        ("1,5;2,5\n3,5;4,25\n", {"column_0": [1.5, 3.5], "column_1": [2.5, 4.25]}),
+        ("  1.5  2\n 13.5 40\n", {"column_0": [1.5, 13.5], "column_1": [2, 40]}),
+        ("p,x\ne,x\np,b\ne,b\n", {"column_0": list("pepe"), "column_1": list("xxbb")}),
+        ("2019,2020\n2021,2022\n2018,2019\n", {"column_0": [2019, 2021, 2018], "column_1": [2020, 2022, 2019]}),
+        ("land,2019,2020\nFiji,5,6\nPeru,7,8\n", {"land": ["Fiji", "Peru"], "2019": [5, 7], "2020": [6, 8]}),
+        ("2019,2020\n1.5,2.5\n3.5,4.5\n", {"2019": [1.5, 3.5], "2020": [2.5, 4.5]}),
+        ("0,1,2\n0.5,1.5,2.5\n.1,.2,.3\n", {"0": [0.5, 0.1], "1": [1.5, 0.2], "2": [2.5, 0.3]}),
+        (",0,1\n0,5,6\n1,7,8\n", {"column_0": [0, 1], "0": [5, 7], "1": [6, 8]}),
+        ("land,1/22/20,1/23/20\nFiji,5,6\n", {"land": ["Fiji"], "1/22/20": [5], "1/23/20": [6]}),
+        (",a\n0,x\n1,y\n", {"column_0": [0, 1], "a": ["x", "y"]}),
+        ("a,,a,a_2\n1,2,3,4\n", {"a": [1], "column_1": [2], "a_3": [3], "a_2": [4]}),
+        ("#,name\n1,x\n2,y\n", {"#": [1, 2], "name": ["x", "y"]}),
+        ("rgb,name\n#ff0000,red\n#00ff00,green\n", {"rgb": ["#ff0000", "#00ff00"], "name": ["red", "green"]}),
+        ('"x" "y"\n"1" 5 "a b"\n"2" 6 "c"\n', {"column_0": [1, 2], "x": [5, 6], "y": ["a b", "c"]}),
+        ("x\ty\nu\t5\t1.5\nv\t6\t2.5\n", {"column_0": ["u", "v"], "x": [5, 6], "y": [1.5, 2.5]}),
+        ('"","x"\n"1",5\n"2",NA\n', {"column_0": [1, 2], "x": [5, None]}),
+        ("id,tags\n1,a|b|c\n2,d|e|f\n", {"id": [1, 2], "tags": ["a|b|c", "d|e|f"]}),
+        ("id,v\nx,1;2;3\ny,4;5;6\n", {"id": ["x", "y"], "v": ["1;2;3", "4;5;6"]}),
+        ("who;city, state\nAl;Waco, TX\n", {"who": ["Al"], "city, state": ["Waco, TX"]}),
+        ("freq,geo\\TIME\t2019 \t2020 \nA,BE\t1.5 \t2 \n", {"freq,geo\\TIME": ["A,BE"], "2019": [1.5], "2020": [2]}),
+        ("name\nJohn Smith\nJane Doe\n", {"name": ["John Smith", "Jane Doe"]}),
+        ("street\n12 Main St\n7 High Rd\n", {"street": ["12 Main St", "7 High Rd"]}),
+        ("word\nthe\nword\nof\n", {"word": ["the", "word", "of"]}),
+        ("text\nHi\nOh, no\nYes\nFine\n", {"text": ["Hi", "Oh, no", "Yes", "Fine"]}),
+        ('text\n"Oh, no"\n""\nYes\n', {"text": ["Oh, no", "", "Yes"]}),
+        ("price\n1,5\n2\n3,25\n", {"price": [1.5, 2, 3.25]}),
+        ("at time\n2024-01-02 10:30\n2024-01-03 11:30\n", {"at time": ["2024-01-02T10:30", "2024-01-03T11:30"]}),
+        ("a,b\nx,1\nZoe,\n", {"a": ["x", "Zoe"], "b": [1, None]}),
+        ("firm,n\nBP,5\nShell,7\nTotal,3\n", {"firm": ["BP", "Shell", "Total"], "n": [5, 7, 3]}),
+        ("s,n\nM,1\nTotal,1\nM,2\nTotal,4\n", {"s": ["M", "Total", "M", "Total"], "n": [1, 1, 2, 4]}),
+        ('a,b\n5" disk,1\nx"y"z,2\n', {"a": ['5" disk', 'x"y"z'], "b": [1, 2]}),
+        ('a\tb\n"Big" Jim\t1\nAl\t2\n', {"a": ['"Big" Jim', "Al"], "b": [1, 2]}),
+        ('a,b\n"say \\"hi\\", ok",1\n"c:\\\\",\\N\n', {"a": ['say "hi", ok', "c:\\"], "b": [1, None]}),
+        ('a,b\n"c:\\",1\n"d:\\",2\n', {"a": ["c:\\", "d:\\"], "b": [1, 2]}),
+        ('"a\nb",c\n1,2\n', {"a\nb": [1], "c": [2]}),
+        ("a,b\n x,1\ny ,2\n", {"a": [" x", "y "], "b": [1, 2]}),
+        ("a,b\nx\0,1\ny,2\n", {"a": ["x\0", "y"], "b": [1, 2]}),
+    ],
+)
+def test_headers_and_delimiters_are_told_from_their_lookalikes(text, table):
+    result = read_alike(text, sizes=[5])
+    assert result.lists == table
+    assert result.warnings == []
+
+
+@pytest.mark.parametrize(
+    ("text", "option"),
+    [
+        ("Al,2000\nBo,3500\nCy,50\n", "header="),
+        ("A001,red\nA002,blue\nA003,green\n", "header="),
+        ("price\n1,5\n2,25\n", "delimiter="),
+        ("name\nSmith, John\nDoe, Jane\n", "delimiter="),
+    ],
+)
+def test_a_guess_that_could_lose_a_row_or_a_column_warns(text, option):
+    (warning,) = read(text).warnings
+    assert "line 1" in warning
+    assert option in warning
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("a,b;c\nd,e;f\n", "delimiter="),
+        ("1,2,x\n3,4,5\n6,7,8\n", "header=True or header=False"),
+        ("a,b,c\n1,2\n3,4,5\n6,7,8\n", "line 2: expected 3 cells, found 2"),
+        ("a,b,c\n1,2,3\n4,5\n", "line 3: expected 3 cells, found 2"),
+        ("a,b,c\nx,2,3\ny,4,5\nz\n", "line 4: expected 3 cells, found 1"),
+        ("a,b,c\n1,2\n3,4\n", "line 2: expected 3 cells, found 2"),
+        ("a,b\n1,2,3\n", "line 2: expected 2 cells, found 3"),
+        ("a,b\n1,2,3\n4,5,6\n", "line 2: expected 2 cells, found 3"),
+        ("a,b\n1,2\n3,4,5\n", "line 3: expected 2 cells, found 3"),
+        ("a,b\nx,y\nz\nu,v\n", "line 3: expected 2 cells, found 1"),
+        ("a,b,c\nx,y\nu,v\nw,z\n", "line 2: expected 3 cells, found 2"),
+        ("id,who,note\n1,Al,\n2,Doe, Jo,\n3,Cy,\n", "line 3: expected 3 cells, found 4"),
+        ('a,b\n1,"x\ny"\n\n2,3,4\n5,6\n', "line 5: expected 2 cells"),
+        ('a,b\n1,x\n2,"y\n3,z\n', "line 3: a quote opens a cell here"),
+        ('a,b\n1,x\n2,"y\n3,"z"\n4,w\n', "line 3: text follows the closing quote"),
+        ("", "is empty"),
+        ("\ufeff\n \n", "is empty"),
+        ("a,b\n", "no rows"),
+        ("<!DOCTYPE html>\n<html>", "web page"),
+        (b"PAR1\x15\x04", "read_parquet"),
+        (b"\xd0\xcf\x11\xe0\xa1", "Excel"),
+    ],
+)
+@pytest.mark.parametrize("block_size", [None, 4])
+def test_bad_and_ambiguous_files_raise_with_the_place(text, message, block_size):
+    with pytest.raises(dz.SourceError, match=rf"a\.csv.*{message}"):
+        read(text, block_size=block_size)
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "table"),
+    [
+        ("1,2\n3,4\n", {"header": True}, {"1": [3], "2": [4]}),
+        ("a,b\nc,d\n", {"header": False}, {"column_0": ["a", "c"], "column_1": ["b", "d"]}),
+        ("a,b\nu,v\nc,d\n", {"header": 2}, {"a": ["c"], "b": ["d"]}),
+        ("a,b\n1,2\n", {"names": ["x", "y"]}, {"x": [1], "y": [2]}),
+        ("1,2\n3,4\n", {"names": ["x", "y"]}, {"x": [1, 3], "y": [2, 4]}),
+        ('"open\n9,9\na,b\n1,2\n', {"skip_rows": 2}, {"a": [1], "b": [2]}),
+        ("a,b\n1,2\n3,4\n\n", {"skip_footer": 1}, {"a": [1], "b": [2]}),
+        ("a,b\nx,2\nTotal,2\n", {"skip_footer": 0}, {"a": ["x", "Total"], "b": [2, 2]}),
+        ("a,b,c\n1,2,3\n", {"columns": ["c", "a"]}, {"c": [3], "a": [1]}),
+        ("a,b\n1,\n,2\n,\n", {"columns": ["a"]}, {"a": [1, None]}),
+        ("a:b\n1:2\n", {"delimiter": ":"}, {"a": [1], "b": [2]}),
+        ("a,b\n1,2\n", {"delimiter": ""}, {"a,b": [1.2]}),
+        ('a,b\n"x,1\ny,2\n', {"quote": ""}, {"a": ['"x', "y"], "b": [1, 2]}),
+        ("a,b\n'x,y',1\n", {"quote": "'"}, {"a": ["x,y"], "b": [1]}),
+        ("%x,y\na,b\n%z,1\nu,2\n", {"comment": "%"}, {"a": ["u"], "b": [2]}),
+    ],
+)
+def test_options_overrule_detection(text, options, table):
+    result = read_alike(text, **options)
+    assert list(result.lists.items()) == list(table.items())
+    assert result.warnings == []
