@@ -1,0 +1,60 @@
+"""`dz inspect`."""
+
+import shutil
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+import dz
+from dz import table as tables
+from dz.cli import formats, terminal
+from dz.errors import printable
+from dz.units import format_bytes
+
+_SAMPLE_ROWS = 2_000  # Of a table: enough for a fair guess at its types and its length.
+_MOST_COLUMNS = 200
+_CELL = 30
+
+
+def show(paths: Sequence[str], rows: int, reading: Mapping[str, Any]) -> None:
+    read = formats.reader(paths, reading)
+    source = read.on(dz).source
+    parts = source.list().parts
+    files = [file for part in parts for file in part.files]
+    if read.name == "read_csv":
+        terminal.result(replace(read, name="detect_csv", args=(paths[0],)).on(dz))
+    else:
+        terminal.result(printable(parts[0].name))
+    tabular = read.name in ("read_csv", "read_parquet")
+    sample = source.sample(parts, max(rows, _SAMPLE_ROWS * tabular))
+    whole = tables.length(sample.table) >= sample.rows
+    kind = {"read_files": "one row from each file"}.get(read.name, read.name.removeprefix("read_"))
+    facts = {
+        "format": f"{kind} (dz.{read.name})",
+        "files": f"{len(files):,}, {format_bytes(sum(file.size for file in files))}",
+        "rows": f"{'' if whole else 'about '}{sample.rows:,}",
+    }
+    terminal.result("".join(f"  {label:<13}{text}\n" for label, text in facts.items()))
+    first = tables.to_batch(tables.cut(sample.table, 0, rows))
+    columns = [
+        [name, str(tables.field_of(values)), *map(_cell, values)]
+        for name, values in list(first.items())[:_MOST_COLUMNS]
+    ]
+    if sum(2 + max(map(len, column)) for column in columns) <= shutil.get_terminal_size().columns:
+        header, *body = zip(*columns, strict=True)
+        terminal.table(header, body)
+    else:
+        terminal.table(["column", "type", "first rows"], ([*column[:2], " | ".join(column[2:])] for column in columns))
+    if len(first) > len(columns):
+        terminal.result(f"and {len(first) - len(columns):,} more columns")
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, np.ndarray):
+        return f"[{', '.join(map(_cell, value.flat[:3]))}{', …' * (value.size > 3)}]"
+    if isinstance(value, np.datetime64):
+        return str(np.datetime_as_string(value, "auto"))
+    text = f"{value:.4g}" if isinstance(value, np.floating) and len(str(value)) > 9 else str(value)
+    return text if len(text) <= _CELL else f"{text[: _CELL - 1]}…"

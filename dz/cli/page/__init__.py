@@ -1,0 +1,1 @@
+"""The page of `dz info --html`: what a sample of a store holds, as charts."""

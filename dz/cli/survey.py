@@ -1,0 +1,128 @@
+"""What the first rows of a table say about the recipe that it needs."""
+
+import ast
+import collections
+import re
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from dz import table as tables
+from dz.errors import listed, quoted
+from dz.schema import Array, Json, Schema, schema_from_json
+from dz.sources.base import Sample
+from dz.steps.categories import MAX_CATEGORIES
+from dz.steps.values import missing
+from dz.store.manifest import Manifest
+
+_ID_NAME = re.compile(r"(?i:(^|[\W_])(id|uuid|guid)s?$|^(id[\W_]|index$|unnamed: \d+$))|[a-z](Id|ID)$")
+_FEW = 20  # So many different values may well be categories, or counts.
+_WIDE = 1_000
+_RARE = 5
+_NO_VALUE = ("na", "n/a", "nan", "null", "?", "")
+
+
+@dataclass
+class Survey:
+    """
+    Attributes
+    ----------
+    left_out
+        For each column that the usual recipe should not take, why, as the end of a sentence.
+    classes, unlabelled, times
+        Whether the target is text, whether some rows lack it, and whether any column may hold times.
+    """
+
+    schema: Schema
+    left_out: dict[str, str] = field(default_factory=dict)
+    classes: bool = False
+    unlabelled: bool = False
+    times: bool = False
+    notes: list[str] = field(default_factory=list)
+
+
+def of_sample(
+    sample: Sample, target: str, judged: Collection[str], kept: Collection[str], skipped: Collection[str], split: bool
+) -> Survey:
+    """Look at the `target`, less its `skipped` labels, and at the `judged` columns, of which the `kept` always stay."""
+    survey = Survey(tables.schema_of(sample.table))
+    count = tables.length(sample.table)
+    rows = f"its {count:,} rows" if count >= sample.rows else f"the first {count:,} rows"
+    for name in judged:
+        values = tables.plain(sample.table[name])
+        present = _present(values)
+        distinct = len(set(present.tolist())) if values.dtype.kind in "Oiu" and values.ndim == 1 else 0
+        if name not in kept and (why := _unfit(name, values, present, distinct, rows)):
+            survey.left_out[name] = why
+            continue
+        survey.times |= values.dtype.kind == "M" or not len(present)
+        if values.dtype.kind == "O" and distinct > _WIDE:
+            survey.notes.append(
+                f"Column {quoted(name)} has {distinct:,} different values in {rows}, and each becomes a column of x. "
+                "--max-categories limits that, and --drop leaves the column out."
+            )
+    labels = tables.plain(sample.table[target])
+    survey.classes = labels.dtype.kind == "O"
+    if labels.ndim == 1 and (gaps := count - len(_present(labels))):
+        survey.unlabelled = True
+        survey.notes.append(f"The target {quoted(target)} is missing in {gaps:,} of {rows}. Such rows are left out.")
+    if survey.classes:
+        counts = collections.Counter(label for label in _present(labels).tolist() if label not in skipped)
+        survey.notes += _about_classes(target, counts, rows, split and count >= sample.rows)
+    return survey
+
+
+def _about_classes(target: str, counts: "collections.Counter[str]", rows: str, all_split: bool) -> list[str]:
+    notes = []
+    if marks := [label for label in counts if label.strip().lower() in _NO_VALUE]:
+        notes.append(f"{listed(marks)} counts as a class of {quoted(target)}. --skip-label leaves a class out.")
+    if len(counts) > max(_FEW, counts.total() / 2):
+        notes.append(
+            f"The target {quoted(target)} is text, and has {len(counts):,} classes in {rows}. If it holds numbers, "
+            "--types COLUMN=float finds the cell that is none."
+        )
+    elif all_split and (rare := [label for label, seen in counts.items() if seen < _RARE]):
+        notes.append(
+            f"These classes of {quoted(target)} have fewer than {_RARE} rows, so a split may lack them: "
+            f"{listed(rare, 5)}. --skip-label leaves a class out."
+        )
+    return notes
+
+
+def of_store(manifest: Manifest) -> Survey:
+    """What was decided when the store was created. An append must decide the same, whatever its files hold."""
+    steps: dict[str, Json] = {step["step"]: step for step in manifest.recipe["steps"]}
+    try:
+        dropped = ast.literal_eval(steps["drop"]["cols"])
+    except (KeyError, ValueError, SyntaxError):
+        dropped = []
+    return Survey(
+        schema_from_json(manifest.program["schema"]),
+        left_out=dict.fromkeys(dropped, ""),
+        classes="encode" in steps,
+        unlabelled=steps.get("filter", {}).get("version", "").startswith("[''"),
+        times="time_features" in steps,
+    )
+
+
+def _present(values: Array) -> Array:
+    absent = values == "" if values.dtype.kind == "O" else missing(values)
+    return values.ravel() if absent is None else values[~absent]
+
+
+def _unfit(name: str, values: Array, present: Array, distinct: int, rows: str) -> str | None:
+    kind, count = values.dtype.kind, len(present)
+    if kind in "mc" or values.ndim > 1 + (kind in "iuf"):
+        return f"is {tables.field_of(values)}, which the usual recipe has no step for"
+    if not count:
+        return f"is empty in {rows}"
+    counted = f"({distinct:,} different values in {rows})"
+    if _ID_NAME.search(name) and (distinct > 5 * _FEW or distinct == count > 1):
+        return f"looks like an id {counted}"
+    if kind == "O" and distinct > min(MAX_CATEGORIES, max(_FEW, count / 2)):
+        prose = np.mean([value.count(" ") for value in present[:1000]]) >= 2
+        return f"looks like {'free text' if prose else 'an id'} {counted}"
+    if kind in "iu" and distinct == count > _FEW and present[0] in (0, 1) and (np.diff(present) == 1).all():
+        return "looks like an id (it numbers the rows)"
+    return None
