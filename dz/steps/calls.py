@@ -49,9 +49,7 @@ class Call(Op):
         try:
             return action(*arguments)
         except Exception as error:
-            lines = traceback.format_exception(type(error), error, error.__traceback__.tb_next)  # type: ignore[union-attr]
-            shown = "\n".join(map(printable, "".join(lines).splitlines()))
-            raise FunctionError(f"{self.place} raised {type(error).__name__}.\n\n{shown}") from error
+            raise FunctionError(f"{self.place} raised {type(error).__name__}.\n\n{_traceback(error)}") from error
 
     def call(self, *arguments: Any) -> Any:
         if self.function.call is None:
@@ -113,6 +111,16 @@ class Call(Op):
                     "It must return the same dtype and shape every time: fix the dtype with astype."
                 )
         return {slot.name: columns[name] for name, slot in expected.items()}
+
+
+def _traceback(error: Exception) -> str:
+    """From the user's function down. One that was pickled to a worker knows its file only through its globals."""
+    below = error.__traceback__ and error.__traceback__.tb_next
+    report = traceback.TracebackException(type(error), error, below)
+    for index, (frame, line) in enumerate(traceback.walk_tb(below)):
+        if index < len(report.stack) and frame.f_code.co_filename.startswith("<") and "__file__" in frame.f_globals:
+            report.stack[index] = traceback.FrameSummary(frame.f_globals["__file__"], line, frame.f_code.co_name)
+    return "\n".join(map(printable, "".join(report.format()).splitlines()))
 
 
 def _fails(action: Callable[[Table], Any], table: Table) -> bool:

@@ -1,0 +1,152 @@
+import datetime
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import dz
+from tests.support import assert_same_batch, everything, python
+
+FRAME = pd.DataFrame(
+    {
+        "user": np.arange(60) // 2,
+        "age": np.arange(60) % 17 + 20,
+        "spend": np.linspace(0, 5, 60),
+        "zip": ["02134", "7", "x"] * 20,
+        "when": np.arange(60).astype("M8[D]").astype("M8[us]"),
+        "label": ["no", "yes", "yes"] * 20,
+    }
+)
+ROW = {"age": 21, "spend": 0.5, "zip": "7", "when": np.datetime64("1970-01-02")}
+
+
+def recipe(source):
+    return (
+        source.target("label")
+        .split({"train": 0.7, "val": 0.3}, by="user")
+        .filter(lambda batch: batch["age"] < 35)
+        .impute(dz.numeric())
+        .standardize(dz.numeric())
+        .one_hot(dz.categorical())
+        .time_features(dz.temporal(), parts="weekday")
+        .encode("label")
+        .shuffle()
+        .select(x=dz.features(), y="label")
+    )
+
+
+@pytest.fixture(scope="module")
+def store(tmp_path_factory):
+    return recipe(dz.from_pandas(FRAME)).write(tmp_path_factory.mktemp("serving") / "store")
+
+
+def test_a_frame_a_batch_and_single_rows_agree_in_any_column_order(store):
+    serve = store.preprocessor()
+    whole = serve(FRAME)
+    assert len(whole["x"]) == 60
+    assert {row.tobytes() for row in everything(store["val"])["x"]} <= {row.tobytes() for row in whole["x"]}
+    assert_same_batch(serve({name: FRAME[name].tolist() for name in FRAME.columns[::-1]}), whole)
+    assert_same_batch(serve(FRAME.iloc[7].to_dict()), {name: values[7:8] for name, values in whole.items()})
+
+
+def test_an_absent_target_leaves_its_field_out_and_another_absent_column_is_named(store):
+    assert list(store.preprocessor()(ROW)) == ["x"]
+    with pytest.raises(dz.StepError, match='no column "spend", which field "x"'):
+        store.preprocessor()({name: value for name, value in ROW.items() if name != "spend"})
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"age": "21"},
+        {"age": 21.0},
+        {"spend": " 0.5"},
+        {"zip": 7},
+        {"zip": 7.0},
+        {"when": "1970-01-02"},
+        {"when": "1970-01-01T19:00-05:00"},
+        {"when": datetime.date(1970, 1, 2)},
+        {"when": pd.Timestamp("1970-01-02 01:00", tz="Europe/Paris")},
+    ],
+    ids=str,
+)
+def test_input_is_coerced_to_the_stored_types(store, change):
+    assert_same_batch(store.preprocessor()(ROW | change), store.preprocessor()(ROW))
+
+
+@pytest.mark.parametrize("gap", [None, np.nan, "", pd.NA])
+def test_a_gap_is_imputed_even_in_a_column_that_had_none(store, gap):
+    assert store.preprocessor()(ROW | {"age": gap, "spend": gap, "zip": gap})["x"][0, :5].tolist() == [0] * 5
+
+
+@pytest.mark.parametrize("change", [{"age": 21.5}, {"spend": "cheap"}, {"when": 5}, {"spend": [[1, 2]]}], ids=str)
+def test_input_that_does_not_fit_names_its_column(store, change):
+    with pytest.raises(dz.StepError, match=f'"{next(iter(change))}"'):
+        store.preprocessor()(ROW | change)
+
+
+def test_inverse_undoes_scaling_and_encoding(store):
+    serve = store.preprocessor()
+    batch = serve(FRAME)
+    assert serve.inverse("y", batch["y"]).tolist() == FRAME["label"].tolist()
+    assert serve.inverse("zip", batch["x"][:, 2:5]).tolist() == FRAME["zip"].tolist()
+    np.testing.assert_allclose(serve.inverse("age", batch["x"][:, 0]), FRAME["age"], rtol=1e-6)
+    np.testing.assert_allclose(serve.inverse("x", batch["x"])[:, :2], FRAME[["age", "spend"]], atol=1e-5)
+    for name, values, message in [("when", 0, "cannot be undone"), ("y", [0.3], "argmax"), ("agee", 0, '"age"')]:
+        with pytest.raises(dz.StepError, match=message):
+            serve.inverse(name, values)
+
+
+def test_serving_needs_neither_the_data_nor_dask_nor_pandas(store, tmp_path):
+    shutil.copy(f"{store.path}/zarr.json", tmp_path)
+    code = """if True:
+        import sys, dz
+        row = {"age": 21, "spend": 0.5, "zip": "7", "when": "1970-01-02"}
+        print(dz.open(sys.argv[1]).preprocessor()(row)["x"].tolist(), {"dask", "pandas"} & set(sys.modules))
+    """
+    assert python(code, tmp_path).strip() == f"{store.preprocessor()(ROW)['x'].tolist()} set()"
+
+
+def test_apply_stores_new_rows_with_the_old_fit(store, build):
+    new = FRAME.drop(columns=["label", "user"]).assign(age=[np.nan] + [90] * 59, zip=7)
+    for compact in (False, True):
+        applied = build(dz.from_pandas(new).apply(store.preprocessor()), compact=compact)
+        assert list(applied) == ["train"]
+        assert applied["train"].fields["x"] == store["train"].fields["x"]
+        assert_same_batch(everything(applied["train"]), store.preprocessor()(new))
+
+
+def test_functions_are_handed_back_by_name_and_serve_without_the_label(build):
+    def ratio(batch):
+        return {"r": batch["spend"] / batch["age"], "y": batch["label"]}
+
+    store = build(dz.from_pandas(FRAME[["age", "spend", "label"]]).target("label").map(ratio).target("y").rescale("r"))
+    with pytest.raises(dz.StepError, match=r'functions=\{"ratio"'):
+        store.preprocessor()(ROW)
+    with pytest.raises(dz.DzError, match='Did you mean "ratio"'):
+        store.preprocessor(functions={"ration": ratio})
+    served = store.preprocessor(functions={"ratio": ratio})(FRAME[["age", "spend"]])
+    assert_same_batch(served, {"r": everything(store["train"])["r"]})
+
+
+def test_a_feature_that_is_made_from_an_absent_label_raises(build):
+    def leaky(batch):
+        return {"z": batch["age"] + batch["user"]}
+
+    store = build(dz.from_pandas(FRAME[["age", "user"]]).target("user").map(leaky))
+    with pytest.raises(dz.StepError, match='"z" from "user"'):
+        store.preprocessor({"leaky": leaky})({"age": 3})
+
+
+def test_every_complete_window_is_served_up_to_the_last_row(build):
+    series = {"t": np.arange(20), "x": np.arange(20.0) ** 2}
+    pipeline = dz.from_numpy(series).standardize("x").window("x", 4, order="t", target="x").select(x=["x"], y="target")
+    store = build(pipeline)
+    serve, stored = store.preprocessor(), everything(store["train"])
+    served = serve({name: values[::-1] for name, values in series.items()})
+    assert (list(served), served["x"].shape) == (["x"], (17, 4, 1))
+    np.testing.assert_array_equal(served["x"][:16], stored["x"])
+    assert [len(serve({name: values[:n] for name, values in series.items()})["x"]) for n in (3, 4)] == [0, 1]
+    np.testing.assert_allclose(serve.inverse("y", stored["y"]), series["x"][4:])
+    assert_same_batch(everything(build(dz.from_numpy(series).apply(serve))["train"]), stored)
