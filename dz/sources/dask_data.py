@@ -124,12 +124,11 @@ class _ArraySource(_DaskSource):
         return Sample(table, max(estimates), True)
 
     def open(self, parts: Sequence[Part], context: Context, settled: Settled | None = None) -> Opened:
-        # Arrays that are optimised one by one lose the tasks that they share, which would then run twice.
-        arrays = dask.optimize(*(array for _, array in self.data))
+        # Optimising fuses the tasks that several arrays share into each of them, and they would then run twice.
         items = [
             dask.delayed(_pair)(name, chunk)
-            for (name, _), array in zip(self.data, arrays, strict=True)
-            for chunk in array.to_delayed(optimize_graph=False).flat
+            for name, array in self.data
+            for chunk in array.to_delayed(optimize_graph=len(self.data) == 1).flat
         ]
         done = iter(context.compute("compute", _stage_chunk, items))
         columns = {name or "x": _assemble(name or "x", array.numblocks, done) for name, array in self.data}

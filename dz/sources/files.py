@@ -3,8 +3,6 @@
 import collections
 import io
 import itertools
-import zipfile
-import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, BinaryIO
@@ -17,9 +15,10 @@ from dz.rows import SCAN_BYTES, Concat
 from dz.schema import Array, Field, Json, Schema, row_bytes
 from dz.scratch import stage, staged
 from dz.sources import listing, pickles
+from dz.sources.archive import unpack
 from dz.sources.base import Context, Listing, Opened, Part, Sample, Settled, Source
 from dz.sources.columns import by_name, named, table_of
-from dz.sources.members import Inside, archive, entries, entry_offset
+from dz.sources.members import Inside
 from dz.sources.npy_header import read_header
 from dz.sources.settle import SAMPLE_BYTES, check_names
 from dz.sources.staging import grouped, staged_rows
@@ -34,7 +33,9 @@ FILES_PER_TASK = 2_000
 VOTERS = 15
 
 _SUFFIXES = {"npy": (".npy",), "npz": (".npz",), "pickle": tuple(pickles.SUFFIXES)}
-_READ_AHEAD_BYTES = 64 << 20
+_READ_AHEAD_BYTES = 32 << 20
+_BURST = 256
+_READY = frozenset(map(np.dtype, "?bBhHiIlLqQefd"))  # Types that are stored as they are.
 
 # A file, and the text of its placeholders.
 _Input = tuple[File, Mapping[str, str]]
@@ -69,12 +70,13 @@ class Reader:
             items = [loaded]
         if loaded is None or not items:
             raise SourceError(f"{file} gives no values. Leave it out.")
-        table = table_of(named(items, self.names, file), file)
-        row = {name: np.asarray(tables.plain(values), values.dtype) for name, values in table.items()}
+        row = _arrays(named(items, self.names, file), file)
         if self.squeeze:
             row = {name: array[0, ...] if array.shape[:1] == (1,) else array for name, array in row.items()}
-        if labels:
-            row = by_name([*row.items(), *((name, np.array(text, object)) for name, text in labels.items())], file)
+        for name, text in labels.items():
+            if name in row:
+                raise SourceError(f"{file} holds {quoted(name)}, which is also a placeholder. Rename the placeholder.")
+            row[name] = np.array(text, object)
         return row
 
     def _is_several(self, items: list[Any]) -> bool:
@@ -97,7 +99,7 @@ class Reader:
         if kind == "npy":
             return self._array(data, file)
         if kind == "npz":
-            return self._members(data, file)
+            return {name: self._array(member, Inside(file, name)) for name, member in unpack(data, file).items()}
         objects = load_all(io.BytesIO(data), len(data), file, self.trusted)
         return objects[0] if len(objects) == 1 else tuple(objects)
 
@@ -111,19 +113,11 @@ class Reader:
             )
         return np.ndarray(header.shape, header.dtype, data, header.size, order="F" if header.fortran else "C")
 
-    def _members(self, data: bytes, place: object) -> Any:
-        stream = io.BytesIO(data)
-        found = {}
-        with archive(stream, place) as zipped:
-            for name, info in entries(zipped).items():
-                offset = entry_offset(stream, info, len(data))
-                if info.compress_type != zipfile.ZIP_STORED:
-                    found[name] = zipped.read(info)
-                    continue
-                found[name] = data[offset : offset + info.file_size]
-                if zlib.crc32(found[name]) != info.CRC:
-                    raise zipfile.BadZipFile(f"{info.filename} fails its checksum")
-        return {name: self._array(member, Inside(place, name)) for name, member in found.items()}
+
+def _arrays(items: Sequence[tuple[str | None, Any]], file: File) -> _Row:
+    if all(type(array) is np.ndarray and array.dtype in _READY for _, array in items):
+        return {"x" if name is None else name: array for name, array in items}
+    return {name: np.asarray(tables.plain(values), values.dtype) for name, values in table_of(items, file).items()}
 
 
 def _format_of(file: File) -> str:
@@ -231,9 +225,8 @@ class _Job:
 
     def rows(self, inputs: Sequence[_Input], skipped: list[tuple[int, str]]) -> Iterator[_Row]:
         files = [file for file, _ in inputs]
-        threads = min(readers(files), _READ_AHEAD_BYTES // max(1, *(file.size for file in files)))
         # A failure to fetch a file says nothing about its content, so it is never skipped.
-        for number, data in enumerate(ahead(File.read, files, threads)):
+        for number, data in enumerate(_fetched(files)):
             file, labels = inputs[number]
             try:
                 row = self._checked(self.reader.row(file, data, labels), file)
@@ -255,6 +248,16 @@ class _Job:
                     f"{Field(array.dtype, array.shape)}. Save it like the others."
                 )
         return row
+
+
+def _fetched(files: Sequence[File]) -> Iterator[bytes]:
+    room = max(1, _READ_AHEAD_BYTES // max(1, *(file.size for file in files)))
+    if (threads := readers(files)) > 1:
+        yield from ahead(File.read, files, min(threads, room))
+        return
+    # In bursts: between files, each system call would hand the GIL to another task, and wait to get it back.
+    for start in range(0, len(files), burst := min(room, _BURST)):
+        yield from [file.read() for file in files[start : start + burst]]
 
 
 def _stacked(rows: Sequence[_Row], schema: Schema) -> Table:

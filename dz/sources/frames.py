@@ -111,7 +111,7 @@ def _convert(array: Any, name: str, place: object) -> _Column:
         values, mark = _lists(array.storage, name, place)
         return _reshaped(values, (len(array), *kind.shape)), mark
     if types.is_dictionary(kind):
-        if types.is_string(kind.value_type) or types.is_large_string(kind.value_type):
+        if kind.value_type in (pa.string(), pa.large_string()) and len(array.dictionary) <= len(array):
             return _text(array), None
         return _convert(array.dictionary_decode(), name, place)
     if types.is_string(kind) or types.is_large_string(kind) or types.is_string_view(kind):

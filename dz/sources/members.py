@@ -3,25 +3,23 @@
 import contextlib
 import dataclasses
 import io
-import lzma
 import math
-import struct
 import zipfile
-import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import IO, NamedTuple
 
 import numpy as np
 
-from dz.errors import SourceError, printable, quoted
+from dz.errors import quoted
 from dz.rows import SCAN_BYTES, Rows
 from dz.schema import Json, Schema
 from dz.scratch import LostScratchError
 from dz.sources import tiles
+from dz.sources.archive import archive, entries, entry_offset
 from dz.sources.base import Context, Done
 from dz.sources.columns import Block, table_of
-from dz.sources.npy_header import Header, mislabelled, read_header
+from dz.sources.npy_header import Header, read_header
 from dz.sources.raw import FortranRows, RawRows, Readable
 from dz.sources.settle import SAMPLE_BYTES, Piece, piece_of
 from dz.sources.staging import grouped, stage_blocks, staged_pieces, staged_rows
@@ -31,7 +29,6 @@ from dz.table import Table
 
 # In Fortran order a scan makes a read for each value of a row. Longer rows than this are staged.
 FORTRAN_VALUES = {"local": 1024, "remote": 16}
-_DEFLATE_RATIO = 1032  # The most that deflate can reach.
 
 
 @dataclass(frozen=True)
@@ -96,46 +93,6 @@ class Inside(NamedTuple):
 
 def npy_member(file: File, name: str | None) -> Member:
     return Member(file, name, str(file), read_header(lambda count: file.read(0, count), file.size, file), file.size)
-
-
-@contextlib.contextmanager
-def archive(stream: IO[bytes], place: object) -> Iterator[zipfile.ZipFile]:
-    """An open .npz file. Damage that is met while it is open becomes a `SourceError`."""
-    try:
-        with zipfile.ZipFile(stream) as zipped:
-            yield zipped
-    except (zipfile.BadZipFile, zlib.error, lzma.LZMAError, struct.error, EOFError, OSError, ValueError, RuntimeError,
-            OverflowError) as error:  # fmt: skip
-        stream.seek(0)
-        if not (start := stream.read(32)).startswith(b"PK"):
-            raise mislabelled(place, start, "an .npz file") from None
-        raise SourceError(
-            f"{place} is a truncated or damaged .npz file ({printable(error)}). Copy or save it again."
-        ) from None
-
-
-def entries(zipped: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
-    """The arrays of an archive, by name."""
-    return {
-        info.filename[:-4]: info
-        for info in zipped.infolist()
-        if info.filename.endswith(".npy") and not info.filename.startswith("__MACOSX/")
-    }
-
-
-def entry_offset(stream: IO[bytes], info: zipfile.ZipInfo, size: int) -> int:
-    """Where an entry's bytes begin in an archive of `size` bytes, which must be able to hold them."""
-    stream.seek(info.header_offset)
-    magic, name, extra = struct.unpack("<4s22xHH", stream.read(30))
-    offset: int = info.header_offset + 30 + name + extra
-    ratio = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: _DEFLATE_RATIO}.get(info.compress_type)
-    if (
-        magic != b"PK\3\4"
-        or offset + info.compress_size > size
-        or info.file_size > (ratio or 1 << 20) * info.compress_size
-    ):
-        raise zipfile.BadZipFile(f"{info.filename} promises more than the file holds")
-    return offset
 
 
 def npz_members(file: File, pick: Callable[[list[str]], list[str]]) -> dict[str, Member]:

@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from dz import table as tables
 from dz.errors import SourceError, printable
 from dz.rows import SCAN_BYTES
 from dz.schema import Json
@@ -28,7 +29,8 @@ from dz.storage import File, Location
 _SUFFIXES = (".parquet", ".parq", ".pq")
 _UNNAMED_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
 _WHOLE = re.compile(r"0|-?[1-9][0-9]{0,17}")
-_BATCH_ROWS = 1 << 20
+_FIRST_ROWS, _BATCH_ROWS = 64, 1 << 18
+_CODED_GROUP_BYTES = 128 << 20
 _NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
 
 
@@ -103,13 +105,22 @@ def _open(file: File, *, at_once: bool = False) -> Iterator[Any]:
     """With `at_once`, all that a scan needs is fetched in a few large reads; otherwise a little of each column."""
     with file.open(1) as stream:
         try:
-            yield pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=at_once, page_checksum_verification=True)
-        except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+            metadata = pq.read_metadata(stream)
+            options = {"buffer_size": 1 << 20, "pre_buffer": at_once, "page_checksum_verification": True}
+            yield pq.ParquetFile(stream, metadata=metadata, read_dictionary=_coded_columns(metadata), **options)
+        except (pa.ArrowException, OSError, ValueError, TypeError, LookupError) as error:
             if not (start := file.read(0, 32)).startswith(b"PAR1"):
                 raise mislabelled(file, start, "a Parquet file") from None
             raise SourceError(
                 f"{file} is truncated or damaged ({printable(str(error).strip())}). Copy or save it again."
             ) from None
+
+
+def _coded_columns(metadata: Any) -> list[str]:
+    """The text columns, if they can stay coded: Arrow then holds a row group's distinct values together."""
+    if any(metadata.row_group(n).total_byte_size > _CODED_GROUP_BYTES for n in range(metadata.num_row_groups)):
+        return []
+    return [field.name for field in metadata.schema.to_arrow_schema() if field.type in (pa.string(), pa.large_string())]
 
 
 def _divide(stretch: _Stretch) -> list[_Stretch]:
@@ -153,17 +164,15 @@ def _blocks(stretch: _Stretch, columns: Sequence[str] | None, most: int | None =
             return
         groups = range(parquet.num_row_groups) if stretch.groups is None else stretch.groups
         start = sum(metadata.row_group(n).num_rows for n in range(groups[0]))
-        rows = max(1, min(most or _BATCH_ROWS, *(_batch_rows(metadata.row_group(n)) for n in groups)))
-        for batch in parquet.iter_batches(rows, groups, wanted, use_threads=False):
-            yield block(batch, start)
+        for batch in parquet.iter_batches(min(most or _FIRST_ROWS, _FIRST_ROWS), groups, wanted, use_threads=False):
+            found = block(batch, start)
             start += len(batch)
-
-
-def _batch_rows(group: Any) -> int:
-    """Encoded values may take a few bits each, so they are counted as well as weighed."""
-    chunks = map(group.column, range(group.num_columns))
-    decoded = sum(chunk.num_values * (128 if chunk.physical_type == "BYTE_ARRAY" else 8) for chunk in chunks)
-    return int(SCAN_BYTES * group.num_rows // max(1, decoded, group.total_byte_size)) if group.num_rows else _BATCH_ROWS
+            # The file's own sizes are of encoded values, which may take less than a bit each.
+            fitting = SCAN_BYTES * len(batch) // max(1, tables.nbytes(found.table))
+            parquet.reader.set_batch_size(max(1, min(fitting, most or _BATCH_ROWS)))
+            yield found
+        if start != sum(metadata.row_group(n).num_rows for n in range(groups[-1] + 1)) or not (start or stretch.groups):
+            raise ValueError("it holds other rows than it promises")
 
 
 def _stored_columns(schema: Any, file: File) -> dict[str, str]:

@@ -54,9 +54,12 @@ class GridRows(Rows):
         band = min(self.grid.chunks[0], len(self)) * row_bytes(self.schema)
         return band > BAND_BYTES and self.grid.chunks[0] > 1
 
+    def band_rows(self) -> int:
+        return 1 if self.needs_tiles else self.grid.chunks[0]
+
     def scan(self, start: int, stop: int, columns: Sequence[str]) -> Iterator[Table]:
         usual = self.scan_rows(list(self.schema))
-        band = 1 if self.needs_tiles else self.grid.chunks[0]
+        band = self.band_rows()
         step = max(1, usual // band) * band
         for at in range(start - start % band, stop if start < stop else 0, step):
             table = self.grid.read((slice(max(at, start), min(at + step, stop)),))

@@ -118,8 +118,10 @@ def _own_store(folder: Location) -> tuple[Location, Manifest, list[str]] | None:
             manifest = find_manifest(store)
             if manifest is None:
                 _refuse_unfinished(store)
-        except (CorruptStoreError, IncompleteStoreError):
+        except IncompleteStoreError:
             raise
+        except CorruptStoreError as error:
+            raise SourceError(str(error)) from None
         except StoreError:
             continue  # Somebody else's Zarr, or a folder that may not be read.
         if manifest is None:
@@ -157,6 +159,9 @@ class _StoreRows(RangeRows):
 
     def __len__(self) -> int:
         return len(self.reader)
+
+    def band_rows(self) -> int:
+        return min(array.chunk_rows for array in self.reader.layout.arrays)
 
     def read(self, start: int, stop: int, columns: Sequence[str]) -> Table:
         return self.take(np.arange(start, stop), columns)

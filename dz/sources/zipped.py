@@ -52,6 +52,9 @@ class _ZipSource(Source):
         sides = [[side.source.describe(), *(step.describe() for step in side.steps)] for side in self.sides]
         return {"kind": "zip", "sources": sides}
 
+    def tuning(self) -> Json:
+        return [side.source.tuning() for side in self.sides]
+
     def __str__(self) -> str:
         return f"zip({', '.join('.'.join(map(str, [side.source, *side.steps])) for side in self.sides)})"
 

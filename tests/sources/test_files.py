@@ -1,4 +1,5 @@
 import pickle
+import zipfile
 
 import numpy as np
 import pytest
@@ -41,6 +42,17 @@ def test_pickled_pairs_are_read_under_any_extension(tmp_path, rows, dumps):
         dz.read_files(tmp_path / "*.sample").head()
     with pytest.raises(dz.SourceError, match=r"0\.sample.*names="):
         dz.read_files(tmp_path / "*.sample", format="pickle").head()
+
+
+@pytest.mark.parametrize("method", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_LZMA])
+@pytest.mark.parametrize(("name", "comment"), [("x", b""), ("é", b""), ("a/b", b""), ("x", b"a comment")])
+def test_archives_from_other_writers_read_as_np_load_does(tmp_path, method, name, comment):
+    with zipfile.ZipFile(tmp_path / "a.npz", "w", method) as archive:
+        archive.comment = comment
+        for key, array in {name: IMAGES[0], "y": np.array(7, ">i4")}.items():
+            with archive.open(f"{key}.npy", "w") as member:
+                np.save(member, array)
+    assert_same_batch(dz.read_files(tmp_path).head(), {name: IMAGES[:1], "y": np.array([7], "i4")})
 
 
 def test_a_dict_saved_with_np_save_keeps_its_names(tmp_path):

@@ -114,6 +114,13 @@ def test_an_index_is_kept_as_from_pandas_keeps_it(tmp_path, rows, small_pieces):
         assert_same_batch(rows(dz.read_parquet(tmp_path / "a.parquet")), dz.from_pandas(frame).head(300))
 
 
+def test_repetitive_text_is_the_same_in_every_row_group(tmp_path, rows):
+    words = [None if n % 11 == 0 else f"w{n // 700}{n % 3}" for n in range(3000)]
+    pq.write_table(pa.table({"w": words, "pair": [[w, w] for w in words]}), tmp_path / "a.parquet", row_group_size=1000)
+    wanted = text(*(word or "" for word in words))
+    assert_same_batch(rows(dz.read_parquet(tmp_path / "a.parquet")), {"w": wanted, "pair": np.stack([wanted] * 2, 1)})
+
+
 def test_partition_folders_become_columns(tmp_path, rows):
     frame = pd.DataFrame({"a": [1, 2, 3], "year": [999, 2020, 2020], "city": ["007", "a/b", "c d"]})
     frame.to_parquet(tmp_path / "data", partition_cols=["year", "city"])
