@@ -61,3 +61,35 @@ def bucket(new_bucket):
     bucket = new_bucket()
     yield bucket
     bucket.drop()
+
+
+class Disk:
+    """A local folder that is handled like a bucket."""
+
+    options = None
+
+    def __init__(self, folder):
+        self.folder, self.url = folder, str(folder)
+
+    __truediv__ = Bucket.__truediv__
+
+    def put(self, name, data):
+        (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (self.folder / name).write_bytes(data)
+        return self / name
+
+    def get(self, name):
+        return (self.folder / name).read_bytes()
+
+    def delete(self, name):
+        (self.folder / name).unlink()
+
+    def names(self, prefix=""):
+        names = (path.relative_to(self.folder).as_posix() for path in self.folder.rglob("*") if path.is_file())
+        return sorted(name for name in names if name.startswith(prefix))
+
+
+@pytest.fixture(params=["disk", "bucket"])
+def place(request, tmp_path):
+    """Runs a test on local disk and in a bucket."""
+    return Disk(tmp_path / "disk") if request.param == "disk" else request.getfixturevalue("bucket")

@@ -3,21 +3,24 @@
 import contextlib
 import json
 import os
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from dz.build import clearing
 from dz.build.recipe import input_difference, recipe_difference
 from dz.errors import CorruptStoreError, DzError, StoreError, quoted
 from dz.hashing import digest
 from dz.schema import Json
 from dz.storage import Location
+from dz.storage.lease import LEASE_NAME
 from dz.storage.local import PARTIAL
 from dz.store.layout import WORK
 from dz.store.manifest import ROOT, ForeignError, Manifest, find_manifest
+from dz.version import __version__
 
 _NOTE = f"{WORK}/build.json"
-_LOCK = f"{WORK}/lock"
 _LITTER = (".DS_Store", "Thumbs.db", PARTIAL)
 
 
@@ -43,7 +46,12 @@ def look(store: Location, mode: str) -> Found:
     except ForeignError:
         raise _foreign(store, "a Zarr store that dz did not write") from None
     except CorruptStoreError:
-        if mode != "overwrite" or b'"dz":' not in (store / ROOT).read(0, 4096).replace(b'" :', b'":'):
+        if not re.search(rb'"dz"\s*:', (store / ROOT).read(0, 4096)):
+            raise StoreError(
+                f"{store / ROOT} is not valid Zarr metadata, and nothing shows that dz wrote it. Nothing was changed: "
+                "delete the folder yourself, or write to another."
+            ) from None
+        if mode != "overwrite":
             raise
         names = (entry.url[len(store.url) + 1 :].split("/") for entry in store.walk(3))
         return Found(None, note, owned + ["/".join(name[:2]) for name in names if name[2:] == [ROOT]], damaged=True)
@@ -79,6 +87,8 @@ class Claim:
     ----------
     resuming
         Whether an earlier run of the same build has left work to go on from.
+    inherits
+        Whether an unfinished build, this or another, may have left files in the store.
     replacing
         Whether a committed store has to go before any shard is written.
     """
@@ -87,6 +97,7 @@ class Claim:
     scratch: Location
     note: Json
     resuming: bool
+    inherits: bool
     replacing: bool
     owned: list[str] = field(default_factory=list)
 
@@ -95,15 +106,17 @@ class Claim:
         store: Location, scratch: Location | None, found: Found, recipe: Json, inputs: Json, base: Manifest | None
     ) -> "Claim":
         """`base` is the store that is appended to."""
-        fingerprint = digest([recipe, inputs, base and base.identity])
+        fingerprint = digest([recipe, inputs, base and base.identity, __version__])
         own = scratch / f"dz-scratch-{digest(store.public_url)[:16]}" if scratch else store / f"{WORK}/scratch"
         resuming = bool(found.note) and found.note["fingerprint"] == fingerprint
         if not resuming:
-            clean(store, found.note, keep_note=True)
+            _clean(store, found.note, keep_note=True)
         elif found.note["scratch"] != own.public_url:
             _delete_scratch(store, found.note)
         note = {"fingerprint": fingerprint, "recipe": recipe, "inputs": inputs, "scratch": own.public_url}
-        claim = Claim(store, own, note, resuming, not base and (bool(found.manifest) or found.damaged))
+        claim = Claim(
+            store, own, note, resuming, bool(found.note), not base and (bool(found.manifest) or found.damaged)
+        )
         claim.own(found.owned)
         if scratch and not resuming:
             own.delete_tree()
@@ -132,11 +145,19 @@ class Claim:
         return self.scratch / name
 
     def finish(self) -> None:
-        self.scratch.delete_tree()
-        clean(self.store, None)
+        if not self.scratch.url.startswith((self.store / WORK).url + "/"):
+            self.scratch.delete_tree()
+        _clean(self.store, None)
 
 
-def clean(store: Location, note: Json, *, keep_note: bool = False) -> None:
+def abandon(store: Location, found: Found) -> None:
+    """Remove what an unfinished build left beside a store that stays as it is."""
+    if found.note and found.manifest:
+        clearing.roll_back(store, clearing.sizes_in(store), found.owned, found.manifest)
+        _clean(store, found.note)
+
+
+def _clean(store: Location, note: Json, *, keep_note: bool = False) -> None:
     """Delete a build's working files: its note last, and never the lock."""
     if note:
         _delete_scratch(store, note)
@@ -147,7 +168,7 @@ def clean(store: Location, note: Json, *, keep_note: bool = False) -> None:
         if not keep_note:
             work.delete_tree()
         return
-    spared = {(store / _LOCK).url, (store / _NOTE).url}
+    spared = {(store / LEASE_NAME).url, (store / _NOTE).url}
     if doomed := [entry.url for entry in work.walk() if entry.url not in spared]:
         store.delete(doomed)
     if not keep_note:

@@ -1,13 +1,11 @@
 """The last rounds: clear the way, write the shards, and then, last of all, the metadata."""
 
-import contextlib
 import os
-import re
 import shutil
-from collections.abc import Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Mapping, Sequence
 from functools import partial
 
+from dz.build import clearing
 from dz.build.claim import Claim
 from dz.build.receipts import Lazy, Rounds, read_receipts
 from dz.build.stored import Content
@@ -21,12 +19,9 @@ from dz.storage.local import PARTIAL
 from dz.store import tails as stored_tails
 from dz.store.layout import WORK, Layout, escape, shard_key
 from dz.store.manifest import ROOT, WINDOW_START, ArrayRecord, Manifest, SplitRecord
-from dz.store.metadata import array_document, group_document, serialise
+from dz.store.metadata import group_document
 from dz.store.shard import DIGEST_CHARS
 from dz.units import format_bytes
-
-# What dz writes inside an array's folder.
-_IN_ARRAY = re.compile(rf"zarr\.json|c(/\d+)+|{stored_tails.FOLDER}/[\w-]+|(.*/)?\.[^/]*{re.escape(PARTIAL)}")
 
 
 def check_space(store: Location, needed: float) -> None:
@@ -54,12 +49,17 @@ def write_shards(
     before = {name: old.split(name) if old else SplitRecord(name, paths[name], 0, ()) for name in names}
     folder = store / f"{WORK}/shards/{key}"
     receipts = read_receipts(folder) if claim.resuming and not claim.replacing else {}
-    sizes = _listing(store)
-    check_space(store, row_bytes * sum(map(len, stored.splits.values())) - (0 if old else sum(sizes.values())))
+    sizes = clearing.sizes_in(store)
+    kept = sum(array.nbytes for split in old.splits for array in split.arrays) if old else 0
+    check_space(store, row_bytes * sum(map(len, stored.splits.values())) + kept - sum(sizes.values()))
+    rounds.check()
     if "cleared" not in receipts:
         (store / f"{WORK}/shards").delete_tree()
         claim.own(f"{path}/{array.path}" for path in paths.values() for array in layout.arrays)
-        _clear(claim, sizes, old)
+        if not old:
+            clearing.clear_all(store, sizes, claim.owned)
+        elif claim.inherits:
+            clearing.roll_back(store, sizes, claim.owned, old)
         (folder / "cleared").put(b"[true]")
         receipts = {}
     else:
@@ -75,13 +75,11 @@ def write_shards(
     def receipt_name(name: str, shard: int) -> str:
         return f"{names.index(name)}-{shard}"
 
-    def finished(name: str, shard: int) -> bool:
+    def unwritten(name: str, shard: int) -> list[str]:
+        """The objects of a shard that are not as its receipt says."""
+        keys = [shard_key(paths[name], array, shard) for array in layout.arrays]
         receipt = receipts.get(receipt_name(name, shard))
-        # The old last shard of an append may have the size of the new one, so it is always written again.
-        if not receipt or shard * size < before[name].rows:
-            return False
-        found = [sizes.get(shard_key(paths[name], array, shard)) for array in layout.arrays]
-        return found == [array[0] for array in receipt["arrays"]]
+        return [key for at, key in enumerate(keys) if not receipt or sizes.get(key) != receipt["arrays"][at][0]]
 
     def job(name: str, shard: int) -> ShardJob:
         rows, start = stored.splits[name], shard * size - before[name].rows
@@ -90,10 +88,17 @@ def write_shards(
             own, paths[name], shard, folder / receipt_name(name, shard), before[name] if start < 0 else None
         )
 
-    left = [each for each in shards if not finished(*each)]
+    # The old last shard of an append may have the size of the new one, so it is always written again.
+    left = [(name, shard) for name, shard in shards if shard * size < before[name].rows or unwritten(name, shard)]
     task = partial(write_shard, store, layout, stored.arrays, list(stored.joined))
     results = rounds.map("Writing", task, Lazy(len(left), lambda at: job(*left[at])), lambda result: result["rows"])
     receipts |= zip((receipt_name(*each) for each in left), results, strict=True)
+    sizes = clearing.sizes_in(store)
+    if lost := next((key for each in shards for key in unwritten(*each)), None):
+        raise StoreError(
+            f"{store / lost} was written, but is missing or has another size now. Check that nothing else writes to "
+            "the store and that every worker sees the same storage, then run the build again."
+        )
     written: dict[str, list[Json]] = {name: [] for name in names}
     for name, shard in shards:
         written[name].append(receipts[receipt_name(name, shard)])
@@ -115,42 +120,6 @@ def _record(before: SplitRecord, results: Sequence[Json], layout: Layout, sizes:
             windows += [count for result in results for count in result["windows"]]
     rows = before.rows + sum(result["rows"] for result in results)
     return SplitRecord(before.name, before.path, rows, tuple(arrays), windows)
-
-
-def _listing(store: Location) -> dict[str, int]:
-    sizes = ((entry.url[len(store.url) + 1 :], entry.size) for entry in store.walk())
-    return {name: size for name, size in sizes if not name.startswith(f"{WORK}/")}
-
-
-def _is_ours(name: str, owned: set[str]) -> bool:
-    split, _, rest = name.partition("/")
-    array, _, inside = rest.partition("/")
-    if inside:
-        return f"{split}/{array}" in owned and bool(_IN_ARRAY.fullmatch(inside))
-    return name.endswith(PARTIAL) or (rest == ROOT and any(path.startswith(f"{split}/") for path in owned))
-
-
-def _clear(claim: Claim, sizes: Iterable[str], old: Manifest | None) -> None:
-    """Delete what dz wrote here and the new store will not hold, metadata first. Nothing else is touched."""
-    store, owned = claim.store, set(claim.owned)
-    doomed = {name for name in sizes if _is_ours(name, owned)}
-    if old:
-        doomed -= {name for name in doomed if name.endswith(f"/{ROOT}")} | {tail[2] for tail in old.tails or ()}
-        for split in old.splits:
-            shards = range(old.layout.shards(split.rows))
-            doomed -= {shard_key(split.path, spec, shard) for spec in old.layout.arrays for shard in shards}
-    elif ROOT in sizes:
-        (store / ROOT).delete()
-    documents = {name for name in doomed if name.endswith(ROOT)}
-    for names in (documents, doomed - documents):
-        if names:
-            store.delete([f"{store.url}/{name}" for name in sorted(names)])
-    if store.is_local:
-        for folder in sorted(
-            {name[: found.start()] for name in doomed for found in re.finditer("/", name)}, reverse=True
-        ):
-            with contextlib.suppress(OSError):
-                os.rmdir(f"{store.url}/{folder}")
 
 
 def keep_tails(
@@ -179,16 +148,9 @@ def _copy(job: tuple[Done, Location]) -> int:
 
 def commit(rounds: Rounds, store: Location, manifest: Manifest, old: Manifest | None) -> None:
     """The root's document is the commit: until it is there, no reader finds a store or, in an append, its new rows."""
-    layout = manifest.layout
-    arrays = {
-        f"{split.path}/{spec.path}/{ROOT}": array_document(spec, split.rows, layout.shard_rows)
-        for split in manifest.splits
-        for spec in layout.arrays
-    }
     groups = {} if old else {f"{split.path}/{ROOT}": group_document() for split in manifest.splits}
-    with ThreadPoolExecutor(16) as pool:
-        for documents in (arrays, groups, {ROOT: group_document({"dz": manifest.to_json()})}):
-            rounds.check()
-            list(pool.map(lambda item: (store / item[0]).put(serialise(item[1])), documents.items()))
+    for documents in (clearing.array_documents(manifest), groups, {ROOT: group_document({"dz": manifest.to_json()})}):
+        rounds.check()
+        clearing.put_documents(store, documents)
     if old and old.tails:
         store.delete([f"{store.url}/{tail[2]}" for tail in old.tails])

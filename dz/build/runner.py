@@ -6,7 +6,7 @@ import sys
 import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -15,6 +15,10 @@ from dz.version import __version__
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+_TASK_SECONDS = 0.25  # A Dask task costs some milliseconds, so items that take less than this share one.
+_MOST_ITEMS = 64
+_STRAGGLER_SECONDS = 60
 
 
 class Runner(Protocol):
@@ -30,7 +34,7 @@ class Runner(Protocol):
         """The values of `dask.delayed` objects, from one graph."""
 
     def check_workers(self, paths: Sequence[str]) -> None:
-        """Raise unless every worker has this dz and sees these local paths."""
+        """Raise unless every worker has this dz and sees these local paths. One that joins later is checked then."""
 
 
 def runner_for(client: Any) -> Runner:
@@ -101,8 +105,8 @@ class Threads(Inline):
             try:
                 for start in range(0, len(items), ahead * threads):
                     indices = range(start, min(start + ahead * threads, len(items)))
-                    # Dask starts the greatest key first.
-                    graph = {("dz", len(items) - index): (partial(attempt, index),) for index in indices}
+                    # Dask starts the greatest key first, as text.
+                    graph = {f"dz-{len(items) - index:012}": (partial(attempt, index),) for index in indices}
                     for outcome in dask.threaded.get(graph, list(graph), pool=pool, chunksize=1):
                         yield outcome.unwrap()
             finally:
@@ -114,61 +118,93 @@ class Cluster:
 
     def __init__(self, client: Any) -> None:
         self.client = client
+        self.paths: list[str] = []
 
     def map(
         self, task: Callable[[Item], Result], items: Sequence[Item], on_done: Callable[[Result], None], ahead: int
     ) -> Iterator[Result]:
         from distributed import as_completed
 
-        name, code = f"dz-{uuid.uuid4().hex}", _dumps(task)
+        name, code, run = f"dz-{uuid.uuid4().hex}", _dumps(task), _on_worker(self.paths)
         running, finished = as_completed(loop=self.client.loop), dict[int, Outcome]()
-        numbers: dict[Any, int] = {}
+        firsts: dict[Any, int] = {}
         submitted = given = 0
-        threads, counted = 1, float("-inf")
+        threads, counted, size, failed = 1, float("-inf"), 1, False
         try:
             while given < len(items):
                 if time.monotonic() - counted > 2:
                     threads, counted = max(2, sum(self.client.nthreads().values())), time.monotonic()
-                room = min(3 * threads - len(numbers), given + ahead * threads - submitted, len(items) - submitted)
-                for _ in range(0 if any(outcome.error for outcome in finished.values()) else room):
-                    future = self.client.submit(
-                        _attempt, code, _dumps(items[submitted]), key=f"{name}-{submitted}", priority=-submitted
-                    )
-                    numbers[future], submitted = submitted, submitted + 1
+                while len(firsts) < 3 * threads and not failed:
+                    # Tasks shrink towards the end of a round, so that the workers finish together.
+                    fair = -(-(len(items) - submitted) // (6 * threads))
+                    count = min(size, fair, max(1, ahead // 4), given + ahead * threads - submitted)
+                    if count <= 0:
+                        break
+                    batch = _dumps([items[index] for index in range(submitted, submitted + count)])
+                    future = self.client.submit(run, code, batch, key=f"{name}-{submitted}", priority=-submitted)
+                    firsts[future], submitted = submitted, submitted + count
                     running.add(future)
                 future = next(running)
-                outcome = finished[numbers.pop(future)] = _outcome(future)
-                if outcome.error is None:
-                    on_done(outcome.value)
-                while given in finished and not (finished[given].error and numbers):
+                seconds, outcomes = _outcomes(future)
+                size = max(1, int(min(2 * size, _MOST_ITEMS, _TASK_SECONDS * len(outcomes) / max(seconds, 1e-6))))
+                for index, outcome in enumerate(outcomes, firsts.pop(future)):
+                    finished[index], failed = outcome, failed or outcome.error is not None
+                    if outcome.error is None:
+                        on_done(outcome.value)
+                while given in finished and not (finished[given].error and firsts):
                     yield finished.pop(given).unwrap()
                     given += 1
         finally:
-            if numbers and self.client.status == "running":
-                self.client.cancel(list(numbers))
+            if firsts and self.client.status == "running":
+                self.client.cancel(list(firsts))
 
     def compute(self, delayed: Sequence[Any]) -> Sequence[Any]:
         return list(self.client.compute(list(delayed), sync=True))
 
     def check_workers(self, paths: Sequence[str]) -> None:
-        # Nested, so that it is sent by value to workers that may have no dz.
-        def look(paths: Sequence[str]) -> tuple[str | None, list[str]]:
-            try:
-                from dz.version import __version__ as version
-            except ImportError:
-                return None, []
-            return version, [path for path in paths if not os.path.exists(path)]
+        self.paths = list(paths)
 
-        for address, found in self.client.run(look, list(paths), on_error="ignore").items():
-            version, unseen = found
-            if version != __version__:
-                has = "has no dz" if version is None else f"has dz {version}"
-                raise DzError(f"The worker {address} {has}, but this is dz {__version__}: install the same on it.")
-            if unseen:
-                raise DzError(
-                    f"The worker {address} cannot see {printable(unseen[0])}. Sources, scratch and the store must be "
-                    "in a bucket, or on a disk that every worker mounts at the same path."
-                )
+        def stragglers(dask_worker: Any) -> bool:
+            return any(each.state == "cancelled" and str(each.key)[:3] == "dz-" for each in dask_worker.state.executing)
+
+        for problem in self.client.run(_on_worker(self.paths), on_error="ignore").values():
+            if problem:
+                raise DzError(printable(problem))
+        # Dask cannot stop a running task, so one of a build that was stopped could write over this build's shards.
+        deadline = time.monotonic() + _STRAGGLER_SECONDS
+        while any(self.client.run(stragglers, on_error="ignore").values()) and time.monotonic() < deadline:
+            time.sleep(0.2)
+
+
+def _on_worker(paths: Sequence[str]) -> Callable[..., Any]:
+    """A function that returns what is wrong with its worker, as text; or else runs a batch, if it is given one.
+
+    It is nested and names nothing of dz, so it is sent by value: the scheduler needs no dz, and a worker may lack it.
+    """
+    ours = __version__
+
+    def run(code: bytes = b"", batch: bytes = b"", dask_worker: Any = None) -> Any:
+        from distributed import get_worker
+
+        worker = f"The worker {(dask_worker or get_worker()).address}"
+        try:
+            from dz.version import __version__ as theirs
+        except ImportError:
+            return f"{worker} has no dz. Install dz {ours} on every worker."
+        if theirs != ours:
+            return f"{worker} has dz {theirs}, and the client has {ours}. Install the same on every worker."
+        if unseen := [path for path in paths if not os.path.exists(path)]:
+            return (
+                f"{worker} cannot see {unseen[0]}. Sources, scratch and the store must be in a bucket, or on a disk "
+                "that every worker mounts at the same path."
+            )
+        if not batch:
+            return None
+        from dz.build.runner import run_batch
+
+        return run_batch(code, batch)
+
+    return run
 
 
 def _dumps(value: Any) -> bytes:
@@ -183,32 +219,44 @@ def _dumps(value: Any) -> bytes:
         ) from error
 
 
-def _attempt(code: bytes, item: bytes) -> bytes:
-    """On a worker. An error comes back as a value, with its cause if that survives pickling."""
+def run_batch(code: bytes, batch: bytes) -> tuple[float, bytes]:
+    """On a worker: the seconds taken, and the outcomes up to the first error, with its cause if that pickles."""
     import cloudpickle
     from tblib import pickling_support
 
+    start, outcomes = time.perf_counter(), []
     try:
-        return bytes(cloudpickle.dumps((pickle.loads(code)(pickle.loads(item)), None)))
+        task = pickle.loads(code)
+        for item in pickle.loads(batch):
+            outcomes.append(Outcome(task(item), None))
     except Exception as error:
         try:
             pickling_support.install(error)
-            pickle.loads(data := cloudpickle.dumps((None, error)))
-            return bytes(data)
+            pickle.loads(cloudpickle.dumps(error))
         except Exception:
             if not isinstance(error, DzError):
                 raise error from None
             error.__cause__ = error.__context__ = None
-            return bytes(cloudpickle.dumps((None, error)))
+        outcomes.append(Outcome(None, error))
+    return time.perf_counter() - start, cloudpickle.dumps(outcomes)
 
 
-def _outcome(future: Any) -> Outcome:
+def _outcomes(future: Any) -> tuple[float, list[Outcome]]:
     from distributed import KilledWorker
 
+    failure: Exception
     try:
-        return Outcome(*pickle.loads(future.result()))
+        result = future.result()
+        if not isinstance(result, str):
+            return result[0], pickle.loads(result[1])
+        failure = DzError(printable(result))
     except KilledWorker:
-        message = "A task killed every worker that ran it, most likely for memory. Pass a smaller memory=, and rerun."
-        return Outcome(None, DzError(message))
+        failure = DzError(
+            "Every worker that took one task died. Run the build again; unless they were preempted, they most likely "
+            "ran out of memory, so pass a smaller memory=."
+        )
+    except CancelledError:
+        failure = DzError("The cluster went away or cancelled the build. Run it again: it keeps what is finished.")
     except Exception as error:
-        return Outcome(None, error)
+        failure = error
+    return _TASK_SECONDS, [Outcome(None, failure)]

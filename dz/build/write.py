@@ -63,8 +63,7 @@ def write(request: Request) -> Manifest:
             if not base:
                 built = {"recipe": found.manifest.recipe, "inputs": found.manifest.sources}
                 claims.check_same(store, "a store", built, wanted, inputs)
-            if found.note:
-                claims.clean(store, found.note)
+            claims.abandon(store, found)
             return found.manifest
         if found.note and not (found.manifest or found.note["failed"] or request.mode == "overwrite"):
             claims.check_same(store, "an unfinished build", found.note, wanted, inputs)
