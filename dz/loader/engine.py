@@ -47,8 +47,11 @@ class Engine(Generic[T]):
         finish: Callable[[Batch, int], T],
     ) -> None:
         self.feeds, self.budget, self.finish = feeds, budget, finish
-        decoders, readers = Workers(budget.threads, "dz-decode"), Workers(budget.readers, "dz-read")
-        self.tools = Tools(decoders, readers, buffers.Buffers(budget.buffer_bytes), meter)
+        decoders, readers = (
+            Workers(budget.threads, "dz-decode"),
+            Workers(min(budget.threads, budget.readers), "dz-read"),
+        )
+        self.tools = Tools(decoders, readers, buffers.Buffers(budget.buffer_bytes), meter, budget.readers)
         self.planner = Planner(order, feeds, kept, budget, self.tools)
         self._plans: queue.SimpleQueue[Plan | BaseException | None] = queue.SimpleQueue()
         self._ready: queue.SimpleQueue[Future[list[T]] | BaseException | None] = queue.SimpleQueue()

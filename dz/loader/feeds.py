@@ -40,6 +40,12 @@ class Tools:
     readers: Workers
     buffers: Buffers
     meter: Meter
+    most_readers: int
+
+    def allow_readers(self, slow: bool) -> None:
+        """Reads from the page cache are copies, and more of those at once than there are cores only collide."""
+        if slow and self.readers.count < self.most_readers:
+            self.readers.widen(self.most_readers)
 
     def allocate(self, schema: Schema, rows: int) -> Batch:
         return {key: self.buffers.empty((rows, *kind.shape), kind.dtype) for key, kind in schema.items()}
@@ -143,9 +149,9 @@ class StoreFeed(Feed):
             starts = self.reader.starts(rows, self.marks, self.recent, at_once if self.fetches_ahead else map)
             rows, places = ranges.cover(starts, self.reader.reading.windows.span)
         claim = self.units.claim(rows)
-        slow = self.fetches_ahead or tools.meter.slow
+        tools.allow_readers(slow := self.fetches_ahead or tools.meter.slow)
         for unit in sorted(claim.new, key=lambda unit: unit.first * unit.array.spec.chunk_rows) if slow else ():
-            tools.readers.submit(_prefetch, unit)
+            tools.readers.submit(unit.prefetch)
         claim.new = []
         jobs = _jobs(rows, self.piece_rows, max(1, self.job_bytes // max(1, self.decoded_bytes)))
         workers = tools.readers if slow and not claim.whole else tools.decoders
@@ -153,21 +159,11 @@ class StoreFeed(Feed):
         def start(load: Load) -> list[Future[None]]:
             load.held = tools.allocate(self.form.held, len(rows))
             units, claim.units = claim.units, []
-            fill = functools.partial(self._fill, load, rows, tools.meter)
-            futures = [workers.submit(fill, a, b, self._share(units, rows[a:b])) for a, b in jobs]
+            futures = [workers.submit(self._fill, load, rows, tools.meter, a, b, units) for a, b in jobs]
             _when_done(futures, claim)
             return futures
 
         return Load(self.form, start, places)
-
-    def _share(self, units: list[dict[int, Unit]], rows: Array) -> list[dict[int, Unit]]:
-        """The units of one job. Only jobs refer to a spent unit, so its memory is free as soon as they are done."""
-        first, last = int(rows.min()), int(rows.max())
-        shares = []
-        for array, size, held in zip(self.arrays, self.units.sizes, units, strict=True):
-            a, b = first // (size * array.spec.chunk_rows), last // (size * array.spec.chunk_rows)
-            shares.append({number: unit for number, unit in held.items() if a <= number <= b})
-        return shares
 
     def _fill(self, load: Load, rows: Array, meter: Meter, start: int, stop: int, units: list[dict[int, Unit]]) -> None:
         began, stalled = time.perf_counter(), 0.0
@@ -199,36 +195,27 @@ def _decode(
     out: Array,
 ) -> float:
     """Write each group's rows from its chunk, and return the seconds spent waiting for storage."""
-    spec, unit, stalled = array.spec, None, 0.0
-    for index, (chunk, a, b) in enumerate(groups):
-        if unit is None or not unit.first <= chunk < unit.last:
-            unit = units.pop(chunk // unit_size, None) if rising else units.get(chunk // unit_size)
-        if unit is None:
-            last = chunk + 1
-            for following, _, _ in groups[index + 1 : index + unit_size]:
-                last += following == last
-            unit = Unit(array, chunk, last)
+    spec, size, stalled = array.spec, array.spec.chunk_rows, 0.0
+    # This loop runs for every chunk, with the processor's cache freshly flushed, so the common case is kept short.
+    whole = None if array.narrow or spec.field.is_text or not (rising or size == 1) else shards.filler(spec, out)
+    for number, members in itertools.groupby(groups, lambda group: group[0] // unit_size):
+        wanted = list(members)
+        unit = units.get(number) or Unit(array, min(wanted)[0], max(wanted)[0] + 1)
         if (chunks := unit.chunks) is None:
             began = time.perf_counter()
             chunks = unit.fetch()
             stalled += time.perf_counter() - began
-        values = chunks[chunk - unit.first]
-        together = b - a == 1 or (rising and within[b - 1] - within[a] == b - a - 1)
-        if not array.narrow and together and b - a == spec.chunk_rows:
-            shards.decode(values, spec, out[a:b])
-            continue
-        values = values if array.narrow else shards.decode(values, spec)
-        if together:
-            out[a:b] = values[within[a] : within[a] + b - a]
-        elif values.flags.aligned:
-            values.take(within[a:b], 0, out[a:b], "clip")
-        else:
-            out[a:b] = values[within[a:b]]
+        for chunk, a, b in wanted:
+            if whole and b - a == size:
+                whole(chunks[chunk - unit.first], a)
+                continue
+            values = chunks[chunk - unit.first] if array.narrow else shards.decode(chunks[chunk - unit.first], spec)
+            if values.flags.aligned:
+                values.take(within[a:b], 0, out[a:b], "clip")
+            else:
+                out[a:b] = values[within[a:b]]  # `take` would first copy the whole chunk.
+        unit.served(wanted[-1][2] - wanted[0][1])
     return stalled
-
-
-def _prefetch(unit: Unit) -> None:
-    unit.fetch()
 
 
 def _when_done(futures: Sequence[Future[None]], claim: Claim) -> None:
@@ -252,32 +239,31 @@ class SourceFeed(Feed):
         self.piece_bytes = 2 * grid.piece_rows * sum(map(weight, self.schema.values()))
 
     def load(self, rows: Array, tools: Tools) -> Load:
-        # Local reads are copies, of which more at once than there are cores only get in each other's way.
-        workers = tools.readers if tools.meter.slow or not tools.meter.stats.requests else tools.decoders
-
         def start(load: Load) -> list[Future[None]]:
             if self.piece_rows == 1 and self.form.final and self.cache is None:
-                return [workers.submit(self._take, load, rows, tools.meter)]
+                return [tools.readers.submit(self._take, load, rows, tools)]
             load.held = tools.allocate(self.form.held, len(rows))
-            jobs = _jobs(rows, self.piece_rows, 1 if workers is tools.readers else 4)
-            return [workers.submit(self._fill, load, rows, tools.meter, a, b) for a, b in jobs]
+            jobs = _jobs(rows, self.piece_rows, 1 if tools.meter.slow else 4)
+            return [tools.readers.submit(self._fill, load, rows, tools, a, b) for a, b in jobs]
 
         return Load(self.form, start)
 
-    def _take(self, load: Load, rows: Array, meter: Meter) -> None:
-        began = time.perf_counter()
+    def _take(self, load: Load, rows: Array, tools: Tools) -> None:
+        began, meter = time.perf_counter(), tools.meter
         table = self.reader.table(rows, self.form.projection)
         fetched = time.perf_counter() - began
         meter.read(tables.nbytes(table), fetched, len(self.schema) * (1 + int((np.diff(rows) != 1).sum())))
+        tools.allow_readers(meter.slow)
         load.held = self.form.projection.evaluate(table)
         meter.worked(time.perf_counter() - began, fetched)
 
-    def _fill(self, load: Load, rows: Array, meter: Meter, start: int, stop: int) -> None:
-        began, stalled = time.perf_counter(), 0.0
+    def _fill(self, load: Load, rows: Array, tools: Tools, start: int, stop: int) -> None:
+        began, stalled, meter = time.perf_counter(), 0.0, tools.meter
         for first, a, b in ranges.groups(rows[start:stop] // self.piece_rows):
             wanted, asked = rows[start + a : start + b], time.perf_counter()
             first, table = self.read_piece(first, wanted, meter)
             stalled += time.perf_counter() - asked
+            tools.allow_readers(meter.slow)
             if tables.length(table) != len(wanted) or not ranges.is_range(wanted):
                 table = tables.take(table, wanted - first)
             self.form.hold(table, _cut(load.held, start + a, start + b))

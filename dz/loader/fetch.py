@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dz.loader.cache import Cache
-from dz.loader.grid import RUN_BYTES, power_of_two, stored_weight
+from dz.loader import grid
 from dz.loader.stats import Meter
 from dz.schema import Array
 from dz.storage import Buffer, Location
@@ -42,7 +42,7 @@ class LoaderArray(StoredArray):
         if cache is None:
             self.tails = reader.opened()[0][self.spec.slot].tails
         rows = self.spec.chunk_rows
-        self.row_bytes = stored_weight(self.spec, self.record, self.split.rows)
+        self.row_bytes = grid.stored_weight(self.spec, self.record, self.split.rows)
         self.narrow = rows > piece_rows
         self.stored_bytes = self.record.nbytes // max(1, self.chunks)
         self.held_bytes = _VIEW_BYTES + (rows * self.row_bytes if self.narrow else self.stored_bytes)
@@ -50,8 +50,9 @@ class LoaderArray(StoredArray):
         # A label beside wide features is read in long stretches and kept, so that it costs few requests.
         self.minor = self.held_bytes * self.chunks <= _MINOR_BYTES and 32 * self.record.nbytes <= total
         self.block = max(1, run_rows // rows)
-        if self.minor or total <= 192 * RUN_BYTES:
-            self.block = max(self.block, power_of_two(3 * RUN_BYTES // (2 * self.held_bytes)))
+        # All of a store that is one pool is needed at once, so its requests need not stop where its runs do.
+        if self.minor or 2 * total <= 3 * grid.POOL_RUNS * grid.RUN_BYTES:
+            self.block = max(self.block, grid.power_of_two(3 * grid.RUN_BYTES // (2 * self.held_bytes)))
 
     def _read(self, location: Location, start: int, stop: int | None, fresh: bool) -> Buffer:
         began = time.perf_counter()
@@ -92,12 +93,13 @@ class LoaderArray(StoredArray):
 class Unit:
     """Neighbouring chunks that one request fetches, for whichever thread asks first."""
 
-    __slots__ = ("_error", "_lock", "array", "chunks", "cost", "first", "last", "rows_left", "used")
+    __slots__ = ("_error", "_lock", "array", "chunks", "cost", "first", "last", "rows_left", "unserved", "used")
 
     def __init__(self, array: LoaderArray, first: int, last: int) -> None:
         self.array, self.first, self.last = array, first, last
         self.cost = (last - first) * array.held_bytes
         self.rows_left = min(last * array.spec.chunk_rows, array.split.rows) - first * array.spec.chunk_rows
+        self.unserved = self.rows_left
         self.used = 0  # The number of the last claim on it.
         self.chunks: Sequence[Any] | None = None
         self._error: Exception | None = None
@@ -116,6 +118,17 @@ class Unit:
                     raise
                 self.chunks = [shards.decode(c, self.array.spec) for c in chunks] if self.array.narrow else chunks
             return self.chunks
+
+    def prefetch(self) -> None:
+        if self.unserved > 0:
+            self.fetch()
+
+    def served(self, rows: int) -> None:
+        """Let the bytes go with their last row, so that the next read finds their memory still in the cache."""
+        with self._lock:
+            self.unserved -= rows
+            if self.unserved == self.rows_left <= 0:
+                self.chunks = None
 
 
 @dataclass
@@ -161,7 +174,7 @@ class Units:
         for index, (array, size) in enumerate(zip(self.arrays, self.sizes, strict=True)):
             unit_rows = size * array.spec.chunk_rows
             if unit_rows not in needs:
-                needs[unit_rows] = list(ranges.groups(rows // unit_rows))
+                needs[unit_rows] = list(ranges.groups(rows >> unit_rows.bit_length() - 1))
             for number, start, stop in needs[unit_rows]:
                 found.append((index, number, stop - start))
                 if unit := self._held.get((index, number)):
@@ -171,8 +184,8 @@ class Units:
             unit = claim.units[index].get(number) or self._held.get((index, number)) or self._add(claim, index, number)
             if unit:
                 claim.units[index][number] = unit
-                unit.rows_left -= count
-                if unit.rows_left <= 0 and not self.repeats and (index, number) in self._held:
+                unit.rows_left -= 0 if self.repeats else count
+                if unit.rows_left <= 0 and (index, number) in self._held:
                     del self._held[index, number]
                     claim.spent += unit.cost
         self._open.append(claim)

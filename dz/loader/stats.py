@@ -44,6 +44,7 @@ class Meter:
     def __init__(self) -> None:
         self.stats = Stats()
         self._lock = threading.Lock()
+        self._quick = 1.0  # The share of recent reads that the page cache could have served.
 
     def snapshot(self) -> Stats:
         return replace(self.stats)
@@ -53,6 +54,8 @@ class Meter:
             self.stats.bytes += size
             self.stats.requests += requests
             self.stats.fetch_seconds += seconds
+            quick = seconds < 3e-4 + size * 2e-9
+            self._quick += (quick - self._quick) * (1 if self.stats.requests == requests else 0.1)
 
     def hit(self) -> None:
         with self._lock:
@@ -67,5 +70,4 @@ class Meter:
     @property
     def slow(self) -> bool:
         """Whether reads take longer than the page cache would, as from a cold disk or a network filesystem."""
-        stats = self.stats
-        return stats.fetch_seconds > 0.05 + stats.requests * 5e-4 + stats.bytes * 1e-9
+        return self._quick < 0.05

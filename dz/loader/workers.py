@@ -31,11 +31,17 @@ class Workers:
                 return future
             self._calls.put((future, function, args))
             self._open += 1
-            if len(self.threads) < min(self.count, self._open):
+            self.widen(self.count)
+        return future
+
+    def widen(self, count: int) -> None:
+        """Allow this many threads."""
+        with self._lock:
+            self.count = max(self.count, count)
+            while not self._stopped and len(self.threads) < min(self.count, self._open):
                 thread = threading.Thread(target=self._work, name=self.name, daemon=True)
                 thread.start()
                 self.threads.append(thread)
-        return future
 
     def stop(self) -> None:
         """Cancel what has not begun. Each thread ends after its present call."""

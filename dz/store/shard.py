@@ -6,7 +6,7 @@ only this tail can tell every chunk of this shard from the same chunk of any oth
 """
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import google_crc32c
@@ -88,6 +88,20 @@ def decode(chunk: Buffer, spec: ArraySpec, out: Array | None = None) -> Array:
     return out
 
 
+def filler(spec: ArraySpec, out: Array) -> Callable[[memoryview, int], None]:
+    """`decode` for many checked chunks of numbers: a function that writes one to the contiguous `out` from a row on."""
+    flat, row = out.reshape(-1).view(np.uint8), spec.field.row_bytes
+    size, view, decompress = row * spec.chunk_rows, np.frombuffer, blosc.decompress
+
+    def copy(chunk: memoryview, at: int) -> None:
+        flat[at * row : at * row + size] = view(chunk, np.uint8, size)
+
+    def inflate(chunk: memoryview, at: int) -> None:
+        decompress(view(chunk, np.uint8, len(chunk) - 4), flat[at * row : at * row + size])
+
+    return copy if spec.codec == "raw" else inflate
+
+
 def tail_bytes(slots: int) -> int:
     """The length of the tail of a shard that has room for `slots` chunks."""
     return 20 * slots + 4
@@ -128,12 +142,13 @@ class Tail:
 
     def chunks(self, data: Buffer, first: int, last: int) -> Iterator[memoryview]:
         """Cut the bytes of `span(first, last)` into chunks, checking each."""
-        view, base = memoryview(data), int(self.index[first, 0])
+        view, flat, base = memoryview(data), np.frombuffer(data, np.uint8), int(self.index[first, 0])
         for (offset, length), wanted in zip(
             self.index[first:last].tolist(), self.checksums[first:last].tolist(), strict=True
         ):
-            chunk = view[offset - base : offset - base + length]
-            if len(chunk) != length or int.from_bytes(chunk[-4:], "little") != wanted or crc(chunk[:-4]) != wanted:
+            start = offset - base
+            chunk, found = view[start : start + length], google_crc32c.value(flat[start : start + length - 4])
+            if len(chunk) != length or int.from_bytes(chunk[-4:], "little") != wanted or found != wanted:
                 raise DamageError("has a chunk that fails its checksum")
             yield chunk
 

@@ -80,9 +80,9 @@ class TorchBatches(torch.utils.data.IterableDataset):  # type: ignore[misc]
         return len(self._passes)
 
     def __iter__(self) -> Iterator[Any]:
-        choice, worker = self._choice, torch.utils.data.get_worker_info()
+        worker = torch.utils.data.get_worker_info()
         if worker is None:
-            return self._passes.epoch(choice.names, self._tensors, choice.packed, self._deliver)
+            return self._here()
         if self._device is not None and self._device.type != "cpu":
             raise ArgumentError(
                 f"A DataLoader's workers cannot put batches on {self._device}. The loader has threads of its own: pass "
@@ -93,6 +93,10 @@ class TorchBatches(torch.utils.data.IterableDataset):  # type: ignore[misc]
         self._start = self._shared.begin(worker.id, worker.num_workers, guarded, self._start if resumed else None)
         self._given = self._given if resumed else 0
         return self._in_worker(worker.id, worker.num_workers)
+
+    def _here(self) -> Iterator[Any]:
+        # Trainers make iterators that they never use, so the epoch begins only with its first batch.
+        yield from self._passes.epoch(self._choice.names, self._tensors, self._choice.packed, self._deliver)
 
     def _in_worker(self, worker: int, workers: int) -> Iterator[Any]:
         # A DataLoader asks its workers in turn, so this gives the batches in the order that they have without it.

@@ -1,0 +1,38 @@
+import pytest
+
+from dz.loader import grid
+from dz.store import layout
+from tests.loader.stores import numbered
+
+
+def shrink(patch):
+    for name, value in {"CHUNK_BYTES": 2048, "SHARD_BYTES": 65536}.items():
+        patch.setattr(layout, name, value)
+    sizes = {"RUN_BYTES": 4096, "POOL_RUNS": 6, "WINDOW_PIECES": 16, "WINDOW_BYTES": 40_000, "SOURCE_PIECE_BYTES": 2048}
+    for name, value in sizes.items():
+        patch.setattr(grid, name, value)
+
+
+@pytest.fixture
+def small(monkeypatch):
+    """Sizes at which a few thousand rows make many chunks, shards, runs, pools and windows."""
+    shrink(monkeypatch)
+
+
+@pytest.fixture(scope="session")
+def _numbers(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        shrink(patch)
+        return numbered(tmp_path_factory.mktemp("loader") / "numbers.zarr", 3001)
+
+
+@pytest.fixture
+def numbers(_numbers, small):
+    """3,001 rows of `stores.source`."""
+    return _numbers
+
+
+@pytest.fixture(autouse=True)
+def _no_job(monkeypatch):
+    for name in ("RANK", "WORLD_SIZE"):
+        monkeypatch.delenv(name, raising=False)

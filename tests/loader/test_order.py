@@ -1,0 +1,137 @@
+"""The order and the schedule, with no I/O."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from dz.errors import ArgumentError
+from dz.hashing import digest
+from dz.loader.order import Grid, Order, Part, permutation
+from dz.loader.schedule import Batching, Deal, Position
+from dz.loader.shares import Fork, whole_weights
+
+
+@st.composite
+def grids(draw, most=600):
+    piece = draw(st.integers(1, 20))
+    sizes = 2 ** draw(st.integers(0, 4)), draw(st.integers(1, 9)), piece * draw(st.integers(1, 12))
+    return Grid(draw(st.integers(1, most)), piece, *sizes)
+
+
+batchings = st.builds(Batching, st.integers(1, 5), st.integers(1, 9), st.sampled_from(["keep", "drop", "pad"]))
+
+
+def rows(order, epoch, intervals=None):
+    draws = order.draws(epoch, [(0, order.epoch_size)] if intervals is None else intervals)
+    return [int(row) for found in draws for row in found.rows[found.picks]]
+
+
+def plain(grid, seed=0, **options):
+    return Order([grid], [Part(0)], shuffle=True, seed=seed, **options)
+
+
+@given(grids(), st.integers(-5, 2**70), st.integers(0, 10**6))
+def test_an_epoch_is_a_permutation(grid, seed, epoch):
+    assert sorted(rows(plain(grid, seed), epoch)) == list(range(grid.rows))
+
+
+@given(grids(), st.data())
+def test_a_stretch_is_the_same_wherever_reading_began(grid, data):
+    start, stop = sorted(data.draw(st.integers(0, grid.rows)) for _ in range(2))
+    assert rows(plain(grid), 3, [(start, stop)]) == rows(plain(grid), 3)[start:stop]
+
+
+@given(grids(), st.data(), st.booleans())
+def test_a_subset_gives_each_member_as_often_as_it_was_listed(grid, data, shuffle):
+    members = data.draw(st.lists(st.integers(0, grid.rows - 1), min_size=1, max_size=200))
+    found = rows(Order([grid], [Part(0, np.array(members))], shuffle=shuffle, seed=1), 2)
+    assert sorted(found) == sorted(members)
+    assert shuffle or found == members
+
+
+@settings(max_examples=60)
+@given(st.lists(st.tuples(grids(80), st.integers(1, 7)), min_size=1, max_size=4), st.integers(1, 300), st.booleans())
+def test_each_part_of_a_mix_runs_through_its_rows_before_it_repeats(parts, epoch_size, shuffle):
+    weighted = [Part(number, None, weight) for number, (_, weight) in enumerate(parts)]
+    order = Order([grid for grid, _ in parts], weighted, shuffle=shuffle, seed=0, epoch_size=epoch_size)
+    drawn = np.array([row for epoch in range(4) for row in rows(order, epoch)])
+    assert len(drawn) == 4 * epoch_size
+    for number, (grid, _) in enumerate(parts):
+        own = drawn[(drawn >= order.offsets[number]) & (drawn < order.offsets[number + 1])]
+        for start in range(0, len(own), grid.rows):
+            cycle = own[start : start + grid.rows]
+            assert len(set(cycle)) == len(cycle)
+
+
+@given(st.lists(st.integers(1, 60), min_size=1, max_size=30), st.integers(0, 10**15), st.integers(1, 300))
+def test_any_stretch_of_draws_meets_the_weights(weights, first, count):
+    counts = np.zeros(len(weights))
+    for part, _, places in Fork.of(weights).deal(first, np.arange(count)):
+        counts[part] = len(places)
+    assert counts.sum() == count
+    assert np.abs(counts - count * np.array(weights) / sum(weights)).max() < 2
+    exact = {part: len(places) for part, _, places in Fork.of(weights).deal(first, np.arange(sum(weights)))}
+    assert exact == dict(enumerate(weights))
+
+
+def test_weights_become_the_smallest_whole_numbers():
+    assert whole_weights([0.75, 0.25]) == whole_weights([3e300, 1e300]) == [3, 1]
+    assert whole_weights([0.1, 0.2, 0.7]) == [1, 2, 7]
+    assert min(whole_weights([1, 1e-12])) == 1
+
+
+@settings(max_examples=300)
+@given(st.integers(0, 200), st.lists(st.tuples(batchings, st.integers(0, 12)), min_size=1, max_size=4))
+def test_every_draw_comes_once_however_the_batching_changes(count, legs):
+    position, seen = Position(), []
+    for number, (batching, steps) in enumerate(legs, 1):
+        try:
+            deal, first = position.resume(count, batching)
+        except ArgumentError:
+            left = count - len(seen)
+            assert batching.last_batch == "keep"
+            assert -(-left // (batching.world_size * batching.batch_size)) * batching.world_size > left
+            return
+        last = deal.steps if number == len(legs) else min(deal.steps, first + steps)
+        for rank in range(batching.world_size):
+            for step in range(first, last):
+                batch = [draw for start, stop in deal.share(rank, step, step + 1) for draw in range(start, stop)]
+                assert len(batch) == deal.size(rank, step) <= batching.batch_size
+                assert len(batch) >= {"keep": 1, "drop": batching.batch_size, "pad": 0}[batching.last_batch]
+                seen += batch
+        position = position.after(batching, last - first)
+    assert len(set(seen)) == len(seen) and set(seen) <= set(range(count))
+    assert count - len(seen) < (batching.world_size * batching.batch_size if batching.last_batch == "drop" else 1)
+
+
+def test_five_rows_give_two_ranks_two_batches_each():
+    deal = Deal.of([(0, 5)], Batching(2, 2, "keep"))
+    assert [[deal.size(rank, step) for step in range(deal.steps)] for rank in range(2)] == [[2, 1], [1, 1]]
+
+
+@pytest.mark.parametrize("count", [100_000, 7_500_000])
+def test_a_sorted_store_gives_mixed_batches_to_the_end(count):
+    order = plain(Grid(count, 64, 128, 128, 16384))
+    true_shuffle = np.sqrt(0.1 * 0.9 / 256)
+    for start in (0, count // 2, count - 100 * 256):
+        classes = np.array(rows(order, 0, [(start, start + 100 * 256)])).reshape(100, 256) * 10 // count
+        shares = np.stack([(classes == label).mean(axis=1) for label in range(10)])
+        assert np.sqrt(np.mean((shares - 0.1) ** 2)) < 1.3 * true_shuffle
+
+
+def test_a_subset_at_one_end_of_a_store_is_mixed_as_well():
+    order = Order([Grid(7_500_000, 64, 128, 128, 16384)], [Part(0, np.arange(100_000))], shuffle=True, seed=0)
+    assert len({row // 1000 for row in rows(order, 0, [(0, 1024)])}) > 80
+
+
+def test_every_row_is_as_likely_to_come_early_as_late():
+    order = plain(Grid(960, 4, 4, 8, 64))
+    places = np.mean([np.argsort(rows(order, epoch)) for epoch in range(200)], axis=0)
+    assert np.abs(places - 479.5).max() < 5 * 960 / np.sqrt(12 * 200)
+
+
+def test_the_order_is_that_of_earlier_releases():
+    order = Order([Grid(5000, 8, 4, 6, 128)] * 2, [Part(0, None, 3), Part(1, np.arange(7), 1)], shuffle=True, seed=5)
+    assert permutation(8, 1).tolist() == [2, 4, 6, 3, 0, 1, 7, 5]
+    assert digest(rows(order, 2)) == "d792061e1c59938246f2691da087120e"
