@@ -73,8 +73,8 @@ def _text(present: dict[str, Array], figures: dict[str, list[str]], *, categorie
 
 def _numbers(present: dict[str, Array], figures: dict[str, list[str]]) -> str:
     kind = next(iter(present.values())).dtype.kind
-    convert: dict[str, Callable[[Array], Array]] = {"c": np.abs, "m": lambda values: values / np.timedelta64(1, "s")}
-    numbers = {split: convert.get(kind, np.asarray)(values).astype(float) for split, values in present.items()}
+    unit: Any = np.timedelta64(1, "s") if kind == "m" else np.float64(1)
+    numbers = {split: (np.abs(values) if kind == "c" else values) / unit for split, values in present.items()}
     finite = {split: values[np.isfinite(values)] for split, values in numbers.items()}
     if any(len(finite[split]) < len(values) for split, values in numbers.items()):
         figures["infinite"] = [_share(1 - len(finite[s]) / max(1, len(v))) for s, v in numbers.items()]
@@ -92,7 +92,7 @@ def _numbers(present: dict[str, Array], figures: dict[str, list[str]]) -> str:
         for label, measure in {f"mean{prefix}": np.mean, "deviation": np.std}.items():
             with np.errstate(all="ignore"):
                 figures[label] = [show(float(measure(v))) if len(v) else "–" for v in finite.values()]
-    if len(distinct) <= 10:
+    if len(distinct) <= 7:
         return _bars({s: collections.Counter(v.tolist()) for s, v in finite.items()}, distinct.tolist(), show)
     return _histogram(finite, show)
 
