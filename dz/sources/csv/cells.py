@@ -20,8 +20,20 @@ from dz.sources.csv.header import folded
 from dz.sources.csv.kinds import Kind, sort_of
 from dz.sources.csv.layout import Layout, Note, signature
 from dz.sources.csv.lines import FILLER, is_blank
-from dz.sources.csv.options import Options
-from dz.sources.csv.records import SCAN_STEP, Fault, Quotes, Records, among, find_quotes, join, normalized, split, view
+from dz.sources.csv.options import MAX_COLUMNS, Options
+from dz.sources.csv.records import (
+    LF,
+    SCAN_STEP,
+    Fault,
+    Quotes,
+    Records,
+    among,
+    find_quotes,
+    join,
+    normalized,
+    split,
+    view,
+)
 
 _NULLS = ["", "NA", "N/A", "n/a", "NaN", "nan", "null", "NULL", "None", "\\N", "?", "#N/A"]
 _ARROW_BLOCK = 1 << 20
@@ -141,18 +153,25 @@ class Cells:
     def _mended(self) -> bytes:
         """The data with each record that pyarrow would refuse or misread rewritten or left out."""
         records = self._records
-        odd = (records.widths != self.layout.width) & ~records.empty
+        widths = records.widths
+        odd = (widths != self.layout.width) & ~records.empty
         odd[records.holding(np.concatenate([self._quotes.stray, self._damage]))] = True
+        data = self._data
+        if (bare := odd & records.is_bare(widths)).any():
+            # They become empty lines, which pyarrow passes over.
+            blanked = np.where(np.repeat(bare, records.ends - records.starts), np.uint8(LF), view(data))
+            data, odd = blanked.tobytes(), odd & ~bare
+            self._dropped += np.flatnonzero(bare).tolist()
         parts, at = [], 0
         for index in np.flatnonzero(odd).tolist():
             verdict = self._judge(index)
-            parts.append(self._data[at : records.starts[index]])
+            parts.append(data[at : records.starts[index]])
             if verdict.action == "keep":
                 parts.append(verdict.text.encode() + b"\n")
             elif verdict.action == "bad" and self.options.on_error == "raise":
                 raise self.faults[-1]
             at = records.ends[index]
-        return b"".join([*parts, self._data[at:]]) if parts else self._data
+        return b"".join([*parts, data[at:]]) if parts else data
 
     def _without_odd_rows(self, columns: dict[int, Column]) -> dict[int, Column]:
         """Leave out the rows of the right width that are blank, comments or repeated headers."""
@@ -170,8 +189,11 @@ class Cells:
                 suspects = suspects | column.per_row(flagged) if flagged.any() else suspects
         if not suspects.any():
             return columns
-        keep, origins = np.ones(len(suspects), bool), self._kept()
-        for row in np.flatnonzero(suspects).tolist():
+        origins = self._kept()
+        # A spreadsheet may end with a million rows of delimiters.
+        keep = ~self._records.is_bare(self._records.widths)[origins]
+        self._dropped += origins[~keep].tolist()
+        for row in np.flatnonzero(suspects & keep).tolist():
             keep[row] = self._judge(int(origins[row])).action == "keep"
         if self.faults and self.options.on_error == "raise":
             raise self.faults[0]
@@ -202,9 +224,11 @@ class Cells:
 def judge(record: str, layout: Layout, options: Options, *, misquoted: bool) -> Verdict:
     """Decide on one record. The verdict depends on nothing around it, so not on where blocks are cut."""
     dialect = layout.dialect
-    if record.count(dialect.sign) > 2 * layout.width + 1_000_000:
-        return Verdict("bad", f"expected {layout.width:,} cells, found over a million. Check delimiter=.")
     cells = split(record, dialect)
+    if len(cells) > MAX_COLUMNS:
+        return Verdict(
+            "bad", f"the row has more than {MAX_COLUMNS:,} cells, the limit. Fix the row, or check delimiter=."
+        )
     fits = layout.least <= len(cells) <= layout.width
     lines = record.count("\n") + record.count("\r") - record.count("\r\n")
     if is_blank(cells) and not (layout.width == 1 and record.startswith(dialect.quote or "\n")):

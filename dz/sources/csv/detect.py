@@ -10,7 +10,8 @@ import numpy as np
 from dz.errors import SourceError, listed, quoted, suggest
 from dz.sources.base import Settled
 from dz.sources.csv import dates
-from dz.sources.csv.cells import Cells
+from dz.sources.csv.cells import Cells, Column
+from dz.sources.csv.column import Strings
 from dz.sources.csv.content import HEAD_BYTES, Content
 from dz.sources.csv.decoding import decode, readable
 from dz.sources.csv.dialect import LINES, detect_dialect, styled
@@ -27,6 +28,10 @@ from dz.storage import File
 _SEP_LINE = re.compile(rb'"?sep=([^\w\r\n"\x80-\xff])"?[ ,;\t]*(?:\r\n?|\n)', re.IGNORECASE)
 _GUESS_BYTES = 16 << 10
 _EVEN_LINES = 80
+_SERIAL = (
+    "the column {name} is read as numbers, but they may be a spreadsheet's dates. Format those cells as dates and save "
+    'again, or pass types={{{name}: "float"}} to confirm.'
+)
 
 
 def error_at(file: File, fault: Fault) -> SourceError:
@@ -38,7 +43,9 @@ def error_at(file: File, fault: Fault) -> SourceError:
 def detect(content: Content, options: Options, settled: Settled | None, like: Layout | None = None) -> Layout | None:
     """The layout of a file, or nothing if it is blank. Its columns get the names that they have in `like`."""
     head = content.head(HEAD_BYTES)
-    if like and like.header_rows and like.encoding == content.stream_encoding and head.startswith(like.preamble):
+    # Parts of one export start alike, and are many.
+    alike = like and like.header_rows and like.preamble.endswith(b"\n") and head.startswith(like.preamble)
+    if like and alike and like.encoding == content.stream_encoding:
         return replace(like, doubts=[])
     known = settled.notes["header"] if settled else like.header if like else None
     try:
@@ -69,7 +76,6 @@ def _detect(content: Content, head: bytes, options: Options, known: Sequence[str
     skipped = count_lines(head[:start])
     data = head[start:] if whole else head[start : line_ends(head)[-1] + 1]
     try:
-        _check_columns(data, delimiter, quote)
         doubts: list[str] = []
         if even := _even_start(data):
             data, whole = even, False
@@ -80,6 +86,8 @@ def _detect(content: Content, head: bytes, options: Options, known: Sequence[str
         lines = _whole_lines(content, start, data, dialect, options, whole=whole)
         if not lines:
             raise _BlankError
+        if lines[0].width > MAX_COLUMNS:
+            raise _too_wide().after(lines[0].number)
         heading = find_heading(lines, options, known)
     except Fault as fault:
         raise fault.after(skipped) from None
@@ -141,7 +149,8 @@ def _enough(content: Content, head: bytes, skip_rows: int) -> tuple[bytes, bool,
             return head, True, start
         lines = len(re.findall(rb"(?m)^[^#\s,;].*|\r[^#\s,;]|^[ \t,;]+[^\s,;]", head[start : start + (4 << 20)]))
         complete = len(ends) - skip_rows
-        if lines > 20 or (complete > 2 and size >= 1 << 20 and lines) or (complete > 0 and size > MAX_ROW_BYTES):
+        ample = (size >= 1 << 20 and complete > (2 if lines else 10_000)) or (size > MAX_ROW_BYTES and complete > 0)
+        if lines > 20 or ample:
             return head, False, start
         if size > MAX_ROW_BYTES:
             raise Fault(
@@ -168,16 +177,6 @@ def _too_wide() -> Fault:
         f"the row has more than {MAX_COLUMNS:,} columns, the limit. Check delimiter=, or store so wide a table as an "
         "array and use dz.read_npy.",
     )
-
-
-def _check_columns(data: bytes, delimiter: str | None, quote: str) -> None:
-    """Refuse a very wide first row before detection makes an object of each of its cells."""
-    if len(data) > MAX_COLUMNS:
-        first = re.match(rb"[^\r\n]*", data)
-        line = first[0] if first else b""
-        signs = ",;\t|" if delimiter is None else delimiter.strip(" ")
-        if any(line.count(sign.encode()) > (10 if quote.encode() in line else 1) * MAX_COLUMNS for sign in signs):
-            raise _too_wide()
 
 
 def _whole_lines(
@@ -260,10 +259,12 @@ def _with_guesses(layout: Layout, rows: bytes, options: Options, settled: Settle
         cells = Cells(decode(rows, layout.encoding), layout, replace(options, on_error="skip"), wanted, {})
     except Fault:
         return layout  # The task that parses these rows reports it.
-    guesses, plain = {}, {}
+    guesses, plain, doubts = {}, {}, list(layout.doubts)
     for name, fixed in fixed_readings(wanted, options, settled).items():
         evidence = cells.columns[name].evidence
         guesses[name] = reading = guess(evidence, fixed)
+        if not fixed.type and reading.type in ("int", "float") and _has_serial_dates(name, cells.columns[name]):
+            doubts.append((layout.first_line, _SERIAL.format(name=quoted(name))))
         form = options.format_of(name)
         stamped = form and any(dates.match(b"9" * size, form) for size in range(1, 21))
         if reading.type not in ("int", "float") or options.missing or stamped:
@@ -274,4 +275,11 @@ def _with_guesses(layout: Layout, rows: bytes, options: Options, settled: Settle
         # Unless the head proves the mark, the cells that could prove it have to be looked at.
         elif mark and reading.type == "float" and evidence.count(PROOFS[mark][0]):
             plain[name] = mark
-    return replace(layout, guesses=guesses, plain=plain)
+    return replace(layout, guesses=guesses, plain=plain, doubts=doubts)
+
+
+def _has_serial_dates(name: str, column: Column) -> bool:
+    """Whether a column that is named like a date holds only day numbers that a spreadsheet gives to recent years."""
+    if not isinstance(column, Strings) or not re.search(r"(?i)(?<![a-z])(date|datum|day|(time)?stamp)(?![a-z])", name):
+        return False
+    return all(re.fullmatch(r"((3[6-9]|4\d)\d{3}([.,]\d+)?)?", cell) for cell in column.strings)

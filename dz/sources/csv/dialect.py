@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from dz.sources.csv.kinds import sort_of
 from dz.sources.csv.lines import Line, body_of, column_sorts, read_lines, usual_width
-from dz.sources.csv.options import MAX_LEADING_LINES, SPACES
+from dz.sources.csv.options import MAX_COLUMNS, MAX_LEADING_LINES, SPACES
 from dz.sources.csv.records import Dialect, Fault, Records, find_quotes
 
 LINES = MAX_LEADING_LINES * 2 + 100  # So that the rows outnumber the lines above them.
@@ -41,11 +41,11 @@ def styled(data: bytes, dialect: Dialect) -> Dialect:
     padded = replace(dialect, padded=True)
     records = Records(data, padded)
     some = [records[index] for index in range(len(records))[-400:] if sign in records[index]]
-    rows = [re.sub(rb'"[^"]*"', b"x", row) for row in some if not row.startswith(b"#")]
+    rows = [re.sub(rb'"[^"]*"', b'"', row) for row in some if not row.startswith(b"#")]
     rows = rows[len(rows) // 2 :]
     text, d = b"\n".join(row[:2000] for row in rows[:40]), re.escape(sign)
     # Columns that are aligned leave no space beside their widest cells, so one bare delimiter proves nothing.
-    tight = len(re.findall(rb"(?<! )%s[^ \n%s]" % (d, d), text))
+    tight = len(re.findall(rb'(?<! )%s[^ "\n%s]' % (d, d), text))
     spaced = len(re.findall(rb"[^ \n%s] +%s|%s +[^ \n%s]" % (d, d, d, d), text))
     return padded if spaced > 4 * tight else dialect
 
@@ -61,6 +61,8 @@ def detect_dialect(data: bytes, encoding: str | None, quote: str, decimal: str |
     words = False
     if b" " in data and (best is None or not (best.named or best.typed == 1) or _is_half_spaced(best)):
         spaces = _candidate(data, Dialect(SPACES, quote), encoding)
+        if spaces and spaces.lines[0].width > MAX_COLUMNS and not best:
+            return spaces.dialect, []
         if spaces and _is_spaced_table(spaces) and (not best or spaces.typed > best.typed):
             return spaces.dialect, []
         words = spaces is not None and spaces.rows == len(spaces.lines) > 1 and not spaces.typed

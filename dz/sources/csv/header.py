@@ -260,6 +260,8 @@ class _Finder:
             return False
         same, other = agreement(line, self.sorts)
         units = sum(bool(_UNIT.fullmatch(line.cells[index])) for index in other)
+        if set(line.cells) == {"", "-"} and not line.cells[0]:  # Units, none of which applies.
+            return self.typed and least == 1
         if same or not other:
             return False
         if least > 1:

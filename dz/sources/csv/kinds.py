@@ -49,10 +49,10 @@ WHOLES = {
 FRACTIONS = {".": (Kind.REAL, Kind.POINT, Kind.EITHER_POINT), ",": (Kind.REAL, Kind.COMMA, Kind.EITHER_COMMA)}
 MARKED = (*PROOFS["."], *PROOFS[","], Kind.EITHER_POINT, Kind.EITHER_COMMA)
 
-MARKS = frozenset(
+MARKS = frozenset(  # As shapes, so #DIV/0! has a 9.
     {"na", "n/a", "n.a.", "n.a", "<na>", "nat", "null", "(null)", "<null>", "[null]", "none", "nil", "\\n", "missing"}
     | {"?", "-", "--", "---", "–", "—", ".", "..", "...", "…", ":"}
-    | {"#n/a", "#na", "#n/a n/a", "#nv", "#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!"}
+    | {"#n/a", "#na", "#n/a n/a", "#nv", "#div/9!", "#value!", "#ref!", "#num!", "#name?", "#null!"}
 )
 LEADS = " \t+-"  # A zero keeps its face at the start of a cell and after these.
 
@@ -79,6 +79,7 @@ _NUMBER = re.compile(
 )
 _AMOUNT = r"[-+−]?\d[\d.,\s]{0,30}"
 _DRESSED = re.compile(rf"-?[$€£¥₹]\s?{_AMOUNT}|{_AMOUNT}[$€£¥₹%-]|\(\$?{_AMOUNT}\)|-?\d+[.,]\d+ [^\d\s]{{1,5}}")
+_LONGEST = 5000  # Far more than any float64 written in full.
 _DIGITS = re.compile(rf"(?<![^{LEADS}])(0)|[0-9]")
 
 
@@ -100,6 +101,8 @@ def _short_kind(shape: str) -> Kind:
 
 def kind_of(shape: str) -> Kind:
     """The kind of cells of this shape, dates aside, and taking every run of digits to fit in float64."""
+    if len(shape) > _LONGEST:
+        return Kind.TEXT
     return _short_kind(shape) if len(shape) <= 64 else _short_kind.__wrapped__(shape)
 
 

@@ -6,6 +6,7 @@ before. That last fact lets a reader that starts in the middle of a file find it
 """
 
 import functools
+import itertools
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dz.schema import Array
-from dz.sources.csv.options import MAX_ROW_BYTES, SPACES
+from dz.sources.csv.options import MAX_COLUMNS, MAX_ROW_BYTES, SPACES
 
 LF, CR, SPACE, TAB, BACKSLASH = b"\n\r \t\\"
 SCAN_STEP = 1 << 18  # Passes over bytes go in steps that stay in the cache.
@@ -162,6 +163,14 @@ class Records:
     def empty(self) -> Array:
         return np.asarray(among("\r\n")[view(self.data)[self.starts]])
 
+    def is_bare(self, widths: Array | int) -> Array:
+        """Whether each has room for nothing but the delimiters of so many cells."""
+        data = view(self.data)
+        after = np.minimum(self.starts + widths - 1, self.ends)
+        return np.asarray(
+            (after == self.ends) | among("\r\n")[data.take(after, mode="clip")] & (self.ends - after <= 2)
+        )
+
     @property
     def widths(self) -> Array:
         """The number of cells in each, for bytes that have been through `normalized`."""
@@ -269,12 +278,15 @@ def _cell_pattern(sign: str, quote: str) -> re.Pattern[str]:
 
 
 def split(record: str, dialect: Dialect) -> list[str]:
-    """The cells of one normalized record. A cell such as `"Big" Jim`, which only starts with a quote, stays whole."""
+    """The cells of one normalized record, up to one more than the limit.
+
+    A cell such as `"Big" Jim`, which only starts with a quote, stays whole.
+    """
     quote = dialect.quote
     if not quote or quote not in record:
-        return record.split(dialect.sign)
-    found = _cell_pattern(dialect.sign, quote).findall(record + dialect.sign)
-    return [inner.replace(quote * 2, quote) or bare for inner, bare in found]
+        return record.split(dialect.sign, MAX_COLUMNS)
+    found = itertools.islice(_cell_pattern(dialect.sign, quote).finditer(record + dialect.sign), MAX_COLUMNS + 1)
+    return [cell[2] if cell[1] is None else cell[1].replace(quote * 2, quote) for cell in found]
 
 
 def join(cells: list[str], dialect: Dialect) -> str:

@@ -197,7 +197,7 @@ class Settler:
             cause = f"{quoted(total.example(Kind.CODE))} has a leading zero or too many digits for a number"
         elif total.count(Kind.DRESSED) and numbers + total.count(Kind.DRESSED) == present:
             cause = f"{quoted(total.example(Kind.DRESSED))} is not a plain number"
-        elif numbers < present and 10 * numbers >= 9 * present:
+        elif numbers < present and (10 * numbers >= 9 * present or numbers == present - 1 > 3):
             stray = total.example(Kind.TEXT, Kind.DRESSED, Kind.BOOL, *DATES)
             cause = f"{present - numbers:,} of its {present:,} values, such as {quoted(stray)}, are not numbers"
         elif present and 10 * total.count(*DATES) >= 9 * present:

@@ -71,7 +71,7 @@ class Reader:
         self.footer = Footer()
         self.start = self.end = self._limit = layout.start
         if content.seekable:
-            self._limit, self._look = content.file.size, min(max(block // 16, 64), 64 << 10)
+            self._limit, self._look = content.file.size, min(max(block // 64, 64), 64 << 10)
             tail = max(layout.start, self._limit - TAIL_BYTES)
             if (end := self._boundary(span.stop)) >= tail:
                 self._cut_footer()

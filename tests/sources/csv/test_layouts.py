@@ -24,6 +24,9 @@ QUIET = {
     "bars": lambda text: text.replace(",", "|"),
     "padded bars": lambda text: text.replace(",", " | "),
     "space after the delimiter": lambda text: text.replace(",", ", "),
+    "space unless a quote follows": lambda text: (
+        text.replace(",", ", ").replace(", Rome", ',"Rome"').replace(", dog", ',"dog"').replace(", Bonn", ',"Bonn"')
+    ),
     "sep line": lambda text: "sep=;\n" + text.replace(",", ";"),
     "sep line with an unusual sign": lambda text: "\ufeffsep=^\r\n" + text.replace(",", "^"),
     "delimiter after each row": lambda text: text.replace("\n", ",\n"),
@@ -86,6 +89,7 @@ def test_spaces_and_rows_above_the_names(text):
     [
         (f"{HEADER}\n,years,points\n{BODY}", 'line 2 ",years,points"'),
         (f"{HEADER}\n-,(y),[pt]\n{BODY}", "line 2"),
+        (f"{HEADER}\n,-,-\n{BODY}", "line 2"),
         (f"{HEADER}\n----,---,-----\n{BODY}", "line 2"),
         (PLAIN + "\nSource: the payroll\n", 'line 7 "Source: the payroll"'),
         (PLAIN + "Source: the payroll,,\n", "line 6"),
@@ -171,11 +175,41 @@ def test_headers_and_delimiters_are_told_from_their_lookalikes(text, table):
 
 
 @pytest.mark.parametrize(
+    ("text", "table"),
+    [
+        (
+            '"Source","Bank",\n\n"Updated","2024-06-28",\n\n"Land","1960","1961","2023",\n"Fiji","","","",\n"Peru","","7","8.5",\n',
+            {"Land": ["Fiji", "Peru"], "1960": ["", ""], "1961": [None, 7], "2023": [None, 8.5]},
+        ),
+        (
+            "Anomalies, January\nUnits: degrees\nMissing: -999\nYear,Value\n1880,-0.12\n1881,0.1\n",
+            {"Year": [1880, 1881], "Value": [-0.12, 0.1]},
+        ),
+        (
+            "#YY DIR SPD\n#yr deg m/s\n2024 120 5.5\n2024 130 6.5\n",
+            {"#YY": [2024] * 2, "DIR": [120, 130], "SPD": [5.5, 6.5]},
+        ),
+        (" id | name \n----+------\n  1 | fig\n  2 | pear\n(2 rows)\n\n", {"id": [1, 2], "name": ["fig", "pear"]}),
+        ("| id | name |\n|---|---|\n| 1 | fig |\n| 2 | pear |\n", {"id": [1, 2], "name": ["fig", "pear"]}),
+        ("By,Eve\nDate,2024-05-01\n\nname,n\nAl,3\nBo,4\nCy,5\n", {"name": ["Al", "Bo", "Cy"], "n": [3, 4, 5]}),
+        ("id,x\n" + "1,2\n2,3\n" * 4 + "Mean,2.5\nMax,3\n", {"id": [1, 2] * 4, "x": [2, 3] * 4}),
+        ('18.5  8\t"a b"\n15.0  6\t"c"\n', {"column_0": [18.5, 15], "column_1": [8, 6], "column_2": ["a b", "c"]}),
+    ],
+)
+def test_exports_of_portals_loggers_and_databases(text, table):
+    assert read_alike(text).lists == table
+
+
+@pytest.mark.parametrize(
     ("text", "option"),
     [
         ("Al,2000\nBo,3500\nCy,50\n", "header="),
         ("A001,red\nA002,blue\nA003,green\n", "header="),
         ("price\n1,5\n2,25\n", "delimiter="),
+        ("name city\nAnn Oslo\nBob Rome\n", "delimiter="),
+        ("400,410,420\n0.1,0.2,0.3\n0.2,0.3,0.4\n", "header="),
+        ("ham\tGo on\nham\tOk\nspam\tWin\nham\tNo\n", "header="),
+        ("name,,\nAl,x,y\nBo,z,w\n", "skip_rows="),
         ("name\nSmith, John\nDoe, Jane\n", "delimiter="),
     ],
 )

@@ -19,7 +19,7 @@ def column(cells, delimiter=","):
     [
         (["1", "-2", "+3", " 4 ", "0"], "int64", [1, -2, 3, 4, 0]),
         (["9223372036854775807", "-9223372036854775808"], "int64", [2**63 - 1, -(2**63)]),
-        (["1", "", "NA", "N/A", "NaN", "null", "?", " ", "\\N", "#N/A", "-"], "float64", [1] + [None] * 10),
+        (["1", "", "NA", "N/A", "NaN", "null", "?", " ", "\\N", "#DIV/0!", "-"], "float64", [1] + [None] * 10),
         (["1e3", ".5", "5.", "-inf", "1E-05", "−2.5"], "float64", [1000, 0.5, 5, -np.inf, 1e-5, -2.5]),
         (["9007199254740992", "", "1152921504606846976"], "float64", [2.0**53, None, 2.0**60]),
         (["1,234,567", "1,234", "12"], "int64", [1234567, 1234, 12]),
@@ -183,6 +183,13 @@ def test_other_columns_may_show_the_decimal_mark_but_not_in_silence():
     result = read("a;b\n1.234;0,5\n2.000;1,25\n")
     assert result.lists == {"a": [1234, 2000], "b": [0.5, 1.25]}
     assert 'decimal=","' in result.warnings[0]
+
+
+def test_day_numbers_of_a_spreadsheet_stay_numbers_and_warn():
+    result = read("Order date,n\n45294,45294\n45305,45305\n")
+    assert result.lists["Order date"] == [45294, 45305]
+    (warning,) = result.warnings
+    assert '"Order date"' in warning
 
 
 def test_a_two_digit_year_that_could_be_the_day_warns():
