@@ -33,10 +33,11 @@ def isolated(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Run:
     """Time a module-level function in a new process. Imports inside the function count."""
     os.sync()
     with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_measure, function, args, kwargs).result()
+        return pool.submit(measure, function, args, kwargs).result()
 
 
-def _measure(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Run:
+def measure(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Run:
+    """Time a call in this process."""
     me, peak, done = psutil.Process(), 0, threading.Event()
 
     def watch() -> None:
@@ -66,8 +67,8 @@ def report(what: str, measured: str, goal: str = "", met: bool | None = None) ->
     print(f"| {what} | {measured} | {goal}{'' if met is None or met else ' (missed)'} |", flush=True)
 
 
-def main(description: str | None, cases: dict[str, Callable[[float], None]]) -> None:
-    """Run the named cases, or all. Each takes a scale, of which 1 is the size that its goal is stated on."""
+def main(description: str | None, cases: dict[str, Callable[[float], None]]) -> float:
+    """Run the named cases, or all. Each takes a scale, of which 1 is the size of its goal; that is returned."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(cases))
     parser.add_argument("--scale", type=float, default=1.0, help="a share of the full size, for a quick look")
@@ -77,3 +78,4 @@ def main(description: str | None, cases: dict[str, Callable[[float], None]]) -> 
     print("| What | Measured | Goal |\n|---|---|---|", flush=True)
     for name in arguments.cases or cases:
         cases[name](arguments.scale)
+    return arguments.scale

@@ -47,7 +47,10 @@ class DzWarning(UserWarning):
 
 def printable(text: object) -> str:
     """Escape control characters, so that text from a file cannot drive a terminal."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
+    text = str(text)
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def quoted(value: object, limit: int = 80) -> str:

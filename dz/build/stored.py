@@ -20,7 +20,7 @@ from dz.steps.ops import needed
 from dz.store import layout, shard
 from dz.store.manifest import WINDOW_START, Reading
 
-_SAMPLE_BYTES = 2 << 20
+_LEAST_SAMPLE, _MOST_SAMPLE = 64 << 10, 2 << 20
 
 
 @dataclass(frozen=True)
@@ -115,7 +115,9 @@ def _scan(columns: Sequence[str], rows: Rows) -> int:
 def weigh(rounds: Rounds, stored: Content) -> dict[str, layout.Weight]:
     """How each array compresses, from the first rows of the largest split."""
     rows = max(stored.splits.values(), key=len)
-    count = min(len(rows), max(1, min(_SAMPLE_BYTES // row_bytes(stored.schema), 32_768)))
+    # These rows are read twice, so they are a small share of the input.
+    size = row_bytes(stored.schema)
+    count = min(len(rows), 32_768, max(1, min(_MOST_SAMPLE, max(_LEAST_SAMPLE, len(rows) * size // 50)) // size))
     task = partial(_weigh, stored.arrays)
     (found,) = rounds.map("", task, [rows.slice(0, count)])
     return found

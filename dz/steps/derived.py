@@ -18,6 +18,7 @@ from dz.steps.selectors import Cols, resolve
 from dz.steps.view import Column, View
 
 MAX_PRODUCTS = 1_000_000
+_TYPE_NAMES = {"text": "O", "datetime": "M8[us]"}
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ class TimeFeatures(ColumnStep):
 def as_dtype(dtype: Any) -> np.dtype[Any]:
     """What `cast` takes: a NumPy dtype, or one of the names that `read_csv` has for types."""
     try:
-        found = np.dtype({"text": TEXT, "datetime": "M8[us]"}.get(dtype, dtype) if isinstance(dtype, str) else dtype)
+        found: np.dtype[Any] = np.dtype(_TYPE_NAMES.get(dtype, dtype) if isinstance(dtype, str) else dtype)
     except TypeError:
         found = np.dtype("V")
     if dtype is None or found.kind in "VS" or found.char in "gG":

@@ -217,7 +217,7 @@ class Windows(Op, kind="window"):
                 # A step such as 0.1 is not exact, so allow for the rounding of the two values.
                 broken |= np.diff(order) > self.max_gap + 2 * np.spacing(np.abs(order[1:]))
             else:
-                broken |= np.diff(order.astype(np.int64)) > self.max_gap
+                broken |= np.greater(np.diff(order.astype(np.int64)), self.max_gap)
         return broken
 
     def starts(self, breaks: Array, before: int = 0) -> Array:

@@ -92,7 +92,7 @@ def frozen(cols: Cols) -> Cols:
     if isinstance(cols, str | Selector):
         return cols
     try:
-        items = tuple(sorted(cols) if isinstance(cols, set | frozenset) else cols)
+        items = tuple(sorted(cols, key=str) if isinstance(cols, set | frozenset) else cols)
     except TypeError:
         items = (None,)  # type: ignore[assignment]
     if not all(isinstance(item, str | Selector) for item in items):

@@ -158,5 +158,5 @@ class Apply(Step):
             columns[name] = replace(
                 column, role="one_hot" if isinstance(expr, OneHot) else "code" if field.categories else "value"
             )
-        labels = {source for name in plan.labels if name in view.columns and (source := view.columns[name].source)}
+        labels = {label for name in plan.labels if name in view.columns and (label := view.columns[name].source)}
         return Bound([*conform, *ops], replace(view, columns=columns, labels=view.labels | labels))

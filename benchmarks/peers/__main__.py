@@ -1,0 +1,129 @@
+"""dz and its peers on the same files. At full size it also writes docs/peers.md and its chart."""
+
+from pathlib import Path
+
+from benchmarks import harness, workloads
+from benchmarks.harness import report
+from benchmarks.peers.chart import chart
+from benchmarks.peers.runs import NAMES, ROOT, Result, run
+from dz.units import format_bytes
+
+REPEATS = 3
+BUILDERS = ("datasets", "ray", "litdata")
+RESULTS: dict[str, dict[str, Result]] = {}
+TITLES = {
+    "wide": "`wide`, 100 MB of CSV to 3 GB",
+    "narrow": "`narrow`, 100 MB of CSV",
+    "volumes": "`volumes`, a 1 GB .npy",
+    "large": "`wide`, 1 GB of CSV to 30 GB",
+    "large_narrow": "`narrow`, 1 GB of CSV",
+}
+
+
+def ahead(what: str, ours: float, theirs: float, peer: str, goal: float) -> None:
+    report(what, f"{ours / theirs:.2f} times as fast as {NAMES[peer]}", f"{goal:g} times", ours / theirs >= goal)
+
+
+def compare(workload: str, kind: str, tool: str, peers: tuple[str, ...] | None, goal: float) -> None:
+    """Against the fastest of `peers`, or of all that can do the job."""
+    speeds = {
+        name: 1 / value if kind == "build" else value
+        for name, result in RESULTS[workload].items()
+        if (value := getattr(result, kind))
+    }
+    best = max(peers or [name for name in speeds if not name.startswith("dz")], key=speeds.__getitem__)
+    ahead(f"{kind.capitalize()} {TITLES[workload]}: {NAMES[tool]}", speeds[tool], speeds[best], best, goal)
+
+
+def everyone(workload: str, source: Path, builders: tuple[str, ...], readers: tuple[str, ...]) -> None:
+    """`builders` load what they built, and `readers` load dz's store."""
+    results = RESULTS[workload] = {}
+    for tool in ("dz", *builders):
+        results[tool] = run(tool, source, builds=REPEATS, loads=REPEATS)
+    for tool in readers:
+        results[tool] = run(tool, source, loads=REPEATS, store=source.with_name(f"{source.stem}-dz"))
+
+
+def wide(scale: float) -> None:
+    with harness.folder() as folder:
+        workloads.write_csv("wide", folder / "wide.csv", int(750_000 * scale))
+        everyone("wide", folder / "wide.csv", ("dz_compact", "polars", *BUILDERS), ("tensorstore", "annbatch"))
+        RESULTS["wide"]["dask"] = run("dask", folder / "wide.csv", builds=REPEATS)
+    compare("wide", "build", "dz", ("dask",), 6)
+    compare("wide", "build", "dz", BUILDERS, 5)
+    compare("wide", "load", "dz", None, 3)
+    compare("wide", "load", "dz_compact", None, 5)
+
+
+def narrow(scale: float) -> None:
+    with harness.folder() as folder:
+        workloads.write_csv("narrow", folder / "narrow.csv", int(850_000 * scale))
+        everyone("narrow", folder / "narrow.csv", ("polars", *BUILDERS), ("tensorstore", "annbatch"))
+    compare("narrow", "build", "dz", None, 1)
+    compare("narrow", "load", "dz", None, 1)
+
+
+def volumes(scale: float) -> None:
+    with harness.folder() as folder:
+        workloads.write_volumes(folder / "volumes.npy", int(2000 * scale))
+        everyone("volumes", folder / "volumes.npy", ("tensorstore", *BUILDERS), ("polars",))
+    compare("volumes", "build", "dz", None, 1)
+    compare("volumes", "load", "dz", None, 1)
+
+
+def large(scale: float) -> None:
+    with harness.folder() as folder:
+        workloads.write_csv("wide", source := folder / "wide.csv", int(7_500_000 * scale))
+        found = RESULTS["large"] = {
+            tool: run(tool, source, builds=REPEATS) for tool in ("dz", "dz_compact", "dz_cluster", "polars")
+        }
+        found["dask"] = run("dask", source, builds=1)
+    compare("large", "build", "dz", ("dask",), 10)
+    compare("large", "build", "dz_cluster", ("dask",), 7)
+    compare("large", "build", "dz", ("polars",), 2)
+    compare("large", "build", "dz_compact", ("polars",), 3)
+    ahead(f"Build {TITLES['large']}: dz, compact", found["dz"].build, found["dz_compact"].build, "dz", 1.5)
+    share = found["dz"].peak / found["polars"].peak
+    report("Peak memory of that build", f"{share:.2f} of Polars'", "a third", share <= 1 / 3)
+
+
+def large_narrow(scale: float) -> None:
+    with harness.folder() as folder:
+        workloads.write_csv("narrow", source := folder / "narrow.csv", int(8_500_000 * scale))
+        RESULTS["large_narrow"] = {tool: run(tool, source, builds=REPEATS) for tool in ("dz", "polars")}
+    compare("large_narrow", "build", "dz", None, 1)
+
+
+def table(workload: str) -> str:
+    lines = [
+        f"## {TITLES[workload]}",
+        "",
+        "| Tool | Build | Peak memory of the build | Shuffled rows a second |",
+        "|---|--:|--:|--:|",
+    ]
+    for tool, result in RESULTS[workload].items():
+        built = f"{result.build:.2f} s | {format_bytes(result.peak)}" if result.build else " | "
+        lines.append(f"| {NAMES[tool]} | {built} | {f'{result.load:,.0f}' if result.load else ''} |")
+    return "\n".join(lines)
+
+
+def publish() -> None:
+    """Replace the tables below the page's introduction, and draw the chart."""
+    page = ROOT / "docs/peers.md"
+    page.write_text(page.read_text().partition("\n## ")[0] + "\n" + "\n\n".join(map(table, RESULTS)) + "\n")
+    builds = sorted((each.build, NAMES[tool]) for tool, each in RESULTS["wide"].items() if each.build)
+    loads = sorted(
+        ((each.load / 1e6, NAMES[tool]) for tool, each in RESULTS["wide"].items() if each.load), reverse=True
+    )
+    panels = [
+        ("Build 100 MB of CSV into 3 GB: seconds (less is better)", {name: value for value, name in builds}, "{:.1f}"),
+        ("Shuffled epoch: million rows a second (more is better)", {name: value for value, name in loads}, "{:.2f}"),
+    ]
+    (ROOT / "docs/peers.svg").write_text(chart(panels))
+
+
+if __name__ == "__main__":
+    cases = {case.__name__: case for case in (wide, large, narrow, large_narrow, volumes)}
+    if harness.main(__doc__, cases) == 1 and RESULTS.keys() == cases.keys():
+        publish()
+    print("", *map(table, RESULTS), sep="\n\n")
