@@ -1,0 +1,48 @@
+PYTHON ?= python3
+PYTHON312 ?= python3.12
+BIN := .venv/bin
+
+.PHONY: demo test lint benchmarks peers clean
+
+demo: .venv/core
+	$(BIN)/python examples/demo.py
+
+test: .venv/test
+	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+
+lint: .venv/test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmarks: .venv/test
+	for name in build arrays steps csv loader cloud; do $(BIN)/python -m benchmarks.$$name || exit 1; done
+
+peers: .venv/test .venv-peers/ready .venv-annbatch/ready
+	$(BIN)/python -m benchmarks.peers
+
+clean:
+	rm -rf .venv .venv-*
+
+.venv/core: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -e .
+	touch $@
+
+.venv/test: pyproject.toml requirements-test.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -r requirements-test.txt
+	@# Only its schemas are read, to validate the Kubernetes manifest.
+	$(BIN)/pip install --quiet --no-deps dask-kubernetes==2026.3.0
+	touch $@ .venv/core
+
+.venv-peers/ready: benchmarks/peers/requirements.txt
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/pip install --quiet -r $<
+	touch $@
+
+.venv-annbatch/ready:
+	$(PYTHON312) -m venv .venv-annbatch
+	.venv-annbatch/bin/pip install --quiet annbatch psutil pyarrow zarrs
+	touch $@
