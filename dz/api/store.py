@@ -14,7 +14,7 @@ from dz.steps.serving import Preprocessor
 from dz.storage import Location, PathLike, StorageOptions
 from dz.store import tails
 from dz.store.array import StoredArray
-from dz.store.manifest import Manifest, read_manifest
+from dz.store.manifest import Manifest, read_manifest, verify_group
 from dz.units import format_bytes
 
 
@@ -85,6 +85,7 @@ class Store(Shown, Mapping[str, Dataset]):
                     jobs = [(array, shard) for array in arrays for shard in range(start, min(start + 64, shards))]
                     list(pool.map(lambda job: job[0].verify_shard(job[1]), jobs))
                 list(pool.map(StoredArray.verify_metadata, arrays))
+                verify_group(self.location / split.path)
         for tail in self.manifest.tails or ():
             tails.verify(self.location, tail)
 

@@ -171,3 +171,15 @@ def read_manifest(store: Location) -> Manifest:
             "finish it."
         )
     raise StoreError(f"There is no dz store at {store}: it has no {ROOT}. Check the path, or build one with write.")
+
+
+def verify_group(group: Location) -> None:
+    """Check the document without which other readers do not find a split."""
+    try:
+        sound = json.loads((group / ROOT).read())["node_type"] == "group"
+    except (FileNotFoundError, ValueError, LookupError, TypeError):
+        sound = False
+    if not sound:
+        raise CorruptStoreError(
+            f'The metadata {group / ROOT} is missing or damaged. Restore it, or build again with mode="overwrite".'
+        )

@@ -58,7 +58,7 @@ def test_mistakes_around_a_store_are_named(tmp_path, build):
     source = dz.from_numpy({"x": np.arange(5)})
     with pytest.raises(dz.StoreError, match="no dz store at"):
         dz.open(tmp_path / "nothing")
-    with pytest.raises(KeyError, match='no split "trian". Did you mean "train"'):
+    with pytest.raises(KeyError, match=r'no split "trian". Did you mean "train"'):
         build(source)["trian"]
     with pytest.raises(dz.SourceError, match="has no rows"):
         build(dz.from_numpy({"x": np.arange(0)}))

@@ -112,7 +112,7 @@ def test_augment_draws_by_seed_row_and_copy_and_leaves_other_splits_alone(build)
     np.testing.assert_equal(everything(store["val"]), {"id": np.arange(40, 50), "x": np.zeros((10, 2))})
     np.testing.assert_array_equal(noise(source.shuffle().filter(lambda b: b["id"] >= 5))[1], drawn[15:])
     assert not np.isin(noise(source, seed=1)[1], drawn).any()
-    with pytest.raises(dz.StepError, match='only="trian".*Did you mean "train"'):
+    with pytest.raises(dz.StepError, match=r'only="trian".*Did you mean "train"'):
         build(source.augment(noisy, 2, only="trian"))
     with pytest.raises(dz.StepError, match="not augmented"):
         build(source.augment(lambda row, copy, rng: {"x": row["x"][:1]}, 2))
