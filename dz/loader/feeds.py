@@ -1,6 +1,5 @@
 """Feeds fill windows with the rows of one source each, in many small jobs."""
 
-import functools
 import itertools
 import time
 from abc import ABC, abstractmethod

@@ -8,8 +8,8 @@ from concurrent.futures import CancelledError
 from dataclasses import dataclass, field
 from typing import Any
 
-from dz.loader.cache import Cache
 from dz.loader import grid
+from dz.loader.cache import Cache
 from dz.loader.stats import Meter
 from dz.schema import Array
 from dz.storage import Buffer, Location
