@@ -1,4 +1,4 @@
-"""Builders of pandas' frames, as releases from 0.14 on have pickled them. Times with a zone come out in UTC."""
+"""Builders of pandas' frames, as its releases 1 to 3 pickle them. Times with a zone come out in UTC."""
 
 from typing import Any
 
