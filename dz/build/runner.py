@@ -17,6 +17,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _TASK_SECONDS = 0.25  # A Dask task costs some milliseconds, so items that take less than this share one.
+_TASKS_A_SECOND = 100  # What a scheduler takes with ease. On a large cluster, tasks are made longer to keep to it.
 _MOST_ITEMS = 64
 _STRAGGLER_SECONDS = 60
 
@@ -146,7 +147,8 @@ class Cluster:
                     running.add(future)
                 future = next(running)
                 seconds, outcomes = _outcomes(future)
-                size = max(1, int(min(2 * size, _MOST_ITEMS, _TASK_SECONDS * len(outcomes) / max(seconds, 1e-6))))
+                wanted = max(_TASK_SECONDS, threads / _TASKS_A_SECOND) * len(outcomes) / max(seconds, 1e-6)
+                size = max(1, int(min(2 * size, _MOST_ITEMS, wanted)))
                 for index, outcome in enumerate(outcomes, firsts.pop(future)):
                     finished[index], failed = outcome, failed or outcome.error is not None
                     if outcome.error is None:

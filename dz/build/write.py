@@ -117,7 +117,7 @@ class _Build:
         rounds = Rounds(
             request.runner, scratch, notes, request.task_bytes, request.progress, claim.resuming, self.check
         )
-        settled = base and Settled(schema_from_json(base.program["schema"]), base.sources["notes"])
+        settled = Settled(schema_from_json(base.program["schema"]), base.sources["notes"]) if base else None
         opened = request.source.open(self.listing.parts, rounds, settled)
         keys = recipe.part_keys(self.listing.parts, self.listing.root, appending=bool(base))
         rows = Numbered.of(opened.rows, keys, opened.counts)
