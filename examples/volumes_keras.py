@@ -15,7 +15,7 @@ def volumes(rows):
     x, y = rng.random((rows, *SHAPE), np.float32), rng.integers(4, size=rows)
     x -= 0.5
     for volume, slab in zip(x, y, strict=True):
-        volume[12 * slab : 12 * slab + 12] += 0.1
+        volume[12 * slab : 12 * slab + 12] += 0.25
     return x, y
 
 

@@ -1,5 +1,6 @@
 """A bar for each round: on a terminal, in a notebook, or not at all."""
 
+import collections
 import contextlib
 import html
 import sys
@@ -31,10 +32,21 @@ def progress_for(wanted: bool | None) -> Progress:
     return _Terminal() if wanted or (wanted is None and sys.stderr and sys.stderr.isatty()) else Progress()
 
 
-class _Terminal(Progress):
+class _Bars(Progress):
+    def __init__(self) -> None:
+        self._seen: collections.Counter[str] = collections.Counter()
+
+    def numbered(self, label: str) -> str:
+        """A second round of the same kind would otherwise look as if the first had begun again."""
+        self._seen[label] += 1
+        return label if self._seen[label] == 1 else f"{label}, pass {self._seen[label]}"
+
+
+class _Terminal(_Bars):
     def __init__(self) -> None:
         from rich.console import Console
 
+        super().__init__()
         self.console = Console(stderr=True, force_jupyter=False)
 
     @contextlib.contextmanager
@@ -43,14 +55,15 @@ class _Terminal(Progress):
 
         columns = (
             progress.TextColumn("{task.description:<18}", markup=False),
-            progress.BarColumn(),
+            # Short of 80 columns: the `^C` that a terminal echoes would wrap a full line, which is then drawn twice.
+            progress.BarColumn(24),
             progress.TaskProgressColumn(),
             progress.TextColumn("{task.fields[rows]:>13,} rows"),
             progress.TimeRemainingColumn(elapsed_when_finished=True),
         )
         total, lock = 0, threading.Lock()
         with progress.Progress(*columns, console=self.console, refresh_per_second=4, redirect_stdout=False) as bars:
-            bar = bars.add_task(label, total=tasks, rows=0)
+            bar = bars.add_task(self.numbered(label), total=tasks, rows=0)
 
             def advance(rows: int) -> None:
                 nonlocal total
@@ -64,13 +77,14 @@ class _Terminal(Progress):
         self.console.print(message, markup=False, highlight=False)
 
 
-class _Notebook(Progress):
+class _Notebook(_Bars):
     """Plain HTML, which needs no widget extension."""
 
     @contextlib.contextmanager
     def round(self, label: str, tasks: int) -> Iterator[Advance]:
         from IPython.display import display
 
+        label = self.numbered(label)
         began = shown = time.monotonic()
         done, total, lock = 0, 0, threading.Lock()
 

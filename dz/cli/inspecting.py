@@ -1,5 +1,6 @@
 """`dz inspect`."""
 
+import re
 import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -29,7 +30,7 @@ def show(paths: Sequence[str], rows: int, reading: Mapping[str, Any]) -> None:
         terminal.result(printable(parts[0].name))
     tabular = read.name in ("read_csv", "read_parquet")
     sample = source.sample(parts, max(rows, _SAMPLE_ROWS * tabular))
-    whole = tables.length(sample.table) >= sample.rows
+    whole = tables.length(sample.table) >= sample.rows or (len(parts) == 1 and not sample.staged)
     kind = {"read_files": "one row from each file"}.get(read.name, read.name.removeprefix("read_"))
     facts = {
         "format": f"{kind} (dz.{read.name})",
@@ -55,6 +56,6 @@ def _cell(value: Any) -> str:
     if isinstance(value, np.ndarray):
         return f"[{', '.join(map(_cell, value.flat[:3]))}{', …' * (value.size > 3)}]"
     if isinstance(value, np.datetime64):
-        return str(np.datetime_as_string(value, "auto"))
+        return re.sub(r"( 00:00:00)?(\.0+)?$", "", re.sub(r"(?<=\d)T", " ", str(value)), count=1)
     text = f"{value:.4g}" if isinstance(value, np.floating) and len(str(value)) > 9 else str(value)
     return text if len(text) <= _CELL else f"{text[: _CELL - 1]}…"

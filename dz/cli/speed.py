@@ -35,9 +35,9 @@ def show(
     stalled = stats.stall_seconds / max(1e-9, stats.stall_seconds + stats.decode_seconds)
     if stalled > 0.5:
         way = "a faster disk" if store.location.is_local else "a machine nearer the bucket, more --memory, or --cache"
-        limit = f"storage: the threads waited for reads {stalled:.0%} of their time. Try {way}."
+        limit = f"storage (threads waited for reads {stalled:.0%} of the time)\n{'':16}Try {way}."
     else:
-        limit = f"decoding: the threads waited for reads only {stalled:.0%} of their time. More cores would help."
+        limit = f"decoding (threads waited for reads {stalled:.0%} of the time)"
     facts = {
         "read": f"{stats.rows:,} of {len(dataset):,} rows in {spent:.2f} s",
         "speed": f"{stats.rows / spent:,.0f} rows/s, {stats.batches / spent:,.0f} batches/s",

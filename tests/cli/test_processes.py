@@ -63,7 +63,7 @@ def test_ctrl_c_says_that_the_command_resumes_and_it_does(run, options):
 def test_bars_go_to_a_terminal_and_the_recipe_to_stdout(sales):
     pty = pytest.importorskip("pty")
     ours, theirs = pty.openpty()
-    with start("build", "sales.csv", "s.zarr", "--target", "churn", stdout=subprocess.PIPE, stderr=theirs) as process:
+    with start("build", "sales.csv", "s.zarr", "--target=churn", stdout=subprocess.PIPE, stderr=theirs) as process:
         os.close(theirs)
         screen = b""
         with pytest.raises((OSError, EOFError)), open(ours, "rb", 0) as terminal:

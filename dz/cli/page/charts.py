@@ -107,7 +107,9 @@ def _bars(counts: dict[str, "collections.Counter[Any]"], shown: Sequence[Any], s
     rows = []
     for number, (label, shares) in enumerate(lines):
         tip = escape(f"{label[:200]}: " + ", ".join(f"{s} {_share(v)}" for s, v in zip(counts, shares, strict=True)))
-        bars = "".join(f'<i class="s{i}" style="width:{min(1, v / most):.1%}"></i>' for i, v in enumerate(shares))
+        bars = "".join(f'<i class="s{i}" style="width:{v / most:.1%}"></i>' for i, v in enumerate(shares))
+        # The rest together may be far off the scale of the others.
+        bars *= max(shares) <= most
         rows.append(
             f'<div class="bar{" rest" * (number == len(shown))}" title="{tip}"><span>{escape(label[:200])}</span>'
             f"<div>{bars}</div><b>{_share(shares[0])}</b></div>"
@@ -169,7 +171,10 @@ def _pictures(rows: Array) -> str:
         across = np.linspace(0, _WIDTH, levels.shape[1])
         points = (zip(across, _HEIGHT - 1 - row * (_HEIGHT - 2), strict=True) for row in levels[:3])
         lines = (f'<polyline points="{" ".join(f"{x:.0f},{y:.0f}" for x, y in row)}"/>' for row in points)
-        return _svg(lines, "some rows") + '<div class="axis"><span>Some rows, and below all values</span></div>'
+        return (
+            _svg(lines, "some rows")
+            + '<div class="axis"><span>Three rows. The histogram is of all values.</span></div>'
+        )
     images = (base64.b64encode(_png((image * 255).astype(np.uint8))).decode() for image in levels)
     tags = "".join(f'<img alt="a row" src="data:image/png;base64,{image}">' for image in images)
     return f'<div class="pictures">{tags}</div>'
