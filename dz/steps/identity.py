@@ -112,10 +112,7 @@ class _Walker:
 
     def _module(self, module: types.ModuleType, attributes: tuple[str, ...]) -> None:
         if _is_installed(module.__name__):
-            self._package(module.__name__, "")
-            if module.__name__ == "os" and {"environ", "getenv"} & set(attributes):
-                raise ValueError("the environment is not part of the code")
-            return
+            return self._package(module.__name__, "")
         for name in attributes:
             if name in vars(module) and (module.__name__, name) not in self.done:
                 self.done.add((module.__name__, name))

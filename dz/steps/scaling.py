@@ -78,8 +78,13 @@ class Impute(ColumnStep):
         return kernel, replace(column, expr=target, moments=moments)
 
     def _constant(self, name: str, column: Column) -> Any:
+        if column.kind == "b":  # It has no gaps, and comes with text in `dz.categorical()`.
+            return False
         field = Field(np.dtype(float)) if column.kind in "iu" else column.expr.type
-        (value,) = plain(coerce(objects([self.value]), field, f"impute: the value for column {name!r}"))
+        try:
+            (value,) = plain(coerce(objects([self.value]), field, ""))
+        except StepError:
+            raise StepError(f"{place(self.kind, name)} is {column.expr.type}, unlike value={self.value!r}.") from None
         return value.astype(np.int64).item() if column.kind in "mM" else value
 
 

@@ -13,6 +13,7 @@ import google_crc32c
 import numpy as np
 from numcodecs import VLenUTF8, blosc
 
+from dz.errors import StoreError, quoted
 from dz.schema import Array, Field
 from dz.storage import Buffer
 from dz.store.layout import ArraySpec, Codec, Weight
@@ -35,7 +36,11 @@ def crc(data: Buffer | Array) -> int:
 def flatten(rows: Array) -> Array:
     """The bytes that Zarr's array-to-bytes codec gives for these rows."""
     if rows.dtype.kind == "O":
-        return np.frombuffer(VLenUTF8().encode(rows.reshape(-1).copy()), np.uint8)
+        try:
+            return np.frombuffer(VLenUTF8().encode(rows.reshape(-1).copy()), np.uint8)
+        except UnicodeEncodeError as error:
+            problem = f"The text {quoted(error.object)} is not valid Unicode, so Zarr cannot hold it."
+            raise StoreError(f"{problem} Mend it with map, or drop its column.") from None
     return np.ascontiguousarray(rows).reshape(-1).view(np.uint8)
 
 
