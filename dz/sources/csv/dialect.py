@@ -54,6 +54,9 @@ def detect_dialect(data: bytes, encoding: str | None, quote: str, decimal: str |
     """The dialect of whole lines from the head of a file, and any doubts about the first line."""
     found = [_candidate(data, Dialect(sign, quote), encoding) for sign in "\t;|," if sign.encode() in data]
     candidates = [candidate for candidate in found if candidate]
+    # A sign inside text leaves no numbers in any line, which must not pass for a header.
+    numeric = max((each.rows for each in candidates if each.typed), default=0)
+    candidates = [each if each.typed or each.rows > numeric else each._replace(named=False) for each in candidates]
     most = max((candidate.rows for candidate in candidates), default=0)
     contenders = [each for each in candidates if each.rows >= max(0.7 * most - 1, min(most, 2))]
     ranked = sorted(contenders, key=lambda each: each.rank, reverse=True)
@@ -63,7 +66,7 @@ def detect_dialect(data: bytes, encoding: str | None, quote: str, decimal: str |
         spaces = _candidate(data, Dialect(SPACES, quote), encoding)
         if spaces and spaces.lines[0].width > MAX_COLUMNS and not best:
             return spaces.dialect, []
-        if spaces and _is_spaced_table(spaces) and (not best or spaces.typed > best.typed):
+        if spaces and _is_spaced_table(spaces) and (not best or _outdoes(spaces, best)):
             return spaces.dialect, []
         words = spaces is not None and spaces.rows == len(spaces.lines) > 1 and not spaces.typed
     single = Dialect("", quote)
@@ -106,6 +109,12 @@ def _candidate(data: bytes, dialect: Dialect, encoding: str | None) -> Candidate
     top = zip(plain[first].cells, plain[first].sorts, strict=True)
     named = uneven or all(sort in ("text", "gap") or re.fullmatch(r"(19|20)\d\d", cell) for cell, sort in top)
     return Candidate(not stray, named, len(among) + uneven, typed, not dialect.padded, dialect, plain)
+
+
+def _outdoes(spaces: Candidate, best: Candidate) -> bool:
+    """Spaces inside cells are common, so they replace a delimiter only if that leaves the numbers unread."""
+    decimal_commas = best.dialect.delimiter == "," and spaces.typed == 1
+    return spaces.typed > best.typed and (not best.typed or decimal_commas or _is_half_spaced(best))
 
 
 def _is_half_spaced(candidate: Candidate) -> bool:

@@ -73,7 +73,8 @@ def _first_note(lines: Sequence[Line], layout: Layout, *, whole: bool) -> int:
     first = len(lines)
     for index in range(len(lines) - 1, 0, -1):
         line = lines[index]
-        if _is_total(line, lines[:index], layout, whole=whole) or _opens_notes(line, layout):
+        recurs = _fits(line, layout) and any(row.cells[0] == line.cells[0] and row.filled > 1 for row in lines[:index])
+        if _is_total(line, lines[:index], layout, whole=whole) or (_opens_notes(line, layout) and not recurs):
             first = index
         elif _is_row(line, layout):
             break

@@ -115,7 +115,8 @@ class _Finder:
 
     def _first(self) -> int:
         lines = self.lines
-        for index, line in enumerate(lines[: MAX_LEADING_LINES + 1]):
+        details = self._details()
+        for index, line in enumerate(lines[details : MAX_LEADING_LINES + 1], details):
             if (self._is_known(line) and (self._fits(line) or line.filled > 1)) or not self._is_title(index):
                 break
         else:
@@ -133,10 +134,18 @@ class _Finder:
             self.doubts.append((line.number, "this was taken for a title. Pass skip_rows= if it is part of the table."))
         return index
 
+    def _details(self) -> int:
+        """The number of first lines that form a block such as `Exported by,Eve` and `Date,…`, above a blank line."""
+        count = next((index for index, line in enumerate(self.lines[:60]) if index and line.after_blank), 0)
+        block = self.lines[:count]
+        if count < 2 or any(line.filled > 2 for line in block) or self.lines[count].typed:
+            return 0
+        return count if block[0].is_note and 2 * sum(line.is_note for line in block) > count else 0
+
     def _may_belong(self, title: Line, at: int, first: int) -> bool:
         """Whether a line that was taken for a title could as well be a row or the header."""
         top = self.lines[first]
-        if title.is_comment or title.is_prose or self._is_known(top):
+        if title.is_comment or title.is_prose or (title.is_note and top.after_blank) or self._is_known(top):
             return False
         if title.sorts[0] == "number" and title.filled > 1:
             return True
