@@ -13,7 +13,8 @@ _GROUP_BYTES = 1 << 20
 _GROUP_BATCHES = 64
 _AHEAD = 16
 _PASSES = 8
-_READERS = 48
+_READERS = 64
+_DEALT_ROW_BYTES = 512  # Narrower rows are gathered as fast as they are scattered.
 
 
 def default_threads() -> int:
@@ -47,6 +48,7 @@ class Needs:
     span: int
     exact: int | None
     final: bool
+    deals: bool  # Whether rows can be decoded straight to their places in batches.
     kept: int
     single: bool  # Whether every batch is a job of its own, as a slow transform needs.
 
@@ -60,6 +62,7 @@ class Budget:
     group_batches: int
     ahead: int
     by_group: bool
+    deals: bool
     load_rows: int
     loads: int
     plans: int
@@ -113,8 +116,13 @@ def _share(memory: int, threads: int, needs: Needs) -> Budget | None:
     keep = bool(needs.kept and take(1, needs.kept + load, 0.5))
     ahead = 1 + take(threads, group, 0.5)
     loads = 1 + take(1, load, 0.5)
-    ahead += take(max(0, _AHEAD - ahead), group, 0.5 if by_group else 0.25)
-    readers = 1 + take(_READERS - 1, needs.piece, 0.15)
+    worth_it = needs.deals and needs.held_row >= _DEALT_ROW_BYTES and loads == 2 and load_rows >= 4 * rows
+    if deals := bool(worth_it and take(1, load, 0.3)):
+        # Batches are then views of windows. A third is alive only while the caller holds on to an old batch.
+        ahead = load_rows // rows - 2
+    else:
+        ahead += take(max(0, _AHEAD - ahead), group, 0.5 if by_group else 0.25)
+    readers = 1 + take(_READERS - 1, needs.piece // 2, 0.2)
     plans = 1 + take(255, max(rows, load_rows) * _PLAN_BYTES, 0.1)
     buffers = loads * load + ahead * group
-    return Budget(threads, readers, batches, ahead, by_group, load_rows, loads, plans, job, keep, room, buffers)
+    return Budget(threads, readers, batches, ahead, by_group, deals, load_rows, loads, plans, job, keep, room, buffers)

@@ -93,3 +93,36 @@ class Buffers:
         while self._free and idle > room:
             idle -= len(self._free.pop(0))
         return _allocate(size + size // 64) if memory is None else memory
+
+
+class Slab:
+    """Lends out stretches of a large array from `Buffers`, so that one which is kept does not hold all the memory."""
+
+    def __init__(self, whole: Array) -> None:
+        flat: Any = whole.base
+        self._flat, self._row = weakref.ref(flat), whole[0].nbytes
+        self._lent: list[tuple[weakref.ref[Array], int, int]] = []
+
+    @staticmethod
+    def suits(array: Array) -> bool:
+        return array.nbytes >= _HUGE_PAGE and not array.dtype.hasobject
+
+    def lend(self, whole: Array, start: int, stop: int) -> Array:
+        rows = whole[start:stop]
+        # Through a memory view, so that this array and not the whole is the base of the caller's views.
+        flat = np.frombuffer(rows.reshape(-1).view(np.uint8).data, whole.dtype)
+        self._lent.append((weakref.ref(flat), start * self._row, stop * self._row))
+        return flat.reshape(rows.shape)
+
+    def trim(self) -> bool:
+        """Once nothing more will be lent: give back the pages that no stretch is on, and say whether any is alive."""
+        flat: Any = self._flat()  # Held, so that the memory is not used again meanwhile.
+        if flat is None:
+            return False
+        alive = sorted((start, stop) for watch, start, stop in list(self._lent) if watch() is not None)
+        edges = [0, *(edge for stretch in alive for edge in stretch), flat.nbytes]
+        for start, stop in zip(edges[::2], edges[1::2], strict=True):
+            first, last = -(-start // mmap.PAGESIZE), stop // mmap.PAGESIZE
+            if first < last:
+                flat.base.obj.madvise(mmap.MADV_DONTNEED, first * mmap.PAGESIZE, (last - first) * mmap.PAGESIZE)
+        return bool(alive)

@@ -7,6 +7,7 @@ one that waits for an earlier one never waits for a thread.
 
 import atexit
 import contextlib
+import itertools
 import os
 import queue
 import threading
@@ -26,7 +27,7 @@ from dz.loader.order import Order
 from dz.loader.planner import Group, Plan, Planner, Portion, Stretch
 from dz.loader.stats import Meter
 from dz.loader.workers import Workers
-from dz.schema import Batch
+from dz.schema import Array, Batch
 
 T = TypeVar("T")
 
@@ -58,6 +59,8 @@ class Engine(Generic[T]):
         # Queues of tokens, which cost the caller a tenth of what a semaphore does.
         self._plan_room: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._group_room: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._slabs: list[list[buffers.Slab]] = []
+        self._kept: list[buffers.Slab] = []
         self._threads: list[threading.Thread] = []
         self._stopped, self._pid = False, os.getpid()
 
@@ -81,6 +84,8 @@ class Engine(Generic[T]):
         if self._pid != os.getpid():
             raise DzError("This epoch began before a fork, and its threads stayed behind. Call iter(loader) again.")
         item = self._ready.get()
+        if self._stopped:
+            raise DzError("The loader was stopped, since the interpreter is exiting.")
         if isinstance(item, BaseException):
             raise item
         if item is None:
@@ -98,7 +103,7 @@ class Engine(Generic[T]):
         atexit.unregister(self._close)
         for waited_on in (self._plans, self._plan_room, self._group_room):
             waited_on.put(None)
-        self._ready.put(DzError("The loader was stopped, since the interpreter is exiting."))
+        self._ready.put(None)
         for feed in self.feeds:
             feed.close()
         self.tools.decoders.stop()
@@ -113,6 +118,8 @@ class Engine(Generic[T]):
                 while held.qsize() > 1:
                     held.get_nowait()
         self.tools.buffers.clear()
+        for slab in itertools.chain(self._kept, *self._slabs):
+            slab.trim()
 
     def _wait_for(self, room: queue.SimpleQueue[None]) -> None:
         room.get()
@@ -132,7 +139,7 @@ class Engine(Generic[T]):
                     ahead -= 1
             self._plans.put(None)
         except BaseException as error:
-            self._plans.put(error)
+            self._plans.put(None if self._stopped else error)
 
     def _deal(self) -> None:
         live: deque[tuple[Plan, list[Future[Any]]]] = deque()
@@ -146,6 +153,12 @@ class Engine(Generic[T]):
                 elif len(live) == self.budget.loads:
                     self._retire(*live.popleft())
                 fills = [future for load in plan.loads for future in load.start(load)]
+                if plan.slabs is not None:
+                    plan.slabs = {k: buffers.Slab(v) for k, v in plan.loads[0].held.items() if buffers.Slab.suits(v)}
+                    # A window that is still alive four later has a batch in it that the caller keeps.
+                    self._slabs.append(list(plan.slabs.values()))
+                    if len(self._slabs) > 4:
+                        self._kept = [slab for slab in self._kept + self._slabs.pop(0) if slab.trim()]
                 self._plan_room.put(None)
                 writes: list[Future[Any]] = []
                 for portion in plan.portions:
@@ -161,7 +174,8 @@ class Engine(Generic[T]):
                     live.append((plan, writes))
             self._ready.put(None)
         except BaseException as error:
-            self._ready.put(error)
+            # An error refers to this object through its traceback, and nobody would take it out again.
+            self._ready.put(None if self._stopped else error)
 
     @staticmethod
     def _retire(plan: Plan, writes: list[Future[Any]]) -> None:
@@ -181,6 +195,11 @@ class Engine(Generic[T]):
         group, at, start, stop = portion
         if plan.picks is None and plan.loads and plan.loads[0].form.final:
             group.out = plan.loads[0].held
+        elif plan.slabs is not None and plan.picks is not None and stop - start == group.rows:
+            first, slabs = int(plan.picks[start]), plan.slabs
+            last = first + group.rows
+            held = plan.loads[0].held.items()
+            group.out = {k: slabs[k].lend(v, first, last) if k in slabs else _copy(v[first:last]) for k, v in held}
         else:
             group.out = group.out or self.tools.allocate(self.feeds[0].form.output, group.rows)
             if plan.loads:
@@ -210,3 +229,9 @@ class Engine(Generic[T]):
         for step, size in zip(group.steps, group.sizes, strict=True):
             yield self.finish({k: buffers.aligned(v if whole else v[at : at + size]) for k, v in out.items()}, step)
             at += size
+
+
+def _copy(values: Array) -> Array:
+    out = buffers.empty(values.shape, values.dtype)
+    out[...] = values
+    return out

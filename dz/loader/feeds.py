@@ -11,8 +11,9 @@ import numpy as np
 from numcodecs import VLenUTF8
 
 from dz import table as tables
-from dz.loader.buffers import Buffers
+from dz.loader.buffers import ALIGNMENT, Buffers
 from dz.loader.cache import Cache
+from dz.loader.decoding import dealer, stacker, visit
 from dz.loader.fetch import Claim, LoaderArray, Unit, Units
 from dz.loader.form import Form
 from dz.loader.grid import weight
@@ -52,7 +53,10 @@ class Tools:
 
 @dataclass
 class Load:
-    """Some rows on their way into `held`. The row asked for at `i` is at `places[i]` there, or at `i` itself."""
+    """Some rows on their way into `held`. The row asked for at `i` is at `places[i]` there, or at `i` itself.
+
+    If the feed `deals`, the planner may choose `places` itself, as a permutation of up to 64 rows more.
+    """
 
     form: Form
     start: Callable[["Load"], list[Future[None]]]
@@ -64,7 +68,7 @@ class Feed(ABC):
     """`row_bytes` is what a window holds for each row, and `piece_bytes` what a job holds besides."""
 
     form: Form
-    fetches_ahead = False
+    fetches_ahead = deals = False
     row_bytes: int
     piece_bytes: int
     text_bytes = 0  # Of a row's characters, where that is known.
@@ -110,6 +114,7 @@ class StoreFeed(Feed):
         stored_row = sum(array.row_bytes for array in self.arrays)
         self.decoded_bytes = self.piece_rows * stored_row
         self.piece_bytes = sum(a.spec.chunk_rows * a.row_bytes + a.stored_bytes for a in self.arrays)
+        self.deals = form.final and form.direct is not None
         self.text_bytes = sum(array.row_bytes for array in self.arrays if array.spec.field.is_text)
         self.row_bytes = sum(map(weight, form.held.values())) + self.text_bytes
 
@@ -156,7 +161,8 @@ class StoreFeed(Feed):
         workers = tools.readers if slow and not claim.whole else tools.decoders
 
         def start(load: Load) -> list[Future[None]]:
-            load.held = tools.allocate(self.form.held, len(rows))
+            dealt = self.deals and load.places is not None
+            load.held = tools.allocate(self.form.held, len(rows) + ALIGNMENT * dealt)
             units, claim.units = claim.units, []
             futures = [workers.submit(self._fill, load, rows, tools.meter, a, b, units) for a, b in jobs]
             _when_done(futures, claim)
@@ -168,6 +174,7 @@ class StoreFeed(Feed):
         began, stalled = time.perf_counter(), 0.0
         rows, out, direct = rows[start:stop], _cut(load.held, start, stop), self.form.direct
         rising = ranges.is_rising(rows)
+        places = load.places[start:stop] if self.deals and load.places is not None else None
         cuts: dict[int, tuple[list[tuple[int, int, int]], Array]] = {}
         table: Table = {}
         for array, size, held in zip(self.arrays, self.units.sizes, units, strict=True):
@@ -176,45 +183,17 @@ class StoreFeed(Feed):
                 # The length is a power of two, and dividing is several times as slow.
                 numbers = rows >> spec.chunk_rows.bit_length() - 1
                 cuts[spec.chunk_rows] = list(ranges.groups(numbers)), rows & spec.chunk_rows - 1
-            shape = (len(rows), *spec.field.shape)
-            table[spec.slot] = target = out[direct[spec.slot]] if direct else np.empty(shape, spec.field.dtype)
-            stalled += _decode(array, size, held, *cuts[spec.chunk_rows], rising, target)
+            groups, within = cuts[spec.chunk_rows]
+            if direct and places is not None:
+                put = dealer(array, within, load.held[direct[spec.slot]], places)
+            else:
+                shape = (len(rows), *spec.field.shape)
+                table[spec.slot] = target = out[direct[spec.slot]] if direct else np.empty(shape, spec.field.dtype)
+                put = stacker(array, within, target, rising)
+            stalled += visit(array, size, held, groups, put)
         if not direct:
             self.form.hold(table, out)
         meter.worked(time.perf_counter() - began, stalled)
-
-
-def _decode(
-    array: LoaderArray,
-    unit_size: int,
-    units: dict[int, Unit],
-    groups: list[tuple[int, int, int]],
-    within: Array,
-    rising: bool,
-    out: Array,
-) -> float:
-    """Write each group's rows from its chunk, and return the seconds spent waiting for storage."""
-    spec, size, stalled = array.spec, array.spec.chunk_rows, 0.0
-    # This loop runs for every chunk, with the processor's cache freshly flushed, so the common case is kept short.
-    whole = None if array.narrow or spec.field.is_text or not (rising or size == 1) else shards.filler(spec, out)
-    for number, members in itertools.groupby(groups, lambda group: group[0] // unit_size):
-        wanted = list(members)
-        unit = units.get(number) or Unit(array, min(wanted)[0], max(wanted)[0] + 1)
-        if (chunks := unit.chunks) is None:
-            began = time.perf_counter()
-            chunks = unit.fetch()
-            stalled += time.perf_counter() - began
-        for chunk, a, b in wanted:
-            if whole and b - a == size:
-                whole(chunks[chunk - unit.first], a)
-                continue
-            values = chunks[chunk - unit.first] if array.narrow else shards.decode(chunks[chunk - unit.first], spec)
-            if values.flags.aligned:
-                values.take(within[a:b], 0, out[a:b], "clip")
-            else:
-                out[a:b] = values[within[a:b]]  # `take` would first copy the whole chunk.
-        unit.served(wanted[-1][2] - wanted[0][1])
-    return stalled
 
 
 def _when_done(futures: Sequence[Future[None]], claim: Claim) -> None:

@@ -199,6 +199,7 @@ class _Stream:
             masks = (keys[turn] & np.uint64(size - 1)).astype(np.int64)
             pieces = (runs[turn] * size + (np.arange(size)[:, None] ^ masks)).reshape(-1)
             firsts, lasts = (self._before(edge * self.grid.piece_rows) for edge in (pieces, pieces + 1))
+            firsts, lasts = firsts[lasts > firsts], lasts[lasts > firsts]  # Most are empty for one of many classes.
             self._pool = held = (cycle, pool), firsts, before[pool] + np.concatenate([[0], np.cumsum(lasts - firsts)])
         return held[1:]
 

@@ -210,6 +210,7 @@ class Passes:
             span=max(8 * piece, _SCAN_BYTES // max(1, held)) if scan else order.window_rows,
             exact=1 if piece == 1 else 4 * piece if scan else None,
             final=len(feeds) == 1 and form.final and not rare,
+            deals=len(feeds) == 1 and feeds[0].deals and not rare and self.transform is None,
             kept=sum(len(rows) * (feeds[source].row_bytes + 9) for source, rows in rare.items()),
             single=self.transform is not None,
         )

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dz.loader.budget import Budget
+from dz.loader.buffers import ALIGNMENT, Slab
 from dz.loader.feeds import Feed, KeptFeed, Load, Tools
 from dz.loader.order import Draws, Order
 from dz.loader.schedule import Deal
@@ -52,6 +53,7 @@ class Plan:
     owners: Array | None
     picks: Array | None
     portions: list[Portion]
+    slabs: dict[str, Slab] | None = None  # Set if the one load holds the draws in order, for batches to be views of.
     filled: bool = False
 
 
@@ -104,6 +106,11 @@ class Planner:
             return Plan([], None, None, portions)
         if len(self.feeds) == 1 and not self.kept:
             load = self.feeds[0].load(rows, self.tools)
+            if self.budget.deals and picks is not None and len(picks) == len(rows):
+                # The window is shifted so that the groups which lie whole in it are aligned.
+                ordered, load.places = np.arange(len(rows)) + portions[0].at % ALIGNMENT, np.empty_like(picks)
+                load.places[picks] = ordered
+                return Plan([load], None, ordered, portions, {})
             if load.places is not None:
                 picks = load.places if picks is None else load.places[picks]
             return Plan([load], None, picks, portions)

@@ -64,4 +64,7 @@ class Workers:
         try:
             future.set_result(function(*args))
         except BaseException as error:
-            future.set_exception(error)
+            if self._stopped:
+                future.cancel()  # The error's traceback would hold the call's buffers, in a cycle.
+            else:
+                future.set_exception(error)

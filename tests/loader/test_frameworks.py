@@ -173,6 +173,14 @@ def test_jax_expands_a_compact_store_on_its_devices_bit_for_bit(numbers, folder)
             assert x[mask].tobytes() == expected.tobytes() and not x[~mask].any()
 
 
+@on("jax")
+def test_keras_may_not_share_out_what_is_shared_out_already(numbers, folder):
+    import keras
+
+    with keras.distribution.DataParallel().scope(), pytest.raises(ArgumentError, match="auto_shard_dataset=False"):
+        numbers.loader(8, rank=0, world_size=2).keras("x")
+
+
 def spied(batches):
     """The ids that Keras takes, by epoch, leaving out what it only looked at."""
     import keras

@@ -11,6 +11,7 @@ import pytest
 
 import dz
 from dz.errors import ArgumentError, UnknownNameError
+from dz.loader import grid
 from dz.store import layout
 from tests.loader.stores import checked_ids, ids, loader_threads, numbered, series, source, table
 from tests.support import assert_same_batch, everything, python
@@ -75,6 +76,28 @@ def test_the_caller_owns_its_batches(tmp_path, shuffle):
             batch["x"][:] = -1
         else:
             kept.append((batch["id"][3:5], batch["x"].T[:, 3:5].T))
+    for rows, view in kept:
+        np.testing.assert_array_equal(view, x[rows])
+
+
+@pytest.mark.parametrize("size", [100, 257])
+@pytest.mark.parametrize("noise", [False, True])
+def test_batches_that_are_kept_outlive_the_windows_that_they_were_cut_from(build, monkeypatch, size, noise):
+    monkeypatch.setattr(grid, "WINDOW_BYTES", 3 << 20)
+    monkeypatch.setattr(layout, "CHUNK_BYTES", 1 << 15)
+    x = np.random.default_rng(0).random((20_000, 333), "f4")
+    x[x < (0 if noise else 0.98)] = 0
+    dataset = build(dz.from_numpy({"id": np.arange(len(x)), "x": x, "text": np.arange(len(x)).astype(str)}))["train"]
+    loader = dataset.loader(size, shuffle=True, memory="30MB")
+    assert loader._passes.prepare(["x"], ())[2].deals
+    kept, seen = [], []
+    for number, batch in enumerate(loader):
+        assert batch["x"].ctypes.data % 64 == 0 and batch["text"].astype(int).tolist() == ids([batch])
+        np.testing.assert_array_equal(batch["x"], x[batch["id"]])
+        seen += ids([batch])
+        if number % 23 == 1:
+            kept.append((batch["id"][1:], batch["x"][1:]))
+    assert seen == ids(dataset.loader(size, shuffle=True, fields="id"))
     for rows, view in kept:
         np.testing.assert_array_equal(view, x[rows])
 

@@ -27,6 +27,12 @@ class KerasBatches(keras.utils.PyDataset):  # type: ignore[misc]
         super().__init__()
         if x is None or (y is None and sample_weight is not None):
             raise ArgumentError("Keras takes x alone, x and y, or x, y and sample_weight. Name y too.")
+        distribution = keras.distribution.distribution()
+        if passes.cursor.batching.world_size > 1 and getattr(distribution, "auto_shard_dataset", False):
+            raise ArgumentError(
+                "The loader gives each rank its share, and Keras would take only a share of that. Make the "
+                "distribution with auto_shard_dataset=False."
+            )
         self._layout = tuple(names for names in (x, y, sample_weight) if names is not None)
         self._passes, self._choice = passes, Choice(passes, _names(self._layout), "Keras")
         self._weights = set(_names(sample_weight or ()))
