@@ -42,7 +42,7 @@ def test_pytorch_trains_from_its_own_csv_and_alike_from_that_csv_or_its_store(tm
 
 def test_volumes_train_keras_from_the_files_and_from_a_store(place):
     env = {f"FSSPEC_GS_{key.upper()}": value for key, value in (place.options or {}).items() if isinstance(value, str)}
-    _, scores = example("volumes_keras", place.url, "--size", "40MB", needs=["keras", "tensorflow"], env=env)
+    _, scores = example("volumes_keras", place.url, "--size", "30MB", needs=["keras", "tensorflow"], env=env)
     assert len(scores) == 2
     assert min(scores) > 0.7
     assert any(name.endswith(".zarr/zarr.json") for name in place.names())

@@ -1,6 +1,7 @@
 """`dz build` and `dz apply`."""
 
 import functools
+import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,10 +13,11 @@ import dz
 from dz.cli import calls, failures, formats, recipe, script, terminal
 from dz.cli.cluster import client_for
 from dz.display import Shown
-from dz.errors import ArgumentError, warn
+from dz.errors import ArgumentError, quoted, warn
 from dz.steps.functions import FunctionStep
 from dz.storage import Location, StorageOptions
 from dz.store.manifest import find_manifest
+from dz.store.reader import StoreReader
 
 # Options that say what a cell means. Others say how one file was saved, which the next need not share.
 _CELL_OPTIONS = ("missing", "decimal", "date_format")
@@ -69,7 +71,6 @@ class Output:
 
 def build(paths: Sequence[str], wishes: recipe.Wishes, output: Output, reading: Mapping[str, Any]) -> None:
     storage_options = reading["storage_options"]
-    click.get_current_context().meta[failures.RESUMES] = True
     if len(paths) == 1 and paths[0].endswith(".py"):
         _refuse_options({**vars(wishes), **reading})
         click.get_current_context().meta[failures.FROM_FILE] = True
@@ -87,7 +88,7 @@ def build(paths: Sequence[str], wishes: recipe.Wishes, output: Output, reading: 
     # As comments, so that all of stdout is a program.
     terminal.result("\n".join(f"# {line}" for line in str(outcome).split("\n")))
     if isinstance(outcome, dz.Store) and chain[-1].name == "select":
-        _check_labels(outcome)
+        _check_labels(outcome, chain[-1].kwargs["y"])
 
 
 def apply(store: str, paths: Sequence[str], functions: str | None, output: Output, reading: Mapping[str, Any]) -> None:
@@ -132,11 +133,16 @@ def _refuse_options(values: Mapping[str, Any]) -> None:
             raise click.UsageError(f"{option.opts[0]} is for data files. A Python file says that in its pipeline.")
 
 
-def _check_labels(store: "dz.Store") -> None:
-    """The first rows may all have had a label. A later one without raises if labels are text, but not if numbers."""
-    from dz.store.reader import StoreReader
-
-    if store.fields["y"].dtype.kind != "f" or any(step["step"] == "filter" for step in store.manifest.recipe["steps"]):
+def _check_labels(store: "dz.Store", target: str) -> None:
+    """Warn of what the first rows could not show: that the target has another type further on, or gaps."""
+    labels, source = store.fields["y"], store.preprocessor().columns[target]
+    if source.is_text != (labels.categories is not None):
+        kind = "text" if source.is_text else "float"
+        warn(
+            f"The target {quoted(target)} is {source} over the whole input but not in its first rows, so y is "
+            f"{'not ' * source.is_text}encoded. Build again with --overwrite --types {shlex.quote(f'{target}={kind}')}."
+        )
+    if labels.dtype.kind != "f":
         return
     gaps = 0
     for split in store:

@@ -118,6 +118,14 @@ def test_what_only_late_rows_show_is_not_lost_in_silence(run, monkeypatch):
     assert len(rows()["y"]) == 39
 
 
+def test_a_target_that_turns_out_to_be_text_is_pointed_out(run, monkeypatch):
+    monkeypatch.setattr("dz.cli.recipe._TABLE_ROWS", 10)
+    Path("t.csv").write_text("a,y\n" + "0.123456789,1\n0.123456789,2\n" * 200_000 + "0.5,other\n" * 20_000)
+    assert "--overwrite --types y=text" in run("build t.csv s.zarr --target y").stderr
+    run("build t.csv s.zarr --target y --overwrite --types y=text")
+    assert dz.open("s.zarr").fields["y"].categories == ["1", "2", "other"]
+
+
 def test_a_class_that_train_lacks_has_a_way_out(run):
     pd.DataFrame({"a": 0.5, "y": ["p", "q"] * 40 + [f"rare{n}" for n in range(8)]}).to_csv("t.csv", index=False)
     line = "build t.csv s.zarr --target y --split train=0.3,val=0.7"

@@ -89,7 +89,8 @@ def _numbers(present: dict[str, Array], figures: dict[str, list[str]]) -> str:
 
     if kind != "b":
         prefix = {"c": " magnitude", "m": " seconds"}.get(kind, "")
-        for label, measure in {f"mean{prefix}": np.mean, "deviation": np.std}.items():
+        measures: dict[str, Callable[[Array], Any]] = {f"mean{prefix}": np.mean, "deviation": np.std}
+        for label, measure in measures.items():
             with np.errstate(all="ignore"):
                 figures[label] = [show(float(measure(v))) if len(v) else "–" for v in finite.values()]
     if len(distinct) <= 7:
