@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Iterator
@@ -204,13 +205,15 @@ def build_shards(root: Path, count: int) -> dict[str, float]:
 
 def shards(scale: float) -> None:
     count = max(100, int(100_000 * scale))
-    with folder() as root:
-        small, large = (isolated(build_shards, root, number).result for number in (count // 10, count))
+    # Where it can be, the store is in memory: on a disk, this would measure little but its time to sync.
+    in_memory = os.path.isdir("/dev/shm") and shutil.disk_usage("/dev/shm").free > 10_000 * count
+    with tempfile.TemporaryDirectory(prefix="dz-benchmark-", dir="/dev/shm" if in_memory else None) as root:
+        small, large = (isolated(build_shards, Path(root), number).result for number in (count // 10, count))
     memory = f"client {large['client'] / MB:,.0f} MB, scheduler {large['scheduler'] / MB:,.0f} MB"
     report(f"Memory for {count:,} shards", memory, "1 GB each", max(large["client"], large["scheduler"]) < 1e9)
-    ratio = large["seconds"] / small["seconds"]
+    ratio, where = large["seconds"] / small["seconds"], "on tmpfs" if in_memory else "on disk"
     measured = f"{large['seconds']:.1f} s against {small['seconds']:.1f} s: {ratio:.1f} times"
-    report(f"Time for {count:,} shards against {count // 10:,}", measured, "linear: about 10", ratio <= 12)
+    report(f"Time for {count:,} shards against {count // 10:,}, {where}", measured, "linear: about 10", ratio <= 12)
     report("The scheduler's share", f"{large['cpu']:.1f} s of CPU")
     report("The manifest", f"{large['manifest'] / count:.0f} bytes a shard")
 

@@ -61,9 +61,10 @@ def die_at(number):
 
 def main():
     vars(layout).update(SIZES)
-    packages = [importlib.import_module(name) for name in ("dz.build", "dz.steps", "dz.sources.csv")]
+    os.fsync = lambda fd: None  # A kill loses nothing that the kernel has.
+    packages = [importlib.import_module(name) for name in ("dz.api", "dz.build", "dz.steps", "dz.sources.csv")]
     modules = [module.name for each in packages for module in pkgutil.iter_modules(each.__path__, f"{each.__name__}.")]
-    for name in [*modules, "dz.api.csv", "dz.api.pipeline", "dz.storage.gcs", "dask.threaded", "pandas"]:
+    for name in [*modules, "dz.storage.gcs", "dask.threaded", "pandas"]:
         importlib.import_module(name)
     for line in sys.stdin:
         number, *arguments = json.loads(line)

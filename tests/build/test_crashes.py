@@ -47,6 +47,8 @@ class Trial:
         self.new, self.new_files = rows_of(self.write()), self.files()
         assert sum(len(split["y"]) for split in self.new.values()) == 40
         assert "s/train/x/c/1/0" in self.new_files
+        # No power is cut here, and on a busy disk these hundreds of builds would spend their time in syncing.
+        monkeypatch.setattr(os, "fsync", lambda fd: None)
         put = Location.put
         monkeypatch.setattr(Location, "put", lambda at, *a, **k: (self.written.append(at.url), put(at, *a, **k))[1])
 
