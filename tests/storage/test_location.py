@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import zipfile
 
 import numpy as np
 import pytest
@@ -174,3 +175,10 @@ except dz.StoreError as error:
     assert "disk is full" in said
     assert "resumes" in said
     assert list(tmp_path.iterdir()) == []
+
+
+def test_files_inside_an_archive_are_listed_and_read(tmp_path):
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        archive.writestr("d/one", DATA)
+    (entry,) = Location.of(f"zip://d::{tmp_path}/a.zip").walk()
+    assert File(Location(entry.url), entry.size, entry.version).read(5, 50) == DATA[5:50]
