@@ -76,6 +76,9 @@ def choose(schema: Schema, names: Mapping[str, str], weights: Mapping[str, Weigh
     base = min(1 << max(0, round(math.log2(CHUNK_BYTES / decoded))), _power_of_two(most))
     # A narrow array gets longer chunks, so that it does not cost a request for each chunk of a wide one.
     longest = max(base, min(128 * base, _power_of_two(most // 4)))
+    # A shuffle mixes whole chunks of every array together, so among many narrow arrays they must stay short.
+    if max(weight.decoded for weight in weights.values()) * 64 < decoded:
+        longest = min(longest, 8 * base)
     paths = dict(zip(schema, escape(names[slot] for slot in schema), strict=True))
     arrays = []
     for slot, field in schema.items():
