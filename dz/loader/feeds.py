@@ -16,7 +16,7 @@ from dz.loader.cache import Cache
 from dz.loader.decoding import dealer, stacker, visit
 from dz.loader.fetch import Claim, LoaderArray, Unit, Units
 from dz.loader.form import Form
-from dz.loader.grid import weight
+from dz.loader.grid import power_of_two, weight
 from dz.loader.order import Grid
 from dz.loader.stats import Meter
 from dz.loader.workers import Workers
@@ -127,21 +127,16 @@ class StoreFeed(Feed):
         super().begin(budget, job_bytes, patience, repeats)
         self.recent = Recent(budget // 8 if self.marks else 0)
         budget -= self.recent.room
-        sizes = [array.block for array in self.arrays]
-        small = not self.fetches_ahead and self.arrays[0].cache is None
-
-        def too_large() -> bool:
-            costs = [size * array.held_bytes for size, array in zip(sizes, self.arrays, strict=True)]
-            held = (
-                min(self.grid.pool_runs * c, a.chunks * a.held_bytes) for c, a in zip(costs, self.arrays, strict=True)
-            )
-            return 5 * sum(held) > 4 * budget or (small and max(map(shrinkable, range(len(sizes)))) > _LOCAL_UNIT_BYTES)
-
-        def shrinkable(index: int) -> int:
-            return sizes[index] * self.arrays[index].held_bytes * (sizes[index] > 1)
-
-        while max(sizes) > 1 and too_large():
-            sizes[max(range(len(sizes)), key=shrinkable)] //= 2
+        arrays, runs = self.arrays, self.grid.pool_runs
+        local = not self.fetches_ahead and arrays[0].cache is None
+        most = _LOCAL_UNIT_BYTES if local else max(array.block * array.held_bytes for array in arrays)
+        while True:
+            sizes = [min(array.block, power_of_two(most // array.held_bytes)) for array in arrays]
+            # A unit of every run of a pool is held at once.
+            held = sum(min(runs * size, a.chunks) * a.held_bytes for size, a in zip(sizes, arrays, strict=True))
+            if 5 * held <= 4 * budget or max(sizes) == 1:
+                break
+            most //= 2
         self.units = Units(self.arrays, sizes, budget, patience, repeats)
 
     def close(self) -> None:

@@ -69,6 +69,18 @@ def _permutations(first: int, count: int, size: int, salt: int) -> Array:
     return mix(np.arange(count * size), salt + first * size).reshape(count, size).argsort(axis=1)
 
 
+def _spread(count: int, salt: int) -> Array:
+    """A random order of the numbers below `count`, of which any stretch is spread evenly over them.
+
+    Of each two neighbours, a coin sends one to the first half and one to the second; and so on within each half.
+    """
+    numbers, keys = np.arange(count, dtype=np.uint64), np.zeros(count, np.uint64)
+    for level in range(count.bit_length()):
+        coins = mix((numbers >> level + 1 << level + 1 | keys) << 6 | level, salt)
+        keys = keys << 1 | (numbers >> level ^ coins) & 1
+    return keys.argsort()
+
+
 class Order:
     """The draws from some parts of some sources."""
 
@@ -195,7 +207,7 @@ class _Stream:
             table, before = self._pools(cycle)
             runs = runs[table[table[:, pool] < len(runs), pool]]
             keys = mix(runs, hash_text(f"{self.pieces_salt} runs {cycle}"))
-            turn = keys.argsort()
+            turn = _spread(len(runs), hash_text(f"{self.pieces_salt} turn {cycle} {pool}"))
             masks = (keys[turn] & np.uint64(size - 1)).astype(np.int64)
             pieces = (runs[turn] * size + (np.arange(size)[:, None] ^ masks)).reshape(-1)
             firsts, lasts = (self._before(edge * self.grid.piece_rows) for edge in (pieces, pieces + 1))

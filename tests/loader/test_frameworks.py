@@ -144,8 +144,12 @@ def test_jax_counts_only_what_it_handed_out_though_it_sends_ahead(numbers, folde
 @on("jax")
 def test_jax_shares_the_memory_of_the_batch(numbers, folder):
     made = []
-    ((x,),) = numbers.loader(4000, transform=lambda batch, rng: made.append(batch) or batch).jax("x")
-    assert x.unsafe_buffer_pointer() == made[0]["x"].ctypes.data
+    loader = numbers.loader(4000, transform=lambda batch, rng: made.append(batch) or batch)
+    for devices in (1, 4):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr("jax.device_count", lambda count=devices: count)
+            ((x,),) = loader.jax("x")
+        assert x.unsafe_buffer_pointer() == made[-1]["x"].ctypes.data
 
 
 @on("jax")

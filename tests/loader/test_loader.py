@@ -211,6 +211,14 @@ def test_text_times_and_many_narrow_fields_come_through(small, build):
     assert set(last["text"][~last["mask"]]) == {""}
 
 
+def test_a_sorted_store_of_many_narrow_fields_is_mixed(build):
+    count, noise = 100_000, np.random.default_rng(0).random(100_000)
+    columns = {"label": np.arange(count) * 10 // count, **{f"c{n}": noise for n in range(100)}}
+    loader = build(dz.from_numpy(columns))["train"].loader(250, shuffle=True, fields="label")
+    shares = np.array([np.bincount(batch["label"], minlength=10) / 250 for batch in loader])
+    assert shares.std() < 1.6 * np.sqrt(0.1 * 0.9 / 250)
+
+
 @pytest.mark.parametrize("direct", [False, True])
 def test_large_rows_are_read_straight_into_batches(tmp_path, direct):
     x = np.random.default_rng(0).random((41, 125_000), "f4")

@@ -36,6 +36,8 @@ class JaxBatches:
             name: jax.jit(functools.partial(expand, expansion), out_shardings=self._place)
             for name, expansion in self._choice.packed.items()
         }
+        # This route takes half the time of `device_put`, but commits to a device, which matters if there are several.
+        self._only = _placement("cpu") if on_cpu and jax.device_count() == 1 else None
         self._ahead = 0 if on_cpu else DEVICE_BATCHES
 
     def __len__(self) -> int:
@@ -65,6 +67,8 @@ class JaxBatches:
             yield self._choice.arrange(batch)
 
     def _send(self, batch: Batch) -> Arrays:
+        if self._only:
+            return {n: jax.make_array_from_callback(v.shape, self._only, v.__getitem__) for n, v in batch.items()}
         if self._place is None:
             return dict(zip(batch, jax.device_put(list(batch.values())), strict=True))
         sent = {}

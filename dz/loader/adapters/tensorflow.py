@@ -18,8 +18,7 @@ def dataset(passes: Passes, fields: Sequence[str]) -> Any:
     schema = _schema(passes, choice)
     fixed = passes.cursor.batching.last_batch != "keep" and not passes.transform
     rows = passes.cursor.batching.batch_size if fixed else None
-    types = choice.arrange({name: tf.as_dtype(field.dtype) for name, field in schema.items()})
-    shapes = choice.arrange({name: tf.TensorShape([rows, *field.shape]) for name, field in schema.items()})
+    signature = choice.arrange({name: tf.TensorSpec([rows, *f.shape], f.dtype) for name, f in schema.items()})
 
     def batches() -> Iterator[Any]:
         made: Generator[Any] = passes.epoch(choice.names, lambda batch: choice.arrange(choice.arrays(batch)))
@@ -30,8 +29,7 @@ def dataset(passes: Passes, fields: Sequence[str]) -> Any:
                     next(made, None)  # TensorFlow will not ask again, and the epoch must count as ended.
                 yield batch
 
-    # Given types and shapes, and not a signature, TensorFlow wraps each array as it is instead of copying it.
-    data = tf.data.Dataset.from_generator(batches, output_types=types, output_shapes=shapes)
+    data = tf.data.Dataset.from_generator(batches, output_signature=signature)
     # An asserted cardinality would fail on the shorter epoch after a resume. Nothing, repeated for ever, makes the
     # length count as infinite and yet ends at once; the first batches of that have the length of a whole epoch.
     data = data.concatenate(data.take(0).filter(lambda *_: True).repeat()).take(len(passes))
