@@ -117,9 +117,9 @@ def _share(memory: int, threads: int, needs: Needs) -> Budget | None:
     ahead = 1 + take(threads, group, 0.5)
     loads = 1 + take(1, load, 0.5)
     worth_it = needs.deals and needs.held_row >= _DEALT_ROW_BYTES and loads == 2 and load_rows >= 4 * rows
-    if deals := bool(worth_it and take(1, load, 0.3)):
-        # Batches are then views of windows. A third is alive only while the caller holds on to an old batch.
-        ahead = load_rows // rows - 2
+    if deals := bool(worth_it and take(1, load * 3 // 2, 0.4)):
+        # Batches are then views of three windows: one with the caller, one ready, and one being filled.
+        ahead = load_rows * 3 // 2 // rows
     else:
         ahead += take(max(0, _AHEAD - ahead), group, 0.5 if by_group else 0.25)
     readers = 1 + take(_READERS - 1, needs.piece // 2, 0.2)
