@@ -74,7 +74,8 @@ def _spread(count: int, salt: int) -> Array:
 
     Of each two neighbours, a coin sends one to the first half and one to the second; and so on within each half.
     """
-    numbers, keys = np.arange(count, dtype=np.uint64), np.zeros(count, np.uint64)
+    numbers = np.arange(count, dtype=np.uint64)
+    keys: Array = np.zeros(count, np.uint64)
     for level in range(count.bit_length()):
         coins = mix((numbers >> level + 1 << level + 1 | keys) << 6 | level, salt)
         keys = keys << 1 | (numbers >> level ^ coins) & 1
