@@ -24,7 +24,9 @@ from dz.steps.view import Column, View
 
 _DURATION = re.compile(r"\s*(\d+\.?\d*)?\s*([a-z]+?)s?\s*", re.IGNORECASE)
 _SECONDS = {"w week": 604800, "d day": 86400, "h hr hour": 3600, "m min minute": 60, "s sec second": 1}
-_NANOSECONDS: dict[str, float] = {name: seconds * 10**9 for names, seconds in _SECONDS.items() for name in names.split()}
+_NANOSECONDS: dict[str, float] = {
+    name: seconds * 10**9 for names, seconds in _SECONDS.items() for name in names.split()
+}
 _SMALL_UNITS = {"ms": 10**6, "us": 10**3, "ns": 1}
 
 
