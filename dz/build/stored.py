@@ -13,11 +13,11 @@ from dz.errors import StepError, quoted
 from dz.rows import IDENTITY, ORIGIN, Rows, Zipped
 from dz.schema import Schema, row_bytes
 from dz.steps.base import Step
-from dz.steps.expand import Expr, Join, Products, Slot
+from dz.steps.expand import Expanded, Expr, Join, Products, Slot
 from dz.steps.functions import FunctionStep
 from dz.steps.kernels import Encode, Kernel
 from dz.steps.ops import needed
-from dz.store import layout, shard
+from dz.store import layout, shard, sparse
 from dz.store.manifest import WINDOW_START, Reading
 
 _LEAST_SAMPLE, _MOST_SAMPLE = 64 << 10, 2 << 20
@@ -126,4 +126,11 @@ def weigh(rounds: Rounds, stored: Content) -> dict[str, layout.Weight]:
 def _weigh(arrays: Mapping[str, Expr], rows: Rows) -> dict[str, layout.Weight]:
     columns = list({name: None for expr in arrays.values() for name in expr.slots()})
     table = rows.read(0, len(rows), columns)
-    return {name: shard.weigh(tables.plain(expr.evaluate(table)), expr.type) for name, expr in arrays.items()}
+
+    def weight(expr: Expr) -> layout.Weight:
+        if isinstance(expr, Expanded) and (most := sparse.record_bytes(expr.expansion)):
+            # A record takes about four fifths of its bound.
+            return layout.Weight("row-lz4", expr.type.row_bytes, 0.8 * most, most)
+        return shard.weigh(tables.plain(expr.evaluate(table)), expr.type)
+
+    return {name: weight(expr) for name, expr in arrays.items()}

@@ -36,13 +36,13 @@ def visit(
 def stacker(array: LoaderArray, within: Array, out: Array, rising: bool) -> Put:
     """Rows go to `out` in the order asked for. `within` is each one's place in its chunk."""
     spec, size = array.spec, array.spec.chunk_rows
-    whole = None if array.narrow or spec.field.is_text or not (rising or size == 1) else shards.filler(spec, out)
+    whole = None if array.unpacked or spec.field.is_text or not (rising or size == 1) else shards.filler(spec, out)
 
     def put(chunk: Any, start: int, stop: int) -> None:
         if whole and stop - start == size:
             whole(chunk, start)
             return
-        values = chunk if array.narrow else shards.decode(chunk, spec)
+        values = chunk if array.unpacked else shards.decode(chunk, spec)
         if values.flags.aligned:
             values.take(within[start:stop], 0, out[start:stop], "clip")
         else:
@@ -54,13 +54,13 @@ def stacker(array: LoaderArray, within: Array, out: Array, rising: bool) -> Put:
 def dealer(array: LoaderArray, within: Array, out: Array, places: Array) -> Put:
     """Rising rows go to their `places` in `out`, through a buffer that stays in the cache: one trip to memory each."""
     spec, size = array.spec, array.spec.chunk_rows
-    scratch = np.empty((0 if array.narrow else size, *spec.field.shape), spec.field.dtype)
-    inflate = None if array.narrow or spec.field.is_text or spec.codec == "raw" else shards.filler(spec, scratch)
+    scratch = np.empty((0 if array.unpacked else size, *spec.field.shape), spec.field.dtype)
+    inflate = None if array.unpacked or spec.field.is_text or spec.codec == "raw" else shards.filler(spec, scratch)
 
     def put(chunk: Any, start: int, stop: int) -> None:
         if inflate:
             inflate(chunk, 0)
-        values = scratch if inflate else chunk if array.narrow else shards.decode(chunk, spec)
+        values = scratch if inflate else chunk if array.unpacked else shards.decode(chunk, spec)
         out[places[start:stop]] = values if stop - start == size else values[within[start:stop]]
 
     return put

@@ -13,7 +13,7 @@ from dz.loader.cache import Cache
 from dz.loader.stats import Meter
 from dz.schema import Array
 from dz.storage import Buffer, Location
-from dz.store import ranges
+from dz.store import ranges, sparse
 from dz.store import shard as shards
 from dz.store.array import StoredArray
 from dz.store.reader import StoreReader
@@ -28,8 +28,9 @@ class LoaderArray(StoredArray):
 
     Attributes
     ----------
-    narrow
-        Whether a chunk is longer than a piece. It then serves several, and so is held decoded.
+    unpacked
+        Whether chunks are held as arrays of rows: those that are longer than a piece, and so serve several, decoded;
+        and those in `row-lz4` as their records.
     block
         The chunks in a request when memory is ample, and in an entry of the cache. A power of two.
     """
@@ -43,9 +44,10 @@ class LoaderArray(StoredArray):
             self.tails = reader.opened()[0][self.spec.slot].tails
         rows = self.spec.chunk_rows
         self.row_bytes = grid.stored_weight(self.spec, self.record, self.split.rows)
-        self.narrow = rows > piece_rows
+        self.row_bytes = self.spec.record_bytes or self.row_bytes
+        self.unpacked = rows > piece_rows or bool(self.spec.record_bytes)
         self.stored_bytes = self.record.nbytes // max(1, self.chunks)
-        self.held_bytes = _VIEW_BYTES + (rows * self.row_bytes if self.narrow else self.stored_bytes)
+        self.held_bytes = _VIEW_BYTES + (rows * self.row_bytes if self.unpacked else self.stored_bytes)
         total = sum(record.nbytes for record in self.split.arrays)
         # A label beside wide features is read in long stretches and kept, so that it costs few requests.
         self.minor = self.held_bytes * self.chunks <= _MINOR_BYTES and 32 * self.record.nbytes <= total
@@ -53,6 +55,12 @@ class LoaderArray(StoredArray):
         # All of a store that is one pool is needed at once, so its requests need not stop where its runs do.
         if self.minor or 2 * total <= 3 * grid.POOL_RUNS * grid.RUN_BYTES:
             self.block = max(self.block, grid.power_of_two(3 * grid.RUN_BYTES // (2 * self.held_bytes)))
+
+    def unpack(self, chunks: list[memoryview]) -> Sequence[Any]:
+        spec = self.spec
+        if spec.record_bytes:
+            return list(sparse.spread(chunks, spec.chunk_rows, spec.record_bytes))
+        return [shards.decode(chunk, spec) for chunk in chunks] if self.unpacked else chunks
 
     def _read(self, location: Location, start: int, stop: int | None, fresh: bool) -> Buffer:
         began = time.perf_counter()
@@ -106,7 +114,7 @@ class Unit:
         self._lock = threading.Lock()
 
     def fetch(self) -> Sequence[Any]:
-        """Each chunk's bytes or, for a narrow array, its rows."""
+        """Each chunk's bytes or, if the array is `unpacked`, its rows."""
         with self._lock:
             if self._error:
                 raise self._error
@@ -116,7 +124,7 @@ class Unit:
                 except Exception as error:
                     self._error = error  # Storage has retried already.
                     raise
-                self.chunks = [shards.decode(c, self.array.spec) for c in chunks] if self.array.narrow else chunks
+                self.chunks = self.array.unpack(chunks)
             return self.chunks
 
     def prefetch(self) -> None:

@@ -1,6 +1,7 @@
 """What a window holds of its rows, and how batches are written from that.
 
-A field that expands is held packed, so that it is the compact rows that are shuffled, and only the batch is wide.
+A field that expands is held packed, and one in `row-lz4` as its records. So it is small rows that are shuffled, and
+only the batch is wide.
 """
 
 from collections.abc import Collection, Sequence
@@ -9,7 +10,8 @@ import numpy as np
 
 from dz.schema import Array, Batch, Field, Schema
 from dz.steps.expand import Expanded, Expansion, Slot
-from dz.store.reader import Projection, Reader
+from dz.store import sparse
+from dz.store.reader import Projection, Reader, StoreReader
 from dz.table import Table, code_dtype, plain
 
 
@@ -53,6 +55,11 @@ class Form:
         self.held, self.output = (self._schema(reader, names, kept) for kept in (self.expansions, packed))
         slots = {expr.name: name for name, expr in projection.exprs.items() if isinstance(expr, Slot)}
         self.direct = slots if len(slots) == len(names) and not projection.ops else None
+        for spec in reader.layout.arrays if isinstance(reader, StoreReader) else ():
+            if spec.record_bytes and (name := slots.get(spec.slot)) is not None:
+                del self.held[name]
+                slots[spec.slot] = packed_key(name, "records")
+                self.held[slots[spec.slot]] = Field(np.dtype(np.uint8), (spec.record_bytes,))
         if self.windowed:
             self.held = {slot: reader.stored[slot] for slot in projection.stored}
             self.direct = {slot: slot for slot in projection.stored}
@@ -79,6 +86,8 @@ class Form:
         for key, target in out.items():
             if key in held:
                 held[key].take(picks, 0, target, "clip")  # Any other mode goes through a buffer.
+            elif key not in self._parts:
+                sparse.inflate(held[packed_key(key, "records")], picks, target)
             else:
                 packed = {part: held[packed_key(key, part)].take(picks, 0) for part in self._parts[key]}
                 self.expansions[key].fill(packed, target)

@@ -13,7 +13,7 @@ CHUNK_BYTES = 256 << 10  # One chunk of every array together, decoded. It should
 SHARD_BYTES = 256_000_000  # The most that one shard of every array together holds, decoded.
 STORED_BYTES = 32 << 20  # What those shards should weigh in storage: a task holds them to upload them.
 
-Codec: TypeAlias = Literal["raw", "lz4", "shuffle-lz4"]
+Codec: TypeAlias = Literal["raw", "lz4", "shuffle-lz4", "row-lz4"]
 
 # The folder of an unfinished build. `escape` gives no split this name.
 WORK = ".dz"
@@ -30,6 +30,7 @@ class ArraySpec:
     field: Field
     chunk_rows: int
     codec: Codec
+    record_bytes: int = 0  # With `row-lz4`: the most that one row takes.
 
     def to_json(self) -> Json:
         return {**vars(self), "field": self.field.to_json()}
@@ -64,6 +65,7 @@ class Weight:
     codec: Codec
     decoded: float
     stored: float
+    record_bytes: int = 0
 
 
 def choose(schema: Schema, names: Mapping[str, str], weights: Mapping[str, Weight]) -> Layout:
@@ -83,7 +85,7 @@ def choose(schema: Schema, names: Mapping[str, str], weights: Mapping[str, Weigh
     arrays = []
     for slot, field in schema.items():
         rows = min(longest, max(base, _power_of_two(int(CHUNK_BYTES / 4 / max(1.0, weights[slot].decoded)))))
-        arrays.append(ArraySpec(slot, paths[slot], field, rows, weights[slot].codec))
+        arrays.append(ArraySpec(slot, paths[slot], field, rows, weights[slot].codec, weights[slot].record_bytes))
     unit = max(array.chunk_rows for array in arrays)
     return Layout(most // unit * unit, tuple(arrays))
 
