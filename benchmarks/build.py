@@ -12,7 +12,9 @@ from benchmarks import harness, workloads
 from benchmarks.harness import report
 from benchmarks.peers.common import THREADS
 from benchmarks.peers.runs import run
-from dz.store import shard
+from dz.storage import Location
+from dz.store import sparse
+from dz.store.array import StoredArray
 from dz.units import format_bytes
 
 ROWS = 7_500_000
@@ -42,44 +44,39 @@ def on_every_core(work, items) -> float:
 
 
 def limits(scale: float) -> None:
-    """What the libraries alone need for the same bytes, with every core busy."""
+    """What the libraries and the disk alone need for the same bytes, with every core busy."""
     rows = int(ROWS * scale)
     with harness.folder() as folder:
         workloads.write_csv("wide", source := folder / "wide.csv", rows)
-        built = run("dz", source, builds=3, loads=3)
+        built = run("dz", source, builds=1, loads=3)
+        options = pyarrow.csv.ConvertOptions(auto_dict_encode=True, auto_dict_max_cardinality=1000)
         start = time.perf_counter()
-        pyarrow.csv.read_csv(
-            source, convert_options=pyarrow.csv.ConvertOptions(auto_dict_encode=True, auto_dict_max_cardinality=1000)
-        )
+        pyarrow.csv.read_csv(source, convert_options=options)
         parse = time.perf_counter() - start
         store = dz.open(folder / "wide-dz")
-        spec = store.manifest.layout.arrays[0]
-        chunks = [shard.flatten(chunk) for chunk in np.split(store["train"][: 16 * spec.chunk_rows]["x"], 16)]
+        array = StoredArray(store.location, store.manifest.layout, store.manifest.splits[0], 0)
+        spec, chunks = array.spec, array.fetch(0, 16)
         shutil.rmtree(store.path)
-    each = [rows // spec.chunk_rows // THREADS] * THREADS
-    packed = [bytes(shard.compress(chunk, spec.codec, spec.field)) + bytes(4) for chunk in chunks]
+        piece = Location.of(source).read(0, 8 << 20)
+        disk = on_every_core(lambda n: Location.of(folder / str(n)).put(piece), range(store.nbytes // len(piece)))
+    records = sparse.spread(chunks, spec.chunk_rows, spec.record_bytes).reshape(-1, spec.record_bytes)
 
-    def encode(count: int) -> None:
-        for index in range(count):
-            shard.compress(chunks[index % 16], spec.codec, spec.field)
+    def batches(write) -> float:
+        def work(count: int) -> None:
+            out = np.empty((len(records), *spec.field.shape), spec.field.dtype)
+            for _ in range(count):
+                write(out)
 
-    def decode(count: int) -> None:
-        out = np.empty((spec.chunk_rows, *spec.field.shape), spec.field.dtype)
-        for index in range(count):
-            shard.decode(packed[index % 16], spec, out)
+        return rows / on_every_core(work, [rows // len(records) // THREADS] * THREADS) / 1e6
 
-    def fill(count: int) -> None:
-        batches = np.empty((8, 1024, *spec.field.shape), spec.field.dtype).view(np.uint8)
-        for index in range(count * spec.chunk_rows // 1024):
-            batches[index % 8].fill(0)
-
-    codec = on_every_core(encode, each)
-    report(
-        "Build `wide`", f"{built.build:.1f} s, of which parsing alone needs {parse:.1f} s and LZ4 alone {codec:.1f} s"
+    limit = (
+        f"`pyarrow.csv` alone parses it in {parse:.1f} s, and the disk alone syncs the store's bytes in {disk:.1f} s"
     )
-    decoded, filled = (rows / on_every_core(work, each) / 1e6 for work in (decode, fill))
-    limit = f"LZ4 alone decodes {decoded:.1f} M, and clearing the batches' memory alone allows {filled:.1f} M"
-    report("Shuffled epoch of it", f"{built.load / 1e6:.2f} M rows/s; {limit}")
+    report("Build 1 GB of `wide`", f"{built.build:.1f} s; {limit}")
+    decoded = batches(lambda out: sparse.inflate(records, np.arange(len(records)), out))
+    filled = batches(lambda out: out.view(np.uint8).fill(0))
+    limit = f"LZ4 alone decodes {decoded:.1f} M, and clearing a batch in the cache alone allows {filled:.0f} M"
+    report("Shuffled epoch of that store", f"{built.load / 1e6:.2f} M rows/s; {limit}")
 
 
 if __name__ == "__main__":

@@ -13,6 +13,8 @@ import numpy as np
 
 from benchmarks.harness import measure
 
+ENOUGH_SECONDS = 20  # After this much, a slow tool's build or epoch is not repeated.
+
 
 def signatures(batches):
     """A number for each row that depends on all of its values, sorted, so that any order of the rows gives the same."""
@@ -35,6 +37,8 @@ def main():
             run = measure(tool.build, (source, out), job["options"])
             found["build"].append(run.seconds)
             found.setdefault("peak", run.peak)
+            if sum(found["build"]) > ENOUGH_SECONDS:
+                break
         if job["builds"] and hasattr(tool, "first_rows"):
             found["rows"], first = tool.first_rows(out)
             np.save(job["first"], np.asarray(first).reshape(len(first), -1))
@@ -50,6 +54,8 @@ def main():
             start = time.perf_counter()
             rows = sum(len(x) for x, _ in tool.batches(out, job["batch"]))
             found["load"].append(rows / (time.perf_counter() - start))
+            if sum(rows / rate for rate in found["load"]) > ENOUGH_SECONDS:
+                break
     Path(job["result"]).write_text(json.dumps(found))
 
 

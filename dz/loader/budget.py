@@ -11,6 +11,8 @@ _INDEX_BYTES = 64  # For each row of a window, while it is planned.
 _PLAN_BYTES = 24  # For each row of a plan that waits for its turn.
 _GROUP_BYTES = 1 << 20
 _GROUP_BATCHES = 64
+_WIDE_BYTES = 16 << 20
+_WIDE_BATCHES = 4
 _AHEAD = 16
 _PASSES = 8
 _READERS = 64
@@ -91,7 +93,10 @@ class Budget:
 
 def _share(memory: int, threads: int, needs: Needs) -> Budget | None:
     batch = needs.batch_size * needs.batch_row
-    batches = 1 if needs.single else max(1, min(_GROUP_BATCHES, min(_GROUP_BYTES, memory // 64) // batch))
+    batches = min(_GROUP_BATCHES, min(_GROUP_BYTES, memory // 64) // batch)
+    # Writing wide rows from small ones takes so little that the calls around it count, unless they are shared.
+    shared = 0 if needs.final else min(_WIDE_BATCHES, min(_WIDE_BYTES, memory // 30) // batch)
+    batches = 1 if needs.single else max(1, batches, shared)
     rows = batches * needs.batch_size
     by_group = needs.exact is not None and needs.batch_size * (1 if needs.single else batches) >= needs.exact
     group = batches * batch + (rows * needs.held_row if by_group and not needs.final else 0)
@@ -121,7 +126,9 @@ def _share(memory: int, threads: int, needs: Needs) -> Budget | None:
         # Batches are then views of three windows: one with the caller, one ready, and one being filled.
         ahead = load_rows * 3 // 2 // rows
     else:
-        ahead += take(max(0, _AHEAD - ahead), group, 0.5 if by_group else 0.25)
+        ahead += take(
+            max(0, _AHEAD // (batches if group > 2 * _GROUP_BYTES else 1) - ahead), group, 0.5 if by_group else 0.25
+        )
     readers = 1 + take(_READERS - 1, needs.piece // 2, 0.2)
     plans = 1 + take(255, max(rows, load_rows) * _PLAN_BYTES, 0.1)
     buffers = loads * load + ahead * group

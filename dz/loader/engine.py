@@ -144,25 +144,20 @@ class Engine(Generic[T]):
     def _deal(self) -> None:
         live: deque[tuple[Plan, list[Future[Any]]]] = deque()
         last: list[Future[Any]] = []
+        early: list[Plan | BaseException | None] = []
+        budget = self.budget
         try:
-            while (plan := self._plans.get()) is not None and not self._stopped:
+            while (plan := early.pop() if early else self._plans.get()) is not None and not self._stopped:
                 if isinstance(plan, BaseException):
                     raise plan
-                if self.budget.by_group:
+                if budget.by_group:
                     self._wait_for(self._group_room)
-                elif len(live) == self.budget.loads:
-                    self._retire(*live.popleft())
-                fills = [future for load in plan.loads for future in load.start(load)]
-                if plan.slabs is not None:
-                    plan.slabs = {k: buffers.Slab(v) for k, v in plan.loads[0].held.items() if buffers.Slab.suits(v)}
-                    # A window that is still alive four later has a batch in it that the caller keeps.
-                    self._slabs.append(list(plan.slabs.values()))
-                    if len(self._slabs) > 4:
-                        self._kept = [slab for slab in self._kept + self._slabs.pop(0) if slab.trim()]
-                self._plan_room.put(None)
+                fills = self._fill(plan, live)
                 writes: list[Future[Any]] = []
-                for portion in plan.portions:
-                    if not portion.at and not self.budget.by_group:
+                if not budget.by_group:
+                    live.append((plan, writes))
+                for index, portion in enumerate(plan.portions):
+                    if not portion.at and not budget.by_group:
                         self._wait_for(self._group_room)
                     last = [
                         self.tools.decoders.submit(self._write, plan, portion, fills + last if portion.at else fills)
@@ -170,12 +165,35 @@ class Engine(Generic[T]):
                     writes += last
                     if portion.at + portion.stop - portion.start == portion.group.rows:
                         self._ready.put(last[0])
-                if not self.budget.by_group:
-                    live.append((plan, writes))
+                    # Filling mostly holds the GIL and writing mostly does not, so the next window is filled meanwhile.
+                    if index >= budget.threads and not early and self._fills_early() and not self._plans.empty():
+                        early.append(following := self._plans.get())
+                        if isinstance(following, Plan):
+                            self._fill(following, live)
             self._ready.put(None)
         except BaseException as error:
             # An error refers to this object through its traceback, and nobody would take it out again.
             self._ready.put(None if self._stopped else error)
+
+    def _fills_early(self) -> bool:
+        """Not where a fill may wait for storage, since that would hold up batches that could be written."""
+        waits = self.tools.meter.slow or any(feed.fetches_ahead for feed in self.feeds)
+        return self.budget.loads == 2 and not (self.budget.by_group or self.budget.deals or self.planner.kept or waits)
+
+    def _fill(self, plan: Plan, live: deque[tuple[Plan, list[Future[Any]]]]) -> list[Future[Any]]:
+        """Start to fill a plan's window, once, as soon as there is room for it."""
+        if plan.fills is None:
+            if len(live) == self.budget.loads:
+                self._retire(*live.popleft())
+            plan.fills = [future for load in plan.loads for future in load.start(load)]
+            if plan.slabs is not None:
+                plan.slabs = {k: buffers.Slab(v) for k, v in plan.loads[0].held.items() if buffers.Slab.suits(v)}
+                # A window that is still alive four later has a batch in it that the caller keeps.
+                self._slabs.append(list(plan.slabs.values()))
+                if len(self._slabs) > 4:
+                    self._kept = [slab for slab in self._kept + self._slabs.pop(0) if slab.trim()]
+            self._plan_room.put(None)
+        return plan.fills
 
     @staticmethod
     def _retire(plan: Plan, writes: list[Future[Any]]) -> None:

@@ -13,7 +13,7 @@ from numcodecs import VLenUTF8
 from dz import table as tables
 from dz.loader.buffers import ALIGNMENT, Buffers
 from dz.loader.cache import Cache
-from dz.loader.decoding import dealer, stacker, visit
+from dz.loader.decoding import dealer, stacker, visit, visit_joined
 from dz.loader.fetch import Claim, LoaderArray, Unit, Units
 from dz.loader.form import Form
 from dz.loader.grid import power_of_two, weight
@@ -159,13 +159,15 @@ class StoreFeed(Feed):
             dealt = self.deals and load.places is not None
             load.held = tools.allocate(self.form.held, len(rows) + ALIGNMENT * dealt)
             units, claim.units = claim.units, []
-            futures = [workers.submit(self._fill, load, rows, tools.meter, a, b, units) for a, b in jobs]
+            futures = [workers.submit(self._fill, load, rows, tools.meter, a, b, units, claim.whole) for a, b in jobs]
             _when_done(futures, claim)
             return futures
 
         return Load(self.form, start, places)
 
-    def _fill(self, load: Load, rows: Array, meter: Meter, start: int, stop: int, units: list[dict[int, Unit]]) -> None:
+    def _fill(
+        self, load: Load, rows: Array, meter: Meter, start: int, stop: int, units: list[dict[int, Unit]], whole: bool
+    ) -> None:
         began, stalled = time.perf_counter(), 0.0
         rows, out, direct = rows[start:stop], _cut(load.held, start, stop), self.form.direct
         rising = ranges.is_rising(rows)
@@ -174,18 +176,20 @@ class StoreFeed(Feed):
         table: Table = {}
         for array, size, held in zip(self.arrays, self.units.sizes, units, strict=True):
             spec = array.spec
-            if spec.chunk_rows not in cuts:
+            # An unpacked unit serves as one long chunk, if there was room for all of them.
+            joined = array.unpacked and whole
+            length = spec.chunk_rows * size if joined else spec.chunk_rows
+            if length not in cuts:
                 # The length is a power of two, and dividing is several times as slow.
-                numbers = rows >> spec.chunk_rows.bit_length() - 1
-                cuts[spec.chunk_rows] = list(ranges.groups(numbers)), rows & spec.chunk_rows - 1
-            groups, within = cuts[spec.chunk_rows]
+                cuts[length] = list(ranges.groups(rows >> length.bit_length() - 1)), rows & length - 1
+            groups, within = cuts[length]
             if direct and places is not None:
                 put = dealer(array, within, load.held[direct[spec.slot]], places)
             else:
                 shape = (len(rows), *spec.field.shape)
                 table[spec.slot] = target = out[direct[spec.slot]] if direct else np.empty(shape, spec.field.dtype)
                 put = stacker(array, within, target, rising)
-            stalled += visit(array, size, held, groups, put)
+            stalled += visit_joined(held, groups, put) if joined else visit(array, size, held, groups, put)
         if not direct:
             self.form.hold(table, out)
         meter.worked(time.perf_counter() - began, stalled)

@@ -8,6 +8,8 @@ from concurrent.futures import CancelledError
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from dz.loader import grid
 from dz.loader.cache import Cache
 from dz.loader.stats import Meter
@@ -59,8 +61,11 @@ class LoaderArray(StoredArray):
     def unpack(self, chunks: list[memoryview]) -> Sequence[Any]:
         spec = self.spec
         if spec.record_bytes:
-            return list(sparse.spread(chunks, spec.chunk_rows, spec.record_bytes))
-        return [shards.decode(chunk, spec) for chunk in chunks] if self.unpacked else chunks
+            return [sparse.spread(chunks, spec.chunk_rows, spec.record_bytes).reshape(-1, spec.record_bytes)]
+        if not self.unpacked:
+            return chunks
+        decoded = [shards.decode(chunk, spec) for chunk in chunks]
+        return decoded if len(decoded) == 1 else [np.concatenate(decoded)]
 
     def _read(self, location: Location, start: int, stop: int | None, fresh: bool) -> Buffer:
         began = time.perf_counter()
@@ -114,7 +119,7 @@ class Unit:
         self._lock = threading.Lock()
 
     def fetch(self) -> Sequence[Any]:
-        """Each chunk's bytes or, if the array is `unpacked`, its rows."""
+        """Each chunk's bytes or, if the array is `unpacked`, one array of all their rows."""
         with self._lock:
             if self._error:
                 raise self._error

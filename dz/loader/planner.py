@@ -2,8 +2,9 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -54,6 +55,7 @@ class Plan:
     picks: Array | None
     portions: list[Portion]
     slabs: dict[str, Slab] | None = None  # Set if the one load holds the draws in order, for batches to be views of.
+    fills: list[Future[Any]] | None = None
     filled: bool = False
 
 

@@ -179,7 +179,7 @@ class Cycles(Kernel, kind="cycles"):
         if part == "month":
             return months.view(np.int64) % 12 / 12
         first = months.astype("M8[D]")
-        return np.asarray((days - first) / ((months + 1).astype("M8[D]") - first))
+        return np.asarray((days - first) / ((months + np.timedelta64(1, "M")).astype("M8[D]") - first))
 
 
 @dataclass(frozen=True)

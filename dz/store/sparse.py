@@ -15,7 +15,6 @@ from collections.abc import Sequence
 
 import numpy as np
 from numcodecs import blosc
-from numpy.lib.stride_tricks import sliding_window_view
 
 from dz.schema import Array, Batch
 from dz.steps.expand import Expansion
@@ -90,19 +89,17 @@ class Encoder:
         out[offsets] = 1
         _write_more(out, tokens + 1, literals, literal_more)
         _write_more(out, offsets + 2, match, match_more)
-        places = np.repeat(literal_at - begin, lasts - firsts + 1).reshape(starts.shape) + starts
+        places = (literal_at - begin).take(np.cumsum(closes) - closes).reshape(starts.shape) + starts
         ones = places.take(self.hot_items, 1)
         ones = ones.ravel() if known is None else ones[known]
         out[ones] = 0x80
         out[1:][ones] = 0x3F
         for items, (_, first, width) in zip(self.run_items.T, self.runs, strict=True):
-            values = packed["dense"][:, :, first : first + width].view(np.uint8)
-            sliding_window_view(out, 4 * width, writeable=True)[places[:, items]] = values
-        row_ends = ends[~inner]
+            values = np.ascontiguousarray(packed["dense"][:, :, first : first + width]).view(f"V{4 * width}")
+            _windows(out, 4 * width)[places[:, items].ravel()] = values.ravel()
+        row_ends = ends.take(np.flatnonzero(~inner))
         sizes = np.diff(row_ends, prepend=0)
-        sliding_window_view(out, 4, writeable=True)[row_ends - sizes] = (
-            (sizes - 4).astype("<i4")[:, None].view(np.uint8)
-        )
+        _windows(out, 4)[row_ends - sizes] = (sizes - 4).astype("<i4").view("V4")
         return out[:-2], sizes
 
     def zeros(self, rows: int) -> tuple[Array, Array]:
@@ -147,13 +144,14 @@ def spread(found: Sequence[Buffer], rows: int, width: int) -> Array:
     """The records of checked chunks in an array of `(chunks, rows, width)`. What follows a record does not matter."""
     data = np.frombuffer(b"".join([*found, bytes(width)]), np.uint8)
     bases = np.cumsum([0, *map(len, found[:-1])])
-    starts = _windows(data, 4 * rows)[bases + _HEADER.size].view("<i4") + bases[:, None]
-    records: Array = _windows(data, width)[starts]
+    starts = _windows(data, 4 * rows)[bases + _HEADER.size].view("<i4").reshape(-1, rows) + bases[:, None]
+    records: Array = _windows(data, width)[starts.ravel()].view(np.uint8).reshape(-1, rows, width)
     return records
 
 
 def _windows(data: Array, width: int) -> Array:
-    return np.ndarray((len(data) - width + 1, width), np.uint8, data, 0, (1, 1))
+    """An item of `width` bytes at every offset, so that one index moves them all."""
+    return np.ndarray(len(data) - width + 1, f"V{width}", data, 0, (1,))
 
 
 def inflate(records: Array, picks: Array, out: Array) -> None:

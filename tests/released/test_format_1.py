@@ -95,3 +95,11 @@ def test_the_same_recipe_still_splits_and_shuffles_the_same_way(tmp_path):
     store = tabular(dz.from_numpy(table(0, 120))).write(tmp_path / "new")
     for split, dataset in dz.open(HERE / "dense").items():
         assert store[split][:]["id"].tolist() == dataset[:]["id"].tolist()
+
+
+def test_a_wide_one_hot_is_read_by_index_and_by_the_loader():
+    """`wide` is `one_hot("id")` of `table(0, 120)`, joined with nothing else, beside `day`."""
+    dataset = dz.open(HERE / "wide")["train"]
+    np.testing.assert_array_equal(dataset[:]["x"], np.eye(120))
+    (batch,) = dataset.loader(120, shuffle=True)
+    np.testing.assert_array_equal(batch["x"], np.eye(120)[(batch["day"] - table(0, 1)["day"]).astype(int)])

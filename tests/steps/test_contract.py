@@ -116,7 +116,7 @@ CASES = {
         lambda: {
             "t": np.column_stack(
                 cycle(times.hour / 24)
-                + cycle(times.weekday / 7)
+                + cycle(times.day_of_week / 7)
                 + cycle((times.day - 1) / times.days_in_month)
                 + cycle((times.month - 1) / 12)
             ).astype(np.float32)

@@ -25,7 +25,9 @@ def test_any_layout_decodes_to_the_dense_rows_within_its_bound(parts, place, lea
     for index, (hot, width) in enumerate(parts):
         name = str(index)
         if hot:
-            edges = np.array([-1, 0, 1, 2, 3, width - 4, width - 3, width - 2, width - 1, width // 2]).clip(-1, width - 1)
+            edges = np.array([-1, 0, 1, 2, 3, width - 4, width - 3, width - 2, width - 1, width // 2]).clip(
+                -1, width - 1
+            )
             table[name] = rng.choice(edges, (rows, *lead))
             exprs.append(OneHot(Slot(name, Field(table[name].dtype, lead)), width))
             dense.append(table[name][..., None] == np.arange(width))
@@ -52,7 +54,11 @@ def rows_of(ids):
 
 @pytest.fixture
 def store(tmp_path):
-    for ids, mode in [(np.arange(1001), "create"), (np.arange(1001, 1003), "append"), (np.arange(1003, 2500), "append")]:
+    for ids, mode in [
+        (np.arange(1001), "create"),
+        (np.arange(1001, 1003), "append"),
+        (np.arange(1003, 2500), "append"),
+    ]:
         pipeline = dz.from_numpy({"id": ids, "c": ids % 397}).one_hot("c").select(x=["id", "c"], id="id")
         store = pipeline.write(tmp_path / "store", mode=mode)
     assert store.manifest.layout.arrays[0].codec == "row-lz4"
@@ -70,10 +76,18 @@ def test_other_readers_and_appends_see_the_same_rows(store):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"shuffle": True}, {"shuffle": True, "memory": "2MB"}, {"balance": "id", "epoch_size": 900}, {"last_batch": "pad"}],
+    [
+        {},
+        {"shuffle": True},
+        {"shuffle": True, "memory": "2MB"},
+        {"balance": "id", "epoch_size": 900},
+        {"last_batch": "pad"},
+    ],
     ids=str,
 )
-@pytest.mark.parametrize("draw", [lambda d: d, lambda d: d.subset(np.arange(2499, 0, -3)), lambda d: dz.mix([d, d.subset([5])])])
+@pytest.mark.parametrize(
+    "draw", [lambda d: d, lambda d: d.subset(np.arange(2499, 0, -3)), lambda d: dz.mix([d, d.subset([5])])]
+)
 def test_the_loader_decodes_shuffled_records_to_the_right_rows(store, options, draw):
     loader, batches = draw(store["train"]).loader(70, **options), 0
     for batch in loader:
