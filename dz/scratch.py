@@ -22,13 +22,13 @@ from dz.table import Table, Text, Values
 # A frame's row count, first byte, header's first byte, and end.
 Frame: TypeAlias = Sequence[int]
 
-FRAME_BYTES = 16 << 20
+_LEAST_FRAME = 2 << 20
 _SMALL_FRAME = 512 << 10
 
 
 def stage(out: Location, parts: Iterable[Table]) -> list[Frame]:
     """Write tables to one object, joining small ones. The result is JSON, and `staged` reads it back."""
-    return write_frames(out, _joined(parts))
+    return write_frames(out, joined(parts))
 
 
 def staged(out: Location, frames: Iterable[Frame], schema: Schema) -> Rows:
@@ -59,14 +59,15 @@ def write_frames(out: Location, parts: Iterable[Table]) -> list[Frame]:
     return frames
 
 
-def _joined(parts: Iterable[Table]) -> Iterator[Table]:
+def joined(parts: Iterable[Table]) -> Iterator[Table]:
+    """The same rows, with small tables put together so that each is worth a frame."""
     held: list[Table] = []
     size = 0
     for table in parts:
         if tables.length(table):
             held.append(table)
             size += tables.nbytes(table)
-        if size >= FRAME_BYTES // 4:
+        if size >= _LEAST_FRAME:
             yield tables.concat(held)
             held, size = [], 0
     if held:

@@ -108,9 +108,14 @@ def table(workload: str) -> str:
 
 
 def publish() -> None:
-    """Replace the tables below the page's introduction, and draw the chart."""
+    """Replace the tables of the cases that ran, and draw the chart if `wide` was one."""
     page = ROOT / "docs/peers.md"
-    page.write_text(page.read_text().partition("\n## ")[0] + "\n" + "\n\n".join(map(table, RESULTS)) + "\n")
+    introduction, *sections = page.read_text().split("\n## ")
+    tables = {section.partition("\n")[0]: f"## {section.strip()}" for section in sections}
+    tables |= {TITLES[workload]: table(workload) for workload in RESULTS}
+    page.write_text("\n\n".join([introduction.strip(), *(tables[t] for t in TITLES.values() if t in tables)]) + "\n")
+    if "wide" not in RESULTS:
+        return
     builds = sorted((each.build, NAMES[tool]) for tool, each in RESULTS["wide"].items() if each.build)
     loads = sorted(
         ((each.load / 1e6, NAMES[tool]) for tool, each in RESULTS["wide"].items() if each.load), reverse=True
@@ -124,6 +129,6 @@ def publish() -> None:
 
 if __name__ == "__main__":
     cases = {case.__name__: case for case in (wide, large, narrow, large_narrow, volumes)}
-    if harness.main(__doc__, cases) == 1 and RESULTS.keys() == cases.keys():
+    if harness.main(__doc__, cases) == 1:
         publish()
     print("", *map(table, RESULTS), sep="\n\n")

@@ -1,7 +1,9 @@
 """`Pipeline.write`: decide what the mode asks for, and take the build through its rounds."""
 
+import contextlib
+import gc
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,8 +48,9 @@ class Request:
 
 def write(request: Request) -> Manifest:
     store = request.store
-    listing = request.source.list()
-    recipe.check_not_own_source(store, listing.parts)
+    with _uncollected():
+        listing = request.source.list()
+        recipe.check_not_own_source(store, listing.parts)
     if store.stat():
         raise StoreError(f"{store} is a file, and a store is a folder. Nothing was changed: write to another path.")
     wanted = _plain(recipe.describe(request.source, request.steps, request.compact))
@@ -58,7 +61,8 @@ def write(request: Request) -> Manifest:
             wanted["compact"] |= base.recipe["compact"]
             claims.check_same(store, "a store", {"recipe": base.recipe}, wanted, None)
             listing = Listing(base.sources["root"], recipe.new_parts(store, base.sources, listing.parts))
-        inputs = _plain({"root": listing.root, "parts": recipe.records(listing.parts, listing.root)})
+        with _uncollected():
+            inputs = _plain({"root": listing.root, "parts": recipe.records(listing.parts, listing.root)})
         if found.manifest and (request.mode == "create" or not listing.parts):
             if not base:
                 built = {"recipe": found.manifest.recipe, "inputs": found.manifest.sources}
@@ -82,6 +86,18 @@ def write(request: Request) -> Manifest:
     for message in warnings:
         warn(message)
     return manifest
+
+
+@contextlib.contextmanager
+def _uncollected() -> Iterator[None]:
+    """A listing is many small objects with no cycles. Searching them for some would take a third of its time."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def _plain(value: Json) -> Json:

@@ -76,7 +76,7 @@ class _FrameSource(_DaskSource):
         partitions = self.data.to_delayed()
         items = [dask.delayed(_pair)(number, partition) for number, partition in enumerate(partitions)]
         places = [*map(_partition, range(len(items)))]
-        pieces = staged_pieces(context.compute("compute", _stage_frame, items), places)
+        pieces = staged_pieces(context.compute("Computing", _stage_frame, items), places)
         return opened([[piece for partition in pieces for piece in partition]], settled)
 
 
@@ -130,7 +130,7 @@ class _ArraySource(_DaskSource):
             for name, array in self.data
             for chunk in array.to_delayed(optimize_graph=len(self.data) == 1).flat
         ]
-        done = iter(context.compute("compute", _stage_chunk, items))
+        done = iter(context.compute("Computing", _stage_chunk, items))
         columns = {name or "x": _assemble(name or "x", array.numblocks, done) for name, array in self.data}
         with_rows({name: (len(rows),) for name, rows in columns.items()}, _PLACE, asked=True, way_out=_UNEQUAL)
         by_name((pair for rows in columns.values() for pair in rows.schema.items()), _PLACE)

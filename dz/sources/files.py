@@ -170,7 +170,9 @@ class FilesSource(Source):
     def open(self, parts: Sequence[Part], context: Context, settled: Settled | None = None) -> Opened:
         job, inputs = self._job(parts, settled), _inputs(parts)
         groups = grouped((file.size for file, _ in inputs), FILES_PER_TASK)
-        done = context.run("read", _stage, [(job, inputs[group.start : group.stop]) for group in groups], staged_rows)
+        done = context.run(
+            "Reading", _stage, [(job, inputs[group.start : group.stop]) for group in groups], staged_rows
+        )
         counts, skipped = [1] * len(parts), []
         for group, (_, result) in zip(groups, done, strict=True):
             for number, reason in result["skipped"]:

@@ -148,7 +148,7 @@ def open_members(members: Sequence[Member], context: Context, trusted: bool) -> 
         for n, (piece,) in zip(group, staged_pieces([done], [""] * len(group)), strict=True):
             rows[n] = piece.rows
     deflated = [n for n, member in enumerate(members) if member.entry is not None and n not in rows]
-    for group, (out, _) in _round(context, "inflate", _inflate, members, deflated, trusted):
+    for group, (out, _) in _round(context, "Inflating", _inflate, members, deflated, trusted):
         at = 0
         for n in group:
             rows[n] = members[n].rows(_Scratch(out), at)

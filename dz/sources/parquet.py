@@ -79,7 +79,7 @@ class ParquetSource(Source):
         stretches = [*itertools.chain.from_iterable(ahead(_divide, _whole_files(parts), readers(files)))]
         groups = grouped((stretch.size for stretch in stretches), 64)
         items = [(stretches[group.start : group.stop], self.columns) for group in groups]
-        return opened(staged_pieces(context.run("read", _stage, items, staged_rows), [*map(str, files)]), settled)
+        return opened(staged_pieces(context.run("Reading", _stage, items, staged_rows), [*map(str, files)]), settled)
 
 
 def _folder_values(paths: Sequence[str]) -> list[dict[str, Any]]:

@@ -57,7 +57,7 @@ class PickleSource(Source):
         # The paths stay behind, since a list of them may be long.
         reader = PickleSource((), self.keys, self.names, self.trusted)
         items = [(reader, [(n, files[n]) for n in group]) for group in grouped((file.size for file in files), 64)]
-        return opened(staged_pieces(context.run("read", _stage, items, staged_rows), [*map(str, files)]), settled)
+        return opened(staged_pieces(context.run("Reading", _stage, items, staged_rows), [*map(str, files)]), settled)
 
     def load(self, file: File) -> Block:
         with file.open() as stream:

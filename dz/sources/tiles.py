@@ -112,7 +112,7 @@ class Mosaic(RangeRows):
 def stage_grids(grids: Sequence[Grid], context: Context) -> list[list[list[tuple[Box, Rows]]]]:
     """Copy arrays to scratch, decoding each chunk once. For each array, its bands; for each band, its tiles."""
     boxes = [(number, box) for number, grid in enumerate(grids) for box in _boxes(grid)]
-    done = context.run("rearrange", _stage_tile, [(grids[number], box) for number, box in boxes]) if boxes else []
+    done = context.run("Rearranging", _stage_tile, [(grids[number], box) for number, box in boxes]) if boxes else []
     bands: list[dict[int, list[tuple[Box, Rows]]]] = [{} for _ in grids]
     for (number, box), result in zip(boxes, done, strict=True):
         ((piece,),) = staged_pieces([result], [""])

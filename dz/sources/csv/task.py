@@ -12,7 +12,7 @@ import numpy as np
 from dz import table as tables
 from dz.errors import SourceError
 from dz.schema import Json
-from dz.scratch import FRAME_BYTES, write_frames
+from dz.scratch import joined, write_frames
 from dz.sources.base import Settled
 from dz.sources.csv.cells import Cells
 from dz.sources.csv.column import Evidence, Strings
@@ -231,16 +231,7 @@ def _agreeing(plain: Mapping[str, str], readings: Mapping[str, Reading]) -> dict
 def _joined(parts: Iterator[Table]) -> Iterator[Table]:
     """Join the small tables of small files, where their columns have the same types."""
     for _, alike in itertools.groupby(parts, lambda table: [values.dtype for values in table.values()]):
-        held: list[Table] = []
-        size = 0
-        for table in alike:
-            held.append(table)
-            size += tables.nbytes(table)
-            if size >= FRAME_BYTES // 8:
-                yield tables.concat(held)
-                held, size = [], 0
-        if held:
-            yield tables.concat(held)
+        yield from joined(alike)
 
 
 def first_job(files: Sequence[File], options: Options, settled: Settled | None, block: int, piece_bytes: int) -> Job:
