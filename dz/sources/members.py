@@ -144,7 +144,7 @@ def open_members(members: Sequence[Member], context: Context, trusted: bool) -> 
     """Each member as rows. What cannot be read by range goes through scratch, once."""
     rows: dict[int, Rows] = {}
     pickled = [n for n, member in enumerate(members) if member.header.dtype.hasobject]
-    for group, done in _round(context, "unpickle", _unpickle, members, pickled, trusted):
+    for group, done in _round(context, "Unpickling", _unpickle, members, pickled, trusted):
         for n, (piece,) in zip(group, staged_pieces([done], [""] * len(group)), strict=True):
             rows[n] = piece.rows
     deflated = [n for n, member in enumerate(members) if member.entry is not None and n not in rows]

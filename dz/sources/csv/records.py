@@ -17,7 +17,7 @@ import numpy as np
 from dz.schema import Array
 from dz.sources.csv.options import MAX_COLUMNS, MAX_ROW_BYTES, SPACES
 
-LF, CR, SPACE, TAB, BACKSLASH = b"\n\r \t\\"
+LF, CR, SPACE, BACKSLASH = b"\n\r \\"
 SCAN_STEP = 1 << 18  # Passes over bytes go in steps that stay in the cache.
 
 _FOOTING_BYTES = 16 << 10
