@@ -77,9 +77,9 @@ def test_bars_go_to_a_terminal_and_the_recipe_to_stdout(sales):
 
 def test_a_scheduler_builds_the_same_store(run, sales, client):
     line = "build sales.csv --target churn --shuffle --skip-label no"
-    before = len(client.cluster.scheduler.transition_log)
+    before = client.cluster.scheduler.transition_counter
     assert "rows\n" not in run(line, "there.zarr", "--scheduler", client.scheduler.address).stderr
-    assert len(client.cluster.scheduler.transition_log) > before
+    assert client.cluster.scheduler.transition_counter > before
     run(line, "here.zarr")
     assert_same_store(dz.open("there.zarr"), dz.open("here.zarr"))
 
