@@ -10,6 +10,7 @@ its half of the token in bytes of 255 and a remainder. A block's last 5 bytes mu
 begin 12 bytes before its end.
 """
 
+import functools
 import struct
 from collections.abc import Sequence
 
@@ -26,6 +27,8 @@ _FLAGS = 0x20 | 0x10  # LZ4, with blocks that are not split into byte planes.
 _LARGEST_ROW = 16 << 20
 _LARGEST_FRAME = 1 << 30
 _PIECE_ITEMS = 1 << 16
+_LONE_BYTES = 16
+_LONE_ZEROS = 4 + 15 + 255 * (_LONE_BYTES - 6)  # The shortest match whose sequence takes more.
 
 
 def record_bytes(expansion: Expansion) -> int:
@@ -38,7 +41,11 @@ def record_bytes(expansion: Expansion) -> int:
 
 
 class Encoder:
-    """A row is *items* with zeros between them: its start, each run of plain values, each 1.0, and its end."""
+    """A row is *items* with zeros between them: its start, each run of plain values, each 1.0, and its end.
+
+    Most sequences hold a *lone* 1.0, and depend only on the zeros after it, so they are looked up. The others are
+    worked out.
+    """
 
     def __init__(self, expansion: Expansion) -> None:
         self.row, self.runs = expansion.type.row_bytes, expansion.runs
@@ -47,60 +54,76 @@ class Encoder:
         lines = 4 * expansion.width * np.arange(expansion.depth)[:, None]
         starts = lines + [start for start, _ in line]
         order = starts.argsort(axis=None)
-        self.starts = np.array([0, *starts.flat[order], self.row], np.int32)
-        self.lengths = np.array([0, *np.tile([length for _, length in line], len(lines))[order], 0], np.int32)
-        items = (order.argsort() + 1).reshape(starts.shape)
+        start = [0] if starts.min() else []  # A run that begins the row is its start too.
+        self.starts = np.array([*start, *starts.flat[order], self.row], np.int32)
+        self.lengths = np.array([*start, *np.tile([length for _, length in line], len(lines))[order], 0], np.int32)
+        items = (order.argsort() + len(start)).reshape(starts.shape)
         self.hot_items, self.run_items = items[:, : len(expansion.hot)].ravel(), items[:, len(expansion.hot) :]
         self.hot_offsets = np.repeat(lines.ravel() + 2, len(expansion.hot)).astype(np.int32)
         self.piece_rows = max(1, min(_PIECE_ITEMS // len(self.starts), (8 << 20) // record_bytes(expansion)))
 
     def encode(self, packed: Batch) -> tuple[Array, Array]:
         """The records of up to `piece_rows` packed rows, end to end, and the length of each."""
-        rows, row = len(packed["hot"]), self.row
+        rows, row, items = len(packed["hot"]), self.row, len(self.starts)
         hot = packed["hot"].reshape(rows, -1).astype(np.int32)
         known = hot >= 0 if hot.min() < 0 else None
-        hot = 4 * hot + self.hot_offsets
-        starts = np.tile(self.starts, (rows, 1))
-        starts[:, self.hot_items] = hot if known is None else np.where(known, hot, self.starts[self.hot_items])
+        hot *= 4
+        hot += self.hot_offsets
+        starts, ones = np.tile(self.starts, (rows, 1)), np.tile(self.lengths == 2, (rows, 1))
+        if known is not None:
+            hot, ones[:, self.hot_items] = np.where(known, hot, self.starts[self.hot_items]), known
+        starts[:, self.hot_items] = hot
 
         # Literals end one zero after an item, if the zeros up to the next item are enough for a match.
         stops = starts + (self.lengths + 1)
         stops[:, -1] = row
-        begins, stops = np.minimum(starts, row - 5).ravel(), stops.ravel()
-        closes = stops <= row - 12
-        closes[:-1] &= begins[1:] - stops[:-1] >= 4
-        closes[len(self.starts) - 1 :: len(self.starts)] = True
-        lasts = np.flatnonzero(closes)
-        firsts = np.concatenate([[0], lasts[:-1] + 1])
-        begin, stop = begins.take(firsts), stops.take(lasts)
+        begins, stops, ones = np.minimum(starts, row - 5).ravel(), stops.ravel(), ones.ravel()
+        zeros = np.zeros(len(stops), np.int32)
+        np.subtract(begins[1:], stops[:-1], out=zeros[:-1])
+        closes = (stops <= row - 12) & (zeros >= 4)
+        closes[items - 1 :: items] = True
+        lone = ones & closes & (zeros < _LONE_ZEROS)
+        lone[1:] &= closes[:-1]
+        others = np.flatnonzero(~lone)
 
+        closes = closes.take(others)
+        closing = np.flatnonzero(closes)
+        firsts, lasts = others.take(np.concatenate([[0], closing[:-1] + 1])), others.take(closing)
+        begin, stop = begins.take(firsts), stops.take(lasts)
         inner = stop != row
-        literals, match = stop - begin, (np.roll(begin, -1) - stop - 4) * inner
+        literals, match = stop - begin, (zeros.take(lasts) - 4) * inner
         literal_more, match_more = (literals + 240) // 255, (match + 240) // 255
         after = (match_more + 2) * inner
-        ends = np.cumsum(literal_more + literals + after + (begin == 0) * np.int32(4) + 1, dtype=np.intp)
-        offsets = ends - after
-        literal_at = offsets - literals
-        tokens = literal_at - (literal_more + 1)
+
+        words, word_sizes = _lone_sequences()
+        kinds = (zeros * lone).astype(np.intp)
+        sizes = word_sizes.take(kinds)
+        sizes[lasts] = literal_more + literals + after + (begin == 0) * np.int32(4) + 1
+        ends = np.cumsum(sizes)
+        out = np.zeros(ends[-1] + words.itemsize, np.uint8)
+        # They are written in order, so each covers the padding of the one before.
+        _windows(out, words.itemsize)[ends - sizes] = words.take(kinds)
 
         # A row's last sequence has no match: what is written for one falls on the next row's length, which comes last.
-        out = np.zeros(ends[-1] + 2, np.uint8)
+        offsets = ends.take(lasts) - after
+        literal_at = offsets - literals
+        tokens = literal_at - (literal_more + 1)
         out[tokens] = (np.minimum(literals, 15) << 4 | np.minimum(match, 15)).astype(np.uint8)
         out[offsets] = 1
         _write_more(out, tokens + 1, literals, literal_more)
         _write_more(out, offsets + 2, match, match_more)
-        places = (literal_at - begin).take(np.cumsum(closes) - closes).reshape(starts.shape) + starts
-        ones = places.take(self.hot_items, 1)
-        ones = ones.ravel() if known is None else ones[known]
+        places = sizes  # Its memory serves again.
+        places[others] = np.repeat(literal_at - begin, np.diff(closing, prepend=-1)) + starts.take(others)
+        ones = places.take(np.flatnonzero(ones & ~lone))
         out[ones] = 0x80
         out[1:][ones] = 0x3F
-        for items, (_, first, width) in zip(self.run_items.T, self.runs, strict=True):
+        for run, (_, first, width) in zip(self.run_items.T, self.runs, strict=True):
             values = np.ascontiguousarray(packed["dense"][:, :, first : first + width]).view(f"V{4 * width}")
-            _windows(out, 4 * width)[places[:, items].ravel()] = values.ravel()
-        row_ends = ends.take(np.flatnonzero(~inner))
+            _windows(out, 4 * width)[places.reshape(rows, items)[:, run].ravel()] = values.ravel()
+        row_ends = ends[items - 1 :: items]
         sizes = np.diff(row_ends, prepend=0)
         _windows(out, 4)[row_ends - sizes] = (sizes - 4).astype("<i4").view("V4")
-        return out[:-2], sizes
+        return out[: ends[-1]], sizes
 
     def zeros(self, rows: int) -> tuple[Array, Array]:
         """The records that pad a last chunk."""
@@ -108,6 +131,16 @@ class Encoder:
         dense = np.zeros((*shape, sum(width for *_, width in self.runs)), np.float32)
         data, sizes = self.encode({"hot": np.full((1, len(self.hot_items)), -1), "dense": dense})
         return np.tile(data, rows), np.tile(sizes, rows)
+
+
+@functools.cache
+def _lone_sequences() -> tuple[Array, Array]:
+    """By the length of its match: a lone 1.0's sequence, padded with zeros, and its size. Below 4 it is empty."""
+    match = np.arange(_LONE_ZEROS) - 4
+    more, words = (match + 240) // 255, np.zeros((_LONE_ZEROS, _LONE_BYTES), np.uint8)
+    words[4:, 0], words[4:, 1:6] = 3 << 4 | np.minimum(match[4:], 15), (0x80, 0x3F, 0, 1, 0)
+    _write_more(words.reshape(-1), np.arange(6, words.size, _LONE_BYTES), match, more)
+    return words.view(f"V{_LONE_BYTES}").ravel(), (6 + more) * (match >= 0)
 
 
 def _write_more(out: Array, at: Array, lengths: Array, counts: Array) -> None:

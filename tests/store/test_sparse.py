@@ -95,3 +95,11 @@ def test_the_loader_decodes_shuffled_records_to_the_right_rows(store, options, d
         assert np.array_equal(batch["x"][real], rows_of(batch["id"][real]))
         batches += 1
     assert batches == len(loader) > 0
+
+
+def test_every_gap_between_ones_on_both_sides_of_what_is_looked_up():
+    codes = {"a": np.full(700, 1), "b": np.arange(700)}
+    parts = [OneHot(Slot(name, Field(codes[name].dtype, ())), width) for name, width in (("a", 2), ("b", 710))]
+    expansion = Expansion(Join(tuple(parts), Field(FLOAT32, (712,))))
+    (chunk,) = sparse.chunks(*sparse.Encoder(expansion).encode(expansion.pack(codes)), 700, 4 * 712)
+    assert blosc.decompress(chunk) == np.hstack([np.eye(2)[codes["a"]], np.eye(710)[codes["b"]]], dtype="f4").tobytes()
