@@ -18,15 +18,26 @@ _SHORT_BYTES = 64 << 10
 
 
 def visit(
-    array: LoaderArray, unit_size: int, units: dict[int, Unit], groups: list[tuple[int, int, int]], put: Put
+    array: LoaderArray,
+    unit_size: int,
+    units: dict[int, Unit],
+    groups: list[tuple[int, int, int]],
+    put: Put,
+    out: Array | None,
 ) -> float:
-    """Put each group's rows from its chunk, and return the seconds spent waiting for storage."""
-    stalled = 0.0
+    """Put each group's rows from its chunk, and return the seconds spent waiting for storage.
+
+    If `put` only stacks rising rows in `out`, a whole raw chunk is read straight there, which saves a copy.
+    """
+    stalled, size = 0.0, array.spec.chunk_rows
     for number, members in itertools.groupby(groups, lambda group: group[0] // unit_size):
         wanted = list(members)
         unit = units.get(number) or Unit(array, min(wanted)[0], max(wanted)[0] + 1)
         if (chunks := unit.chunks) is None:
-            began = time.perf_counter()
+            began, (chunk, start, stop) = time.perf_counter(), wanted[0]
+            if out is not None and stop - start == size and array.read_in_place(chunk, out[start:stop]):
+                stalled += time.perf_counter() - began
+                continue
             chunks = unit.fetch()
             stalled += time.perf_counter() - began
         if array.unpacked:

@@ -16,7 +16,7 @@ from dz.loader.cache import Cache
 from dz.loader.decoding import dealer, stacker, visit, visit_joined
 from dz.loader.fetch import Claim, LoaderArray, Unit, Units
 from dz.loader.form import Form
-from dz.loader.grid import power_of_two, weight
+from dz.loader.grid import weight
 from dz.loader.order import Grid
 from dz.loader.stats import Meter
 from dz.loader.workers import Workers
@@ -24,6 +24,7 @@ from dz.schema import Array, Batch, Schema
 from dz.store import ranges
 from dz.store import shard as shards
 from dz.store.array import Recent
+from dz.store.layout import power_of_two
 from dz.store.manifest import WINDOW_START
 from dz.store.reader import SourceReader, StoreReader, at_once
 from dz.table import Table
@@ -183,13 +184,17 @@ class StoreFeed(Feed):
                 # The length is a power of two, and dividing is several times as slow.
                 cuts[length] = list(ranges.groups(rows >> length.bit_length() - 1)), rows & length - 1
             groups, within = cuts[length]
+            stack = None
             if direct and places is not None:
                 put = dealer(array, within, load.held[direct[spec.slot]], places)
             else:
                 shape = (len(rows), *spec.field.shape)
                 table[spec.slot] = target = out[direct[spec.slot]] if direct else np.empty(shape, spec.field.dtype)
                 put = stacker(array, within, target, rising)
-            stalled += visit_joined(held, groups, put) if joined else visit(array, size, held, groups, put)
+                # Slow storage is read ahead instead.
+                if array.in_place and size == 1 and (rising or spec.chunk_rows == 1) and not meter.slow:
+                    stack = target
+            stalled += visit_joined(held, groups, put) if joined else visit(array, size, held, groups, put, stack)
         if not direct:
             self.form.hold(table, out)
         meter.worked(time.perf_counter() - began, stalled)

@@ -18,8 +18,9 @@ from dz.storage import Buffer, Location
 from dz.store import ranges, sparse
 from dz.store import shard as shards
 from dz.store.array import StoredArray
+from dz.store.layout import power_of_two
 from dz.store.reader import StoreReader
-from dz.store.shard import Tail
+from dz.store.shard import DamageError, Tail
 
 _MINOR_BYTES = 16 << 20
 _VIEW_BYTES = 200  # What holding one chunk costs besides its bytes.
@@ -33,6 +34,8 @@ class LoaderArray(StoredArray):
     unpacked
         Whether chunks are held as arrays of rows: those that are longer than a piece, and so serve several, decoded;
         and those in `row-lz4` as their records.
+    in_place
+        Whether `read_in_place` may be used.
     block
         The chunks in a request when memory is ample, and in an entry of the cache. A power of two.
     """
@@ -48,6 +51,8 @@ class LoaderArray(StoredArray):
         self.row_bytes = grid.stored_weight(self.spec, self.record, self.split.rows)
         self.row_bytes = self.spec.record_bytes or self.row_bytes
         self.unpacked = rows > piece_rows or bool(self.spec.record_bytes)
+        plain = self.spec.codec == "raw" and not (self.unpacked or self.spec.field.is_text)
+        self.in_place = plain and cache is None and self.store.is_local
         self.stored_bytes = self.record.nbytes // max(1, self.chunks)
         self.held_bytes = _VIEW_BYTES + (rows * self.row_bytes if self.unpacked else self.stored_bytes)
         total = sum(record.nbytes for record in self.split.arrays)
@@ -56,7 +61,7 @@ class LoaderArray(StoredArray):
         self.block = max(1, run_rows // rows)
         # All of a store that is one pool is needed at once, so its requests need not stop where its runs do.
         if self.minor or 2 * total <= 3 * grid.POOL_RUNS * grid.RUN_BYTES:
-            self.block = max(self.block, grid.power_of_two(3 * grid.RUN_BYTES // (2 * self.held_bytes)))
+            self.block = max(self.block, power_of_two(3 * grid.RUN_BYTES // (2 * self.held_bytes)))
 
     def unpack(self, chunks: list[memoryview]) -> Sequence[Any]:
         spec = self.spec
@@ -66,6 +71,19 @@ class LoaderArray(StoredArray):
             return chunks
         decoded = [shards.decode(chunk, spec) for chunk in chunks]
         return decoded if len(decoded) == 1 else [np.concatenate(decoded)]
+
+    def read_in_place(self, chunk: int, out: Array) -> bool:
+        """Read a full raw chunk straight into its rows. If anything is amiss it is left to `fetch`, which says what."""
+        shard, slot = divmod(chunk, self.slots)
+        flat, trailer = out.reshape(-1).view(np.uint8), bytearray(4)
+        try:
+            tail = self._tail(shard, fresh=False)
+            start, began = tail.index.item(slot, 0), time.perf_counter()
+            self.location(shard).read_into([(start, flat.data), (start + len(flat), memoryview(trailer))])
+        except (DamageError, FileNotFoundError, EOFError):
+            return False
+        self.meter.read(len(flat) + 4, time.perf_counter() - began)
+        return bool(shards.crc(flat) == int.from_bytes(trailer, "little") == tail.checksums[slot])
 
     def _read(self, location: Location, start: int, stop: int | None, fresh: bool) -> Buffer:
         began = time.perf_counter()

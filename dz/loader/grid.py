@@ -2,7 +2,7 @@
 
 from dz.loader.order import Grid
 from dz.schema import Field, row_bytes
-from dz.store.layout import ArraySpec
+from dz.store.layout import ArraySpec, power_of_two
 from dz.store.manifest import WINDOW_START, ArrayRecord
 from dz.store.reader import Projection, Reader, SourceReader, StoreReader
 
@@ -16,10 +16,6 @@ SOURCE_PIECE_BYTES = 256 << 10
 
 _INDEX_BYTES = 24  # What the numbers that place a row weigh.
 _TEXT_BYTES = 64  # A Python string and its pointer, without the characters.
-
-
-def power_of_two(at_most: int) -> int:
-    return 1 << max(0, at_most.bit_length() - 1)
 
 
 def weight(field: Field, stored_characters: int = 16) -> int:

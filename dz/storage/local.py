@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dz.storage.backend import Buffer, ChangedError, Entry, RefusedError
 
 PARTIAL = ".dz-partial"
+_MOST_BUFFERS = 1024  # IOV_MAX on Linux and macOS.
 
 
 class LocalBackend:
@@ -54,13 +55,8 @@ class LocalBackend:
 
     def read_into(self, url: str, targets: Sequence[tuple[int, memoryview]], version: str | None) -> None:
         with _reading(url, version) as fd:
-            for offset, buffer in targets:
-                done = 0
-                while done < len(buffer):
-                    count = os.preadv(fd, [buffer[done:]], offset + done)
-                    if not count:
-                        raise EOFError
-                    done += count
+            for offset, buffers in _adjoining(targets):
+                _fill(fd, offset, buffers)
 
     def put(self, url: str, parts: Iterable[Buffer], sync: bool) -> None:
         folder = os.path.dirname(url)
@@ -114,6 +110,31 @@ def _reading(url: str, version: str | None) -> Iterator[int]:
         os.close(fd)
         if changed:
             raise ChangedError(url)
+
+
+def _adjoining(targets: Sequence[tuple[int, memoryview]]) -> list[tuple[int, list[memoryview]]]:
+    """Targets that follow each other share a system call, since after each one the GIL must be won back."""
+    calls: list[tuple[int, list[memoryview]]] = []
+    end = -1
+    for offset, buffer in targets:
+        if offset != end or len(calls[-1][1]) == _MOST_BUFFERS:
+            calls.append((offset, []))
+        calls[-1][1].append(buffer)
+        end = offset + len(buffer)
+    return calls
+
+
+def _fill(fd: int, offset: int, buffers: list[memoryview]) -> None:
+    count = 0
+    while True:
+        while buffers and count >= len(buffers[0]):
+            count -= len(buffers.pop(0))
+        if not buffers:
+            return
+        buffers[0] = buffers[0][count:]
+        if not (count := os.preadv(fd, buffers, offset)):
+            raise EOFError
+        offset += count
 
 
 def pread(fd: int, start: int, stop: int) -> bytes:

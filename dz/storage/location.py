@@ -105,9 +105,15 @@ class Location:
     def read_ranges(self, ranges: Sequence[tuple[int, int]]) -> list[memoryview]:
         """Exactly these ranges, or `EOFError`; in a bucket, by few requests made at once."""
         targets = [(start, np.empty(stop - start, np.uint8).data) for start, stop in ranges]
-        with self.failing("read"):
-            self.backend.read_into(self.url, targets, None)
+        self.read_into(targets)
         return [buffer for _, buffer in targets]
+
+    def read_into(self, targets: Sequence[tuple[int, memoryview]]) -> None:
+        """Fill each flat byte buffer from its offset, or raise `EOFError`."""
+        try:
+            self.backend.read_into(self.url, targets, None)
+        except OSError as error:
+            raise self._failure("read", error) from None
 
     def put(self, data: Buffer | Iterable[Buffer], *, sync: bool = True) -> None:
         """Write the whole object or nothing. With `sync`, it survives a power cut once this returns.

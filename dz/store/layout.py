@@ -75,22 +75,22 @@ def choose(schema: Schema, names: Mapping[str, str], weights: Mapping[str, Weigh
     # Text is only known from a sample, so it gets room to be longer.
     bound = decoded + 3 * sum(weights[slot].decoded for slot, field in schema.items() if field.is_text)
     most = max(1, int(min(SHARD_BYTES / bound, STORED_BYTES / stored)))
-    base = min(1 << max(0, round(math.log2(CHUNK_BYTES / decoded))), _power_of_two(most))
+    base = min(1 << max(0, round(math.log2(CHUNK_BYTES / decoded))), power_of_two(most))
     # A narrow array gets longer chunks, so that it does not cost a request for each chunk of a wide one.
-    longest = max(base, min(128 * base, _power_of_two(most // 4)))
+    longest = max(base, min(128 * base, power_of_two(most // 4)))
     # A shuffle mixes whole chunks of every array together, so among many narrow arrays they must stay short.
     if max(weight.decoded for weight in weights.values()) * 64 < decoded:
         longest = min(longest, 8 * base)
     paths = dict(zip(schema, escape(names[slot] for slot in schema), strict=True))
     arrays = []
     for slot, field in schema.items():
-        rows = min(longest, max(base, _power_of_two(int(CHUNK_BYTES / 4 / max(1.0, weights[slot].decoded)))))
+        rows = min(longest, max(base, power_of_two(int(CHUNK_BYTES / 4 / max(1.0, weights[slot].decoded)))))
         arrays.append(ArraySpec(slot, paths[slot], field, rows, weights[slot].codec, weights[slot].record_bytes))
     unit = max(array.chunk_rows for array in arrays)
     return Layout(most // unit * unit, tuple(arrays))
 
 
-def _power_of_two(at_most: int) -> int:
+def power_of_two(at_most: int) -> int:
     return 1 << max(0, at_most.bit_length() - 1)
 
 

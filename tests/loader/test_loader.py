@@ -316,6 +316,26 @@ def test_a_damaged_shard_reaches_the_loop_as_its_own_error(small, tmp_path, dama
     assert not loader_threads()
 
 
+@pytest.mark.parametrize("width", [16, 70_000])
+def test_raw_chunks_that_are_read_in_place_are_checked_too(tmp_path, width):
+    x = np.random.default_rng(0).random((1_400_000 // width, width), dtype="f4")
+    x[:, 0] = np.arange(len(x))
+    store = dz.from_numpy({"x": x}).write(tmp_path / "s")
+    (spec,) = store.manifest.layout.arrays
+    assert spec.codec == "raw"
+    loader = store["train"].loader(len(x) // 5, shuffle=True)
+    rows = np.concatenate([batch["x"] for batch in loader])
+    assert np.array_equal(rows[rows[:, 0].argsort()], x)
+    shard, size = tmp_path / "s/train/x/c/0/0", spec.chunk_rows * 4 * width + 4
+    data = shard.read_bytes()
+    flipped = [data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :] for at in (size + 9, size - 1)]
+    swapped = data[size : 2 * size] + data[:size] + data[2 * size :]
+    for damaged in (*flipped, swapped, data[: size + 9], None):
+        shard.unlink() if damaged is None else shard.write_bytes(damaged)
+        with pytest.raises(dz.CorruptStoreError, match="shard 0"):
+            list(loader)
+
+
 def test_an_open_loader_keeps_its_rows_through_an_append(small, tmp_path):
     for name, values in source(700).items():
         np.save(tmp_path / f"p1_{name}.npy", values)

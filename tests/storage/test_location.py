@@ -44,6 +44,15 @@ def test_ranges_may_overlap_and_come_in_any_order(folder):
         (folder / "a").read_ranges([(0, 10), (299_999, 300_001)])
 
 
+def test_adjoining_ranges_are_whole_when_the_system_reads_a_little_at_a_time(tmp_path, monkeypatch):
+    (tmp_path / "a").write_bytes(DATA)
+    ranges = [(at, at + size) for at in range(0, 9000, 6) for size in (0, 6)] + [(5, 4000), (4000, 4000)]
+    assert Location.of(tmp_path / "a").read_ranges(ranges) == [DATA[a:b] for a, b in ranges]
+    preadv = os.preadv
+    monkeypatch.setattr(os, "preadv", lambda fd, buffers, at: min(17, preadv(fd, buffers, at)))
+    assert Location.of(tmp_path / "a").read_ranges(ranges) == [DATA[a:b] for a, b in ranges]
+
+
 @given(st.lists(st.tuples(st.integers(0, 200), st.integers(0, 80)), max_size=12))
 def test_spans_fill_every_target_and_stay_small(ranges):
     with pytest.MonkeyPatch.context() as patch:
