@@ -1,6 +1,7 @@
 """The task that owns a shard of every array: it reads its rows, expands and compresses them, and puts each object."""
 
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,6 +16,8 @@ from dz.storage import Location
 from dz.store.array import StoredArray
 from dz.store.layout import Layout, shard_key
 from dz.store.manifest import WINDOW_START, SplitRecord
+
+_PUTS = 8  # At once, so that a shard of many arrays does not wait for a sync or a reply for each in turn.
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,6 @@ def write_shard(
         "windows": next((writer.sums for writer in writers if writer.spec.slot == WINDOW_START), None),
     }
     result = write_receipt(job.receipt, result)
-    for writer in writers:
-        (store / shard_key(job.split_path, writer.spec, job.shard)).put(writer.parts)
+    with ThreadPoolExecutor(_PUTS, "dz-put") as pool:
+        list(pool.map(lambda each: (store / shard_key(job.split_path, each.spec, job.shard)).put(each.parts), writers))
     return result

@@ -26,7 +26,7 @@ _HEADER = struct.Struct("<4B3i")
 _FLAGS = 0x20 | 0x10  # LZ4, with blocks that are not split into byte planes.
 _LARGEST_ROW = 16 << 20
 _LARGEST_FRAME = 1 << 30
-_PIECE_ITEMS = 1 << 16
+_PIECE_ITEMS = 1 << 17
 _LONE_BYTES = 16
 _LONE_ZEROS = 4 + 15 + 255 * (_LONE_BYTES - 6)  # The shortest match whose sequence takes more.
 
@@ -60,7 +60,7 @@ class Encoder:
         items = (order.argsort() + len(start)).reshape(starts.shape)
         self.hot_items, self.run_items = items[:, : len(expansion.hot)].ravel(), items[:, len(expansion.hot) :]
         self.hot_offsets = np.repeat(lines.ravel() + 2, len(expansion.hot)).astype(np.int32)
-        self.piece_rows = max(1, min(_PIECE_ITEMS // len(self.starts), (8 << 20) // record_bytes(expansion)))
+        self.piece_rows = max(1, min(_PIECE_ITEMS // len(self.starts), (16 << 20) // record_bytes(expansion)))
 
     def encode(self, packed: Batch) -> tuple[Array, Array]:
         """The records of up to `piece_rows` packed rows, end to end, and the length of each."""
@@ -135,7 +135,7 @@ class Encoder:
 
 @functools.cache
 def _lone_sequences() -> tuple[Array, Array]:
-    """By the length of its match: a lone 1.0's sequence, padded with zeros, and its size. Below 4 it is empty."""
+    """By the zeros that its match makes: a lone 1.0's sequence, padded, and its size. Below 4 it is empty."""
     match = np.arange(_LONE_ZEROS) - 4
     more, words = (match + 240) // 255, np.zeros((_LONE_ZEROS, _LONE_BYTES), np.uint8)
     words[4:, 0], words[4:, 1:6] = 3 << 4 | np.minimum(match[4:], 15), (0x80, 0x3F, 0, 1, 0)

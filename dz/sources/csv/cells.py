@@ -14,7 +14,7 @@ import pyarrow.csv
 
 from dz.errors import quoted
 from dz.schema import Array
-from dz.sources.csv.column import EXACT, Numbers, Strings, buffer_of
+from dz.sources.csv.column import Numbers, Strings, buffer_of
 from dz.sources.csv.decoding import DAMAGE, Decoded
 from dz.sources.csv.header import folded
 from dz.sources.csv.kinds import Kind, sort_of
@@ -34,6 +34,7 @@ from dz.sources.csv.records import (
     split,
     view,
 )
+from dz.sources.settle import EXACT
 
 _NULLS = ["", "NA", "N/A", "n/a", "NaN", "nan", "null", "NULL", "None", "\\N", "?", "#N/A"]
 _ARROW_BLOCK = 1 << 20
@@ -114,7 +115,7 @@ class Cells:
         doubtful = _misleading(data, quotes, layout, mark) if plain else set()
         plain = {at: how for at, how in plain.items() if at not in doubtful and how in ("int", "whole", mark)}
         types = {str(at): self._arrow_type(at, plain.get(at)) for at in self._places}
-        quoted_cells = dialect.has_quotes(data)
+        quoted_cells = bool(len(quotes.edges))
         if quoted_cells and b"\r" in data:
             block = len(data)  # pyarrow drops the LF of a quoted CRLF that two of its blocks share.
         names = [str(at) for at in range(layout.width)]

@@ -17,9 +17,9 @@ from dz.schema import Array, Json
 from dz.sources.csv import dates
 from dz.sources.csv.kinds import LEADS, MARKS, Kind, kind_of, kind_of_digits
 from dz.sources.csv.records import among
+from dz.sources.settle import EXACT
 from dz.table import Text
 
-EXACT = 2**53
 NANO_RANGE = (2**63 - 1) // 1000 - 1  # The microseconds from 1970 that datetime64[ns] reaches.
 _MOST_LETTERS = 28  # As in the longest date with the names of a weekday, a month and a zone.
 _NAMES = [kind.name for kind in Kind]
