@@ -98,11 +98,11 @@ def table(workload: str) -> str:
     lines = [
         f"## {TITLES[workload]}",
         "",
-        "| Tool | Build | Peak memory of the build | Shuffled rows a second |",
-        "|---|--:|--:|--:|",
+        "| Tool | Build | Then until on disk | Peak memory of the build | Shuffled rows a second |",
+        "|---|--:|--:|--:|--:|",
     ]
     for tool, result in RESULTS[workload].items():
-        built = f"{result.build:.2f} s | {format_bytes(result.peak)}" if result.build else " | "
+        built = f"{result.build:.2f} s | {result.sync:.2f} s | {format_bytes(result.peak)}" if result.build else " | | "
         lines.append(f"| {NAMES[tool]} | {built} | {f'{result.load:,.0f}' if result.load else ''} |")
     return "\n".join(lines)
 

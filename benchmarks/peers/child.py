@@ -36,7 +36,8 @@ def main():
             os.sync()
             run = measure(tool.build, (source, out), job["options"])
             found["build"].append(run.seconds)
-            found.setdefault("peak", run.peak)
+            if "peak" not in found:
+                found |= {"peak": run.peak, "sync": measure(os.sync, (), {}).seconds}
             if sum(found["build"]) > ENOUGH_SECONDS:
                 break
         if job["builds"] and hasattr(tool, "first_rows"):

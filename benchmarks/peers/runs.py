@@ -30,11 +30,15 @@ _QUIET |= {"LITDATA_DISABLE_VERSION_CHECK": "1"}
 
 @dataclass(frozen=True)
 class Result:
-    """Medians: seconds for a build, and rows a second for an epoch. `peak` is the first build's resident bytes."""
+    """Medians: seconds for a build, and rows a second for an epoch.
+
+    `peak` is the first build's resident bytes, and `sync` the seconds from its end until its output was on the disk.
+    """
 
     build: float | None
     load: float | None
     peak: int | None
+    sync: float | None
     rows: int | None
 
 
@@ -67,7 +71,7 @@ def run(tool: str, source: Path, *, builds: int = 0, loads: int = 0, store: Path
         shutil.rmtree(job["out"], ignore_errors=True)
         _compare(folder, source.stem, tool, found)
     build, load = (statistics.median(found[key]) if found[key] else None for key in ("build", "load"))
-    return Result(build, load, found.get("peak"), found.get("rows"))
+    return Result(build, load, found.get("peak"), found.get("sync"), found.get("rows"))
 
 
 def _compare(folder: Path, workload: str, tool: str, found: dict) -> None:
