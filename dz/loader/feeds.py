@@ -30,7 +30,8 @@ from dz.store.reader import SourceReader, StoreReader, at_once
 from dz.table import Table
 
 JOB_BYTES = 4 << 20
-_LOCAL_UNIT_BYTES = 192 << 10  # Enough that the calls around a read cost little, and it stays in the cache.
+# Enough that the calls around a read cost little. It stays in the cache, and is less than two chunks of the usual size.
+_LOCAL_UNIT_BYTES = 360 << 10
 
 
 @dataclass(frozen=True)
