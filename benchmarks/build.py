@@ -3,6 +3,7 @@
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pyarrow.csv
@@ -43,16 +44,25 @@ def on_every_core(work, items) -> float:
     return time.perf_counter() - start
 
 
+def parsing(source: Path) -> float:
+    """The seconds that pyarrow takes for as many bytes, from memory, keeping nothing."""
+    piece = Location.of(source).read(0, 8 << 20).rpartition(b"\n")[0]
+    read = pyarrow.csv.ReadOptions(use_threads=False)
+    convert = pyarrow.csv.ConvertOptions(auto_dict_encode=True, auto_dict_max_cardinality=1000)
+
+    def parse(_: int) -> None:
+        pyarrow.csv.read_csv(pyarrow.py_buffer(piece), read, convert_options=convert)
+
+    return on_every_core(parse, range(round(source.stat().st_size / len(piece))))
+
+
 def limits(scale: float) -> None:
     """What the libraries and the disk alone need for the same bytes, with every core busy."""
     rows = int(ROWS * scale)
     with harness.folder() as folder:
         workloads.write_csv("wide", source := folder / "wide.csv", rows)
         built = run("dz", source, builds=1, loads=3)
-        options = pyarrow.csv.ConvertOptions(auto_dict_encode=True, auto_dict_max_cardinality=1000)
-        start = time.perf_counter()
-        pyarrow.csv.read_csv(source, convert_options=options)
-        parse = time.perf_counter() - start
+        parse = parsing(source)
         store = dz.open(folder / "wide-dz")
         array = StoredArray(store.location, store.manifest.layout, store.manifest.splits[0], 0)
         spec, chunks = array.spec, array.fetch(0, 16)
