@@ -33,6 +33,10 @@ def dataset(passes: Passes, fields: Sequence[str]) -> Any:
     # An asserted cardinality would fail on the shorter epoch after a resume. Nothing, repeated for ever, makes the
     # length count as infinite and yet ends at once; the first batches of that have the length of a whole epoch.
     data = data.concatenate(data.take(0).filter(lambda *_: True).repeat()).take(len(passes))
+    # The end of an epoch would wait for the tuner's thread to wake, which can take as long again as the epoch did.
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    data = data.with_options(options)
     if gpus := tf.config.list_logical_devices("GPU"):
         return data.apply(tf.data.experimental.prefetch_to_device(gpus[0].name, DEVICE_BATCHES))
     return data
