@@ -7,15 +7,21 @@ import tempfile
 import inputs
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # Left for DDP to import, it keeps the group alive, whose threads can abort the exit.
 
 import dz
 
 RANKS = 2
 
 
-def train(rank, path, work, epochs, interrupt):
+def run_rank(rank, path, work, epochs, interrupt):
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     dist.init_process_group("gloo", f"file://{work}/meet-{interrupt}", rank=rank, world_size=RANKS)
+    train(rank, path, work, epochs, interrupt)
+    dist.destroy_process_group()  # Only now that the model, which also holds the group, is gone.
+
+
+def train(rank, path, work, epochs, interrupt):
     torch.set_num_threads(1)
     torch.manual_seed(0)
     store = dz.open(path)
@@ -46,7 +52,6 @@ def train(rank, path, work, epochs, interrupt):
         right, rows = totals.tolist()
         what = "stopped after" if interrupt else "resumed for"
         print(f"{what} {rows:,} rows: validation accuracy {right / len(store['val']):.3f}", flush=True)
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
@@ -66,4 +71,4 @@ if __name__ == "__main__":
     print(store, flush=True)
     with tempfile.TemporaryDirectory() as work:
         for interrupt in (True, False):
-            torch.multiprocessing.spawn(train, (store.path, work, arguments.epochs, interrupt), RANKS)
+            torch.multiprocessing.spawn(run_rank, (store.path, work, arguments.epochs, interrupt), RANKS)
