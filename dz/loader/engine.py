@@ -26,7 +26,7 @@ from dz.loader.feeds import Feed, KeptFeed, Tools
 from dz.loader.order import Order
 from dz.loader.planner import Group, Plan, Planner, Portion, Stretch
 from dz.loader.stats import Meter
-from dz.loader.workers import Workers
+from dz.loader.workers import Workers, join
 from dz.schema import Array, Batch
 
 T = TypeVar("T")
@@ -108,10 +108,7 @@ class Engine(Generic[T]):
             feed.close()
         self.tools.decoders.stop()
         self.tools.readers.stop()
-        deadline = time.monotonic() + patience
-        for thread in (*self._threads, *self.tools.decoders.threads, *self.tools.readers.threads):
-            if thread is not threading.current_thread():
-                thread.join(max(0.0, deadline - time.monotonic()))
+        join([*self._threads, *self.tools.decoders.threads, *self.tools.readers.threads], patience)
         # An error's traceback may keep this object alive for long.
         for held in (self._plans, self._ready):
             with contextlib.suppress(queue.Empty):
@@ -224,7 +221,7 @@ class Engine(Generic[T]):
                 self._gather(plan, start, stop, {k: out[at : at + stop - start] for k, out in group.out.items()})
         if self.budget.by_group:
             plan.loads = []
-        made = list(self._cut(group)) if at + stop - start == group.rows else []
+        made: list[T] = self.tools.decoders.shield(list, self._cut(group)) if at + stop - start == group.rows else []
         self.tools.meter.worked(time.perf_counter() - began)
         return made
 

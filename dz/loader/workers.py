@@ -3,13 +3,30 @@
 The standard executor's threads are joined when the interpreter exits, which would wait for a request and its retries.
 """
 
+import atexit
 import queue
 import threading
-from collections.abc import Callable
-from concurrent.futures import Future
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import CancelledError, Future
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+
+_EXIT_SECONDS = 10.0
+_shielded: set[threading.Thread] = set()
+
+
+def join(threads: Iterable[threading.Thread], seconds: float) -> None:
+    """Wait for these threads, but no longer than `seconds` in all."""
+    deadline = time.monotonic() + seconds
+    for thread in threads:
+        if thread is not threading.current_thread():
+            thread.join(max(0.0, deadline - time.monotonic()))
+
+
+# Exit handlers run last first, so every engine has stopped its workers by then.
+atexit.register(lambda: join(_shielded.copy(), _EXIT_SECONDS))
 
 
 class Workers:
@@ -49,6 +66,19 @@ class Workers:
             self._stopped = True
             for _ in range(self.count):
                 self._calls.put(None)
+
+    def shield(self, function: Callable[..., T], *args: Any) -> T:
+        """From one of the threads, make a call that the interpreter's exit waits for.
+
+        Python ends a leftover thread where it next asks for the GIL, which aborts the process if that is in C++ code.
+        """
+        _shielded.add(thread := threading.current_thread())
+        try:
+            if self._stopped:
+                raise CancelledError
+            return function(*args)
+        finally:
+            _shielded.discard(thread)
 
     def _work(self) -> None:
         while call := self._calls.get():

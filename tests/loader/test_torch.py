@@ -137,8 +137,27 @@ def test_a_dataset_works_in_a_plain_data_loader_with_any_sampler(numbers, worker
     assert numbers[order[0]]["id"] == order[0] and not loader_threads()
 
 
+BUSY = """
+import dz, sys, time, torch
+def transform(batch, rng):
+    until = time.monotonic() + 1.5
+    while time.monotonic() < until:
+        torch.ones(50, 50) @ torch.ones(50, 50)
+    return batch
+for _ in (batches := iter(dz.open(sys.argv[1])["train"].loader(8, transform=transform, threads=1).torch("x"))):
+    time.sleep(0.05)
+    break
+"""
+
+
+@pytest.mark.parametrize("ending", ["", "del batches"], ids=["epoch open", "epoch dropped"])
+def test_the_exit_is_clean_while_a_transform_is_inside_pytorch(numbers, ending):
+    done = subprocess.run([sys.executable, "-c", BUSY + ending, numbers._reader.store.url], capture_output=True)
+    assert (done.returncode, done.stderr) == (0, b"")
+
+
 DDP = """
-import dz, json, sys, torch
+import dz, json, sys, torch.distributed.nn
 torch.distributed.init_process_group("gloo", f"file://{sys.argv[2]}", rank=int(sys.argv[3]), world_size=2)
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(24, 1))
 optimizer, epochs = torch.optim.SGD(model.parameters(), 0.1), []
@@ -151,6 +170,7 @@ for _ in range(2):
         optimizer.step()
         epochs[-1] += number.tolist()
 print(json.dumps([epochs, model.module.weight.tolist()]))
+del model
 torch.distributed.destroy_process_group()
 """
 
