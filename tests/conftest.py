@@ -50,6 +50,19 @@ def client():
         yield client
 
 
+@pytest.fixture(params=[False, True], ids=["general", "compiled"])
+def either_path(request, monkeypatch):
+    """Once as small inputs are handled, and once with the kernels that large ones get."""
+    from dz import compiled
+    from dz.sources.csv import source
+    from dz.store import sparse
+
+    if request.param:
+        assert compiled.load()
+        monkeypatch.setattr(source, "COMPILED_BYTES", 0)
+        monkeypatch.setattr(sparse, "COMPILED_ITEMS", 0)
+
+
 @pytest.fixture
 def small_shards(monkeypatch):
     """Chunks of 1 kB and shards of 16 kB, so that a small store has many of each."""

@@ -19,9 +19,9 @@ from dz.table import Table
 PIECE_BYTES = 1 << 20
 
 
-def writer_for(spec: ArraySpec, expr: Expr, shard_rows: int) -> "ArrayWriter":
+def writer_for(spec: ArraySpec, expr: Expr, shard_rows: int, all_rows: int) -> "ArrayWriter":
     if spec.codec == "row-lz4" and isinstance(expr, Expanded):
-        return _SparseWriter(spec, expr.expansion, shard_rows)
+        return _SparseWriter(spec, expr.expansion, shard_rows, all_rows)
     return _DenseWriter(spec, expr, shard_rows)
 
 
@@ -68,9 +68,9 @@ class ArrayWriter(ABC):
 
 
 class _SparseWriter(ArrayWriter):
-    def __init__(self, spec: ArraySpec, expansion: Expansion, shard_rows: int) -> None:
+    def __init__(self, spec: ArraySpec, expansion: Expansion, shard_rows: int, all_rows: int) -> None:
         super().__init__(spec, shard_rows)
-        self.expansion, self.rows = expansion, sparse.Encoder(expansion)
+        self.expansion, self.rows = expansion, sparse.Encoder(expansion, all_rows)
         self.data, self.sizes = np.zeros(0, np.uint8), np.zeros(0, np.intp)
 
     def add(self, table: Table) -> None:

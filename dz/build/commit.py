@@ -51,7 +51,8 @@ def write_shards(
     receipts = read_receipts(folder) if claim.resuming and not claim.replacing else {}
     sizes = clearing.sizes_in(store)
     kept = sum(array.nbytes for split in old.splits for array in split.arrays) if old else 0
-    check_space(store, row_bytes * sum(map(len, stored.splits.values())) + kept - sum(sizes.values()))
+    all_rows = sum(map(len, stored.splits.values()))
+    check_space(store, row_bytes * all_rows + kept - sum(sizes.values()))
     rounds.check()
     if "cleared" not in receipts:
         (store / f"{WORK}/shards").delete_tree()
@@ -90,7 +91,7 @@ def write_shards(
 
     # The old last shard of an append may have the size of the new one, so it is always written again.
     left = [(name, shard) for name, shard in shards if shard * size < before[name].rows or unwritten(name, shard)]
-    task = partial(write_shard, store, layout, stored.arrays, list(stored.joined))
+    task = partial(write_shard, store, layout, stored.arrays, list(stored.joined), all_rows)
     results = rounds.map("Writing", task, Lazy(len(left), lambda at: job(*left[at])), lambda result: result["rows"])
     receipts |= zip((receipt_name(*each) for each in left), results, strict=True)
     sizes = clearing.sizes_in(store)

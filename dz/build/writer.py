@@ -32,13 +32,13 @@ class ShardJob:
 
 
 def write_shard(
-    store: Location, layout: Layout, arrays: Mapping[str, Expr], watched: Sequence[str], job: ShardJob
+    store: Location, layout: Layout, arrays: Mapping[str, Expr], watched: Sequence[str], all_rows: int, job: ShardJob
 ) -> Json:
     """Twice gives the same bytes. The receipt goes first and names the sizes, so no finished shard lacks one.
 
-    `watched` are the slots in which to report NaN.
+    `watched` are the slots in which to report NaN, and `all_rows` are those of the whole build.
     """
-    writers = [writer_for(spec, arrays[spec.slot], layout.shard_rows) for spec in layout.arrays]
+    writers = [writer_for(spec, arrays[spec.slot], layout.shard_rows, all_rows) for spec in layout.arrays]
     if job.old:
         for index, writer in enumerate(writers):
             writer.resume(StoredArray(store, layout, job.old, index), job.shard)

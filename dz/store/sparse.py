@@ -17,6 +17,7 @@ from collections.abc import Sequence
 import numpy as np
 from numcodecs import blosc
 
+from dz import compiled
 from dz.schema import Array, Batch
 from dz.steps.expand import Expansion
 from dz.storage import Buffer
@@ -27,6 +28,7 @@ _FLAGS = 0x20 | 0x10  # LZ4, with blocks that are not split into byte planes.
 _LARGEST_ROW = 16 << 20
 _LARGEST_FRAME = 1 << 30
 _PIECE_ITEMS = 1 << 17
+COMPILED_ITEMS = 8_000_000  # From here on, the kernel saves more time than it takes to load.
 _LONE_BYTES = 16
 _LONE_ZEROS = 4 + 15 + 255 * (_LONE_BYTES - 6)  # The shortest match whose sequence takes more.
 
@@ -44,10 +46,10 @@ class Encoder:
     """A row is *items* with zeros between them: its start, each run of plain values, each 1.0, and its end.
 
     Most sequences hold a *lone* 1.0, and depend only on the zeros after it, so they are looked up. The others are
-    worked out.
+    worked out. `rows` is the size of the whole job.
     """
 
-    def __init__(self, expansion: Expansion) -> None:
+    def __init__(self, expansion: Expansion, rows: int = 0) -> None:
         self.row, self.runs = expansion.type.row_bytes, expansion.runs
         # 1.0 is the bytes 00 00 80 3F, of which the last two are the item.
         line = [(4 * at + 2, 2) for _, at in expansion.hot] + [(4 * at, 4 * width) for at, _, width in self.runs]
@@ -60,10 +62,33 @@ class Encoder:
         items = (order.argsort() + len(start)).reshape(starts.shape)
         self.hot_items, self.run_items = items[:, : len(expansion.hot)].ravel(), items[:, len(expansion.hot) :]
         self.hot_offsets = np.repeat(lines.ravel() + 2, len(expansion.hot)).astype(np.int32)
-        self.piece_rows = max(1, min(_PIECE_ITEMS // len(self.starts), (16 << 20) // record_bytes(expansion)))
+        self.most = record_bytes(expansion)
+        self.compiled = rows * len(self.starts) >= COMPILED_ITEMS and compiled.ready()
+        self.piece_rows = max(1, min(_PIECE_ITEMS // len(self.starts), (16 << 20) // self.most))
 
     def encode(self, packed: Batch) -> tuple[Array, Array]:
         """The records of up to `piece_rows` packed rows, end to end, and the length of each."""
+        return self._by_kernel(packed) if self.compiled else self._by_numpy(packed)
+
+    @functools.cached_property
+    def _items(self) -> Array:
+        items = np.zeros((len(self.starts), 4), np.int32)
+        items[:, 0], items[:, 1] = self.starts, self.lengths
+        items[self.hot_items, 2], items[self.hot_items, 3] = np.arange(len(self.hot_items)), self.hot_offsets
+        lengths = self.lengths[runs := self.run_items.ravel()]
+        items[runs, 2] = np.cumsum(lengths) - lengths
+        return items
+
+    def _by_kernel(self, packed: Batch) -> tuple[Array, Array]:
+        from dz.compiled import lz4
+
+        rows = len(packed["hot"])
+        hot = packed["hot"].reshape(rows, -1).astype(np.int32, "C")
+        dense = np.ascontiguousarray(packed.get("dense", ()), np.float32).reshape(rows, -1).view(np.uint8)
+        out, sizes = np.zeros(rows * self.most + 1, np.uint8), np.empty(rows, np.int64)
+        return out[: lz4.encode(self._items, hot, dense, np.empty_like(self.starts), out, sizes)], sizes
+
+    def _by_numpy(self, packed: Batch) -> tuple[Array, Array]:
         rows, row, items = len(packed["hot"]), self.row, len(self.starts)
         hot = packed["hot"].reshape(rows, -1).astype(np.int32)
         known = hot >= 0 if hot.min() < 0 else None

@@ -8,12 +8,21 @@ from hypothesis import strategies as st
 from numcodecs import blosc
 
 import dz
+from dz import compiled
 from dz.schema import Field
 from dz.steps.expand import FLOAT32, Expansion, Join, OneHot, Slot
 from dz.store import sparse
 from tests.support import everything
 
 PARTS = st.tuples(st.booleans(), st.sampled_from([1, 1, 2, 3, 4, 5, 64, 67, 68, 69, 70, 133]))
+
+
+def assert_the_kernel_agrees(expansion, table):
+    """A task that runs twice may take either, and must give the same bytes."""
+    general, kernel = sparse.Encoder(expansion), sparse.Encoder(expansion, sparse.COMPILED_ITEMS)
+    assert compiled.load() and kernel.compiled and not general.compiled
+    np.testing.assert_equal(kernel.encode(expansion.pack(table)), general.encode(expansion.pack(table)))
+    np.testing.assert_equal(kernel.zeros(2), general.zeros(2))
 
 
 @settings(max_examples=300)
@@ -40,6 +49,7 @@ def test_any_layout_decodes_to_the_dense_rows_within_its_bound(parts, place, lea
     encoder, most = sparse.Encoder(expansion), sparse.record_bytes(expansion)
     data, sizes = encoder.encode(expansion.pack(table))
     assert sizes.max() <= most
+    assert_the_kernel_agrees(expansion, table)
     chunks = sparse.chunks(data, sizes, 8, expected[0].nbytes)
     assert b"".join(map(blosc.decompress, chunks)) == expected.tobytes()
     picks, out = rng.integers(rows, size=11), np.ones((11, *expected.shape[1:]), "f4")
@@ -53,7 +63,7 @@ def rows_of(ids):
 
 
 @pytest.fixture
-def store(tmp_path):
+def store(tmp_path, either_path):
     for ids, mode in [
         (np.arange(1001), "create"),
         (np.arange(1001, 1003), "append"),
@@ -103,3 +113,4 @@ def test_every_gap_between_ones_on_both_sides_of_what_is_looked_up():
     expansion = Expansion(Join(tuple(parts), Field(FLOAT32, (712,))))
     (chunk,) = sparse.chunks(*sparse.Encoder(expansion).encode(expansion.pack(codes)), 700, 4 * 712)
     assert blosc.decompress(chunk) == np.hstack([np.eye(2)[codes["a"]], np.eye(710)[codes["b"]]], dtype="f4").tobytes()
+    assert_the_kernel_agrees(expansion, codes)

@@ -1,7 +1,7 @@
 """From a piece of a file to columns of cells.
 
-pyarrow parses the piece as it is. Only if that fails, or leaves a row that may be none, are records looked at one by
-one, and then only the odd ones.
+A piece of a `large` input goes to dz's own kernel first, and pyarrow parses what that declines. Only if that fails too,
+or leaves a row that may be none, are records looked at one by one, and then only the odd ones.
 """
 
 import functools
@@ -12,12 +12,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
+from dz import compiled
 from dz.errors import quoted
 from dz.schema import Array
-from dz.sources.csv.column import Numbers, Strings, buffer_of
+from dz.sources.csv.column import NULLS, Numbers, Strings, buffer_of
 from dz.sources.csv.decoding import DAMAGE, Decoded
 from dz.sources.csv.header import folded
-from dz.sources.csv.kinds import Kind, sort_of
+from dz.sources.csv.kinds import sort_of
 from dz.sources.csv.layout import Layout, Note, signature
 from dz.sources.csv.lines import FILLER, is_blank
 from dz.sources.csv.options import MAX_COLUMNS, Options
@@ -28,6 +29,7 @@ from dz.sources.csv.records import (
     Quotes,
     Records,
     among,
+    count_lines,
     find_quotes,
     join,
     normalized,
@@ -36,7 +38,6 @@ from dz.sources.csv.records import (
 )
 from dz.sources.settle import EXACT
 
-_NULLS = ["", "NA", "N/A", "n/a", "NaN", "nan", "null", "NULL", "None", "\\N", "?", "#N/A"]
 _ARROW_BLOCK = 1 << 20
 _PADDING = np.zeros(256, bool)
 _PADDING[[character.encode()[0] for character in FILLER]] = True
@@ -56,6 +57,8 @@ class Cells:
 
     Attributes
     ----------
+    lines
+        The line ends in the piece.
     faults
         Rows that were left out because they are malformed.
     notes
@@ -63,21 +66,32 @@ class Cells:
     """
 
     def __init__(
-        self, piece: Decoded, layout: Layout, options: Options, wanted: Sequence[str], plain: Mapping[str, str]
+        self,
+        piece: Decoded,
+        layout: Layout,
+        options: Options,
+        wanted: Sequence[str],
+        plain: Mapping[str, str],
+        large: bool = False,
     ) -> None:
         self.layout, self.options = layout, options
         self.faults: list[Fault] = []
         self.notes: list[Note] = []
         self._data = normalized(piece.data, layout.dialect)
-        self._quotes = find_quotes(self._data, layout.dialect)
         self._damage = np.array([m.start() for m in DAMAGE.finditer(self._data)] if piece.damaged else [], np.int64)
         self._dropped: list[int] = []
         places = {name: at for at, name in enumerate(layout.names)}
         self._places = sorted({0, layout.probe or 0, *(places[name] for name in wanted if name in places)})
         self._plain = {at: plain[layout.names[at]] for at in self._places if layout.names[at] in plain}
 
-        sound = not len(self._quotes.stray) and not piece.damaged
-        columns = self._parse(self._data, self._plain, max(_ARROW_BLOCK, 2000 * layout.width)) if sound else None
+        columns, lines = None, None
+        if large and not piece.damaged and compiled.ready():
+            from dz.sources.csv.regular import read_regular
+
+            columns, lines = read_regular(self._data, layout, options, self._places, self._plain) or (None, None)
+        self.lines = count_lines(self._data) if lines is None else lines
+        if columns is None and not piece.damaged and not len(self._quotes.stray):
+            columns = self._parse(self._data, self._plain, max(_ARROW_BLOCK, 2000 * layout.width))
         if columns is None:
             data = self._mended()
             block = max(_ARROW_BLOCK, 4 * int(np.max(self._records.ends - self._records.starts, initial=0)))
@@ -96,6 +110,10 @@ class Cells:
 
     def lines_of(self, rows: Array) -> list[int]:
         return list(self._records.lines[self._kept()[rows]].tolist())
+
+    @functools.cached_property
+    def _quotes(self) -> Quotes:
+        return find_quotes(self._data, self.layout.dialect)
 
     @functools.cached_property
     def _records(self) -> Records:
@@ -129,7 +147,7 @@ class Cells:
                 pyarrow.csv.ConvertOptions(
                     check_utf8=False,
                     column_types=types,
-                    null_values=_NULLS,
+                    null_values=NULLS,
                     decimal_point=mark,
                     include_columns=list(types),
                 ),
@@ -327,7 +345,7 @@ def _numbers(chunks: Any, how: str) -> Numbers | None:
     if gaps is not None and not whole:
         values[gaps] = np.nan
     numbers = Numbers(values, gaps, "" if whole else how)
-    return None if gaps is not None and (how == "int" or numbers.evidence.count(Kind.INEXACT)) else numbers
+    return numbers if numbers.fits(how) else None
 
 
 def _strings(chunks: Any, form: str | None) -> Strings:

@@ -21,6 +21,7 @@ from dz.sources.settle import EXACT
 from dz.table import Text
 
 NANO_RANGE = (2**63 - 1) // 1000 - 1  # The microseconds from 1970 that datetime64[ns] reaches.
+NULLS = ("", "NA", "N/A", "n/a", "NaN", "nan", "null", "NULL", "None", "\\N", "?", "#N/A")  # Gaps that a parser knows.
 _MOST_LETTERS = 28  # As in the longest date with the names of a weekday, a month and a zone.
 _NAMES = [kind.name for kind in Kind]
 
@@ -71,11 +72,15 @@ def strings_of(data: Array, offsets: Array, valid: Array | None = None) -> Any:
 
 @dataclass(frozen=True)
 class Numbers:
-    """Cells that pyarrow read as int64 or float64 itself. Gaps hold 0 or NaN."""
+    """Cells that the parser read as int64 or float64 itself. Gaps hold 0 or NaN."""
 
     values: Array
     gaps: Array | None
     mark: str
+
+    def fits(self, how: str) -> bool:
+        """Whether the values do without their text, as one of `Layout.plain`."""
+        return self.gaps is None or not (how == "int" or self.evidence.count(Kind.INEXACT))
 
     def take(self, rows: Array) -> "Numbers":
         return Numbers(self.values[rows], None if self.gaps is None else self.gaps[rows], self.mark)

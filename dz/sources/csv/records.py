@@ -180,13 +180,14 @@ class Records:
 
 def whole_length(data: bytes, dialect: Dialect, *, final: bool = False) -> int:
     """The length of the complete records at the start. Unless the bytes are `final`, an LF may follow a last CR."""
-    if len(data) > 2 * _FOOTING_BYTES and dialect.has_quotes(data):
+    quoted = dialect.has_quotes(data)
+    if len(data) > 2 * _FOOTING_BYTES and quoted:
         d, q = re.escape(dialect.sign.encode()), re.escape(dialect.quote.encode())
         closed = re.compile(rb"[^%s%s\s\\]%s(?=[%s\r\n])" % (d, q, q, d)).search(data, len(data) - _FOOTING_BYTES)
         if closed and (length := whole_length(data[closed.end() :], dialect, final=final)):
             return closed.end() + length
     stop = len(data) - (data.endswith(b"\r") and not final)
-    edges = find_quotes(data, dialect).edges
+    edges = find_quotes(data, dialect).edges if quoted else _NONE
     if final and len(edges) % 2 == 0:
         return len(data)
     if len(edges):

@@ -1,7 +1,7 @@
 """The CSV source. It imports pyarrow only once it reads."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from dz.schema import Json
 from dz.sources.base import Context, Listing, Opened, Part, Sample, Settled, Source
@@ -10,6 +10,7 @@ from dz.sources.csv.options import Options
 from dz.sources.listing import call, list_parts
 from dz.storage import Location
 
+COMPILED_BYTES = 128 << 20  # From here on, the kernel saves more time than it takes to load.
 _TABLES = (".csv", ".tsv", ".tab", ".psv")
 SUFFIXES = (*_TABLES, *(table + packed for table in _TABLES for packed in PACKED_SUFFIXES), ".zip")
 
@@ -43,7 +44,9 @@ class CsvSource(Source):
         from dz.sources.csv.task import first_job
 
         files = [part.files[0] for part in parts]
-        block = self.block_size or default_block(sum(file.size for file in files))
+        total = sum(file.size for file in files)
+        block = self.block_size or default_block(total)
         # A piece is held as bytes, as pyarrow's columns and as ours, which may be four times its size each.
         piece_bytes = max(min(PIECE_BYTES, context.task_bytes // 8), 64 << 10)
-        return read(files, first_job(files, self.options, settled, block, piece_bytes), context)
+        job = first_job(files, self.options, settled, block, piece_bytes)
+        return read(files, replace(job, large=total >= COMPILED_BYTES), context)

@@ -22,7 +22,7 @@ from dz.sources.csv.decoding import Decoded, decode
 from dz.sources.csv.detect import detect, error_at
 from dz.sources.csv.layout import Layout, Note
 from dz.sources.csv.options import MAX_SKIPPED, Options
-from dz.sources.csv.records import Fault, count_lines
+from dz.sources.csv.records import Fault
 from dz.sources.csv.settle import UNKNOWN, Evidences, Readings, fixed_readings, guess
 from dz.sources.csv.spans import Reader, Span
 from dz.storage import File, Location
@@ -45,6 +45,7 @@ class Job:
     block: int
     piece_bytes: int
     readings: Readings | None = None
+    large: bool = False
 
     def __call__(self, spans: Sequence[Span], out: Location) -> Json:
         parser = Parser(self)
@@ -132,7 +133,6 @@ class Parser:
         try:
             for piece in reader:
                 table = self._table(piece, layout, report, span.file)
-                report.lines += count_lines(piece)
                 self.bytes_read += len(piece)
                 del piece
                 if rows := tables.length(table):
@@ -162,7 +162,7 @@ class Parser:
         final = None if job.readings is None else job.readings[delimiter]
         surplus = [] if job.options.columns or final else [name for name in layout.names if name[0] == "\0"]
         plain = layout.plain if final is None else _agreeing(layout.plain, final)
-        cells = Cells(decoded, layout, job.options, [*job.names, *surplus], plain)
+        cells = Cells(decoded, layout, job.options, [*job.names, *surplus], plain, job.large)
         table = self._convert(cells, final) if final else self._guess(cells, layout, file)
         report.add_decoded(decoded, report.lines)
         report.add_notes(cells.notes, report.lines)
@@ -172,6 +172,7 @@ class Parser:
         report.skipped += [list(fault.after(report.lines).args) for fault in faults]
         if len(report.skipped) > MAX_SKIPPED:
             raise Fault(faults[0].line, too_many_skipped(faults[0].reason), faults[0].column)
+        report.lines += cells.lines
         return table
 
     def _guess(self, cells: Cells, layout: Layout, file: File) -> Table:

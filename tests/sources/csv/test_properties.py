@@ -32,7 +32,7 @@ def random_table(rng):
 
 
 @pytest.mark.parametrize("seed", range(150))
-def test_random_tables_come_back_at_any_block_size(seed):
+def test_random_tables_come_back_at_any_block_size(seed, either_path):
     rng = random.Random(seed)
     names, kinds, rows = random_table(rng)
     delimiter, end = rng.choice(",;\t|"), rng.choice(["\n", "\r\n", "\r"])
