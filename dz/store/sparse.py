@@ -28,7 +28,7 @@ _FLAGS = 0x20 | 0x10  # LZ4, with blocks that are not split into byte planes.
 _LARGEST_ROW = 16 << 20
 _LARGEST_FRAME = 1 << 30
 _PIECE_ITEMS = 1 << 17
-COMPILED_ITEMS = 8_000_000  # From here on, the kernel saves more time than it takes to load.
+COMPILED_ITEMS = 16_000_000  # From here on, the kernel saves more time than it takes to load.
 _LONE_BYTES = 16
 _LONE_ZEROS = 4 + 15 + 255 * (_LONE_BYTES - 6)  # The shortest match whose sequence takes more.
 
