@@ -52,8 +52,6 @@ def _store_grid(reader: StoreReader) -> Grid:
         return sum(max(spec.chunk_rows, run_rows) * record.nbytes for spec, record in arrays)
 
     run = min(WINDOW_PIECES, power_of_two(3 * RUN_BYTES * rows // (2 * piece * stored)))
-    if piece == 1 and run <= 4:
-        run = 1  # A row is worth a request of its own.
     while 10 * fetched(run * piece) > 11 * run * piece * stored:
         run *= 2
     most_runs = max(8, POOL_BYTES * rows // max(1, fetched(piece)))

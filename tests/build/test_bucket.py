@@ -187,6 +187,14 @@ def test_requests_are_capped(bucket, tmp_path, small_shards):
     assert indexes == dict.fromkeys(shards, 1)
 
 
+def test_large_rows_share_a_request(bucket):
+    rows = np.random.default_rng(0).random((200, 60_000))
+    dataset = dz.from_numpy({"x": rows}).write(bucket / "s", storage_options=bucket.options)["train"]
+    bucket.requests()
+    firsts = [first for batch in dataset.loader(8, shuffle=True) for first in batch["x"][:, 0]]
+    assert sorted(firsts) == sorted(rows[:, 0]) and len(bucket.requests()) <= 110
+
+
 def test_a_build_of_millions_of_chunks_starts_at_once_on_a_small_graph(tmp_path, monkeypatch):
     def stop(batch):
         if 50_000 in batch["x"]:
