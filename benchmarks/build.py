@@ -13,6 +13,11 @@ from benchmarks import harness, workloads
 from benchmarks.harness import report
 from benchmarks.peers.common import THREADS
 from benchmarks.peers.runs import run
+from dz import compiled
+from dz.sources.csv.cells import Cells
+from dz.sources.csv.decoding import Decoded
+from dz.sources.csv.options import Options
+from dz.sources.csv.task import first_job
 from dz.storage import Location
 from dz.store import sparse
 from dz.store.array import StoredArray
@@ -44,16 +49,21 @@ def on_every_core(work, items) -> float:
     return time.perf_counter() - start
 
 
-def parsing(source: Path) -> float:
-    """The seconds that pyarrow takes for as many bytes, from memory, keeping nothing."""
+def parsing(source: Path) -> tuple[float, float]:
+    """The seconds that dz's kernel and pyarrow each take for as many bytes, from memory, keeping nothing."""
     piece = Location.of(source).read(0, 8 << 20).rpartition(b"\n")[0]
+    (file,) = dz.read_csv(source).source.list().parts[0].files
+    job = first_job([file], Options(), None, 0, 0)
+    rows, pieces = Decoded(piece[job.layout.start :]), range(round(source.stat().st_size / len(piece)))
+    compiled.load()
+    ours = on_every_core(lambda _: Cells(rows, job.layout, job.options, job.names, job.layout.plain, True).rows, pieces)
     read = pyarrow.csv.ReadOptions(use_threads=False)
     convert = pyarrow.csv.ConvertOptions(auto_dict_encode=True, auto_dict_max_cardinality=1000)
 
     def parse(_: int) -> None:
         pyarrow.csv.read_csv(pyarrow.py_buffer(piece), read, convert_options=convert)
 
-    return on_every_core(parse, range(round(source.stat().st_size / len(piece))))
+    return ours, on_every_core(parse, pieces)
 
 
 def limits(scale: float) -> None:
@@ -62,7 +72,7 @@ def limits(scale: float) -> None:
     with harness.folder() as folder:
         workloads.write_csv("wide", source := folder / "wide.csv", rows)
         built = run("dz", source, builds=1, loads=3)
-        parse = parsing(source)
+        parse, arrow = parsing(source)
         store = dz.open(folder / "wide-dz")
         array = StoredArray(store.location, store.manifest.layout, store.manifest.splits[0], 0)
         spec, chunks = array.spec, array.fetch(0, 16)
@@ -79,9 +89,7 @@ def limits(scale: float) -> None:
 
         return rows / on_every_core(work, [rows // len(records) // THREADS] * THREADS) / 1e6
 
-    limit = (
-        f"`pyarrow.csv` alone parses it in {parse:.1f} s, and the disk alone syncs the store's bytes in {disk:.1f} s"
-    )
+    limit = f"dz's parser alone takes {parse:.1f} s (`pyarrow.csv` {arrow:.1f} s), and the disk alone {disk:.1f} s"
     report("Build 1 GB of `wide`", f"{built.build:.1f} s; {limit}")
     decoded = batches(lambda out: sparse.inflate(records, np.arange(len(records)), out))
     filled = batches(lambda out: out.view(np.uint8).fill(0))
