@@ -38,7 +38,7 @@ class Layout:
     guesses
         A reading of each column that fits the head.
     plain
-        The columns that pyarrow can convert itself: `"int"`, `"whole"` if gaps are allowed, or the decimal mark.
+        The columns that a parser can convert itself: `"int"`, `"whole"` if gaps are allowed, or the decimal mark.
     """
 
     dialect: Dialect
