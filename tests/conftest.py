@@ -1,5 +1,6 @@
 import itertools
 import os
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -14,6 +15,9 @@ if "DZ_TEST_BUCKET" not in os.environ:
         GCSFS_NO_TELEMETRY="1",
         GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false",
     )
+
+# A shell's background job ignores Ctrl-C, and so would the processes that tests send it to.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 pytest_plugins = ["tests.gcs"]
 
