@@ -14,7 +14,7 @@ import numpy as np
 import dz
 from benchmarks.harness import folder, isolated, main, report
 from benchmarks.workloads import write_volumes
-from dz.units import format_bytes
+from dz.core.units import format_bytes
 
 MEMORY_GOAL = 10**9
 

@@ -13,7 +13,8 @@ from benchmarks import harness, workloads
 from benchmarks.harness import report
 from benchmarks.peers.common import THREADS
 from benchmarks.peers.runs import run
-from dz import compiled
+from dz.core import compiled
+from dz.core.units import format_bytes
 from dz.sources.csv.cells import Cells
 from dz.sources.csv.decoding import Decoded
 from dz.sources.csv.options import Options
@@ -21,7 +22,6 @@ from dz.sources.csv.task import first_job
 from dz.storage import Location
 from dz.store import sparse
 from dz.store.array import StoredArray
-from dz.units import format_bytes
 
 ROWS = 7_500_000
 
@@ -55,7 +55,7 @@ def parsing(source: Path) -> tuple[float, float]:
     (file,) = dz.read_csv(source).source.list().parts[0].files
     job = first_job([file], Options(), None, 0, 0)
     rows, pieces = Decoded(piece[job.layout.start :]), range(round(source.stat().st_size / len(piece)))
-    compiled.load()
+    compiled.load("dz.sources.csv.kernels.table")
     ours = on_every_core(lambda _: Cells(rows, job.layout, job.options, job.names, job.layout.plain, True).rows, pieces)
     read = pyarrow.csv.ReadOptions(use_threads=False)
     convert = pyarrow.csv.ConvertOptions(auto_dict_encode=True, auto_dict_max_cardinality=1000)

@@ -12,7 +12,7 @@ import numpy as np
 
 import dz
 from benchmarks.harness import folder, isolated, main, report
-from dz.units import format_bytes
+from dz.core.units import format_bytes
 
 REPEATS = 3
 WIDE_ROWS = 750_000

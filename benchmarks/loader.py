@@ -23,7 +23,7 @@ import pyarrow.csv
 import dz
 from benchmarks import workloads
 from benchmarks.harness import folder, isolated, main, report
-from dz.units import format_bytes
+from dz.core.units import format_bytes
 
 BATCH = 1024
 CLASSES = 10

@@ -10,7 +10,7 @@ import numpy as np
 import dz
 from benchmarks import harness
 from benchmarks.harness import report
-from dz.units import format_bytes
+from dz.core.units import format_bytes
 
 TELCO = Path(__file__).resolve().parents[2] / "shared/public/telco-churn/Telco-Customer-Churn.csv"
 

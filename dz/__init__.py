@@ -1,9 +1,11 @@
 """Turn files that do not fit in memory into shuffled training batches, through Dask and Zarr."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 from dz.errors import (
+    ArgumentError,
     CorruptStoreError,
     DzError,
     DzWarning,
@@ -12,37 +14,29 @@ from dz.errors import (
     StepError,
     StoreError,
 )
+from dz.moved import MovedModuleFinder
 from dz.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from dz.api.arrays import read_hdf5, read_npy, read_npz, read_pickle, read_zarr
     from dz.api.csv import detect_csv, read_csv
     from dz.api.dataset import Dataset, mix
     from dz.api.pipeline import Pipeline
-    from dz.api.read import (
-        from_dask,
-        from_numpy,
-        from_pandas,
-        read_files,
-        read_hdf5,
-        read_npy,
-        read_npz,
-        read_parquet,
-        read_pickle,
-        read_zarr,
-        zip,
-    )
+    from dz.api.read import from_dask, from_numpy, from_pandas, read_files, read_parquet, zip
     from dz.api.store import Store, open
     from dz.loader.loader import Loader
     from dz.steps.selectors import categorical, features, matching, numeric, temporal
     from dz.steps.serving import Preprocessor
+
+sys.meta_path.append(MovedModuleFinder())
 
 # Each name is imported on first use, so that `import dz` and `dz --help` do not wait for NumPy.
 _HOMES = {
     "dz.api.csv": "detect_csv read_csv",
     "dz.api.dataset": "Dataset mix",
     "dz.api.pipeline": "Pipeline",
-    "dz.api.read": "from_dask from_numpy from_pandas read_files read_hdf5 read_npy read_npz read_parquet read_pickle "
-    "read_zarr zip",
+    "dz.api.arrays": "read_hdf5 read_npy read_npz read_pickle read_zarr",
+    "dz.api.read": "from_dask from_numpy from_pandas read_files read_parquet zip",
     "dz.api.store": "Store open",
     "dz.loader.loader": "Loader",
     "dz.steps.selectors": "categorical features matching numeric temporal",
@@ -50,6 +44,7 @@ _HOMES = {
 }
 
 __all__ = [
+    "ArgumentError",
     "CorruptStoreError",
     "Dataset",
     "DzError",

@@ -1,14 +1,29 @@
 """Errors and warnings, and the helpers that put users' text into them safely."""
 
 import difflib
-import os
+import inspect
+import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from types import FrameType
+from typing import TypeAlias
+
+Hint: TypeAlias = Mapping[str, object]
 
 
 class DzError(Exception):
-    """The base of every error that dz raises on purpose."""
+    """The base of every error that dz raises on purpose.
+
+    Attributes
+    ----------
+    hint
+        The arguments that the message offers as a way out, each with its value, or with `...` where the user chooses
+        one: `{"on_error": "skip", "encoding": ...}`. The `dz` command shows them as its own flags.
+    """
+
+    def __init__(self, *args: object, hint: Hint | None = None) -> None:
+        super().__init__(*args)
+        self.hint: Hint = hint or {}
 
 
 class SourceError(DzError):
@@ -17,6 +32,14 @@ class SourceError(DzError):
 
 class StepError(DzError):
     """A step cannot be applied, or a user's function failed in it."""
+
+
+class BadRowError(StepError):
+    """A fault in one row of a table. Whoever knows where the table came from adds the source's row."""
+
+    def __init__(self, message: str, row: int = 0) -> None:
+        super().__init__(message)
+        self.row = row
 
 
 class StoreError(DzError):
@@ -42,7 +65,11 @@ class UnknownNameError(DzError, KeyError):
 
 
 class DzWarning(UserWarning):
-    """dz went on, but the result may not be what was meant."""
+    """dz went on, but the result may not be what was meant. Its `hint` is as a `DzError`'s."""
+
+    def __init__(self, *args: object, hint: Hint | None = None) -> None:
+        super().__init__(*args)
+        self.hint: Hint = hint or {}
 
 
 def printable(text: object) -> str:
@@ -75,13 +102,14 @@ def suggest(name: object, choices: Iterable[str]) -> str:
     return f"The choices are {listed(by_folded.values(), 20)}." if by_folded else "There are none."
 
 
-def warn(message: str) -> None:
-    """Issue a `DzWarning` at the first caller outside dz."""
-    import inspect
-
-    package = os.path.dirname(__file__) + os.sep
+def warn(message: str, *, hint: Hint | None = None) -> None:
+    """Issue a `DzWarning` at the user's line: the first caller that is neither dz nor the standard library."""
     frame: FrameType | None = inspect.currentframe()
     level = 1
-    while frame is not None and frame.f_code.co_filename.startswith(package):
+    while frame is not None and _package_of(frame) in ("dz", *sys.stdlib_module_names):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, DzWarning, stacklevel=level)
+    warnings.warn(DzWarning(message, hint=hint), stacklevel=level)
+
+
+def _package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__", "")).partition(".")[0]

@@ -57,12 +57,12 @@ def client():
 @pytest.fixture(params=[False, True], ids=["general", "compiled"])
 def either_path(request, monkeypatch):
     """Once as small inputs are handled, and once with the kernels that large ones get."""
-    from dz import compiled
+    from dz.core import compiled
     from dz.sources.csv import source
     from dz.store import sparse
 
     if request.param:
-        assert compiled.load()
+        assert compiled.load("dz.sources.csv.kernels.table") and compiled.load("dz.store.lz4_kernel")
         monkeypatch.setattr(source, "COMPILED_BYTES", 0)
         monkeypatch.setattr(sparse, "COMPILED_ITEMS", 0)
 

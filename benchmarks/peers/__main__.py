@@ -6,7 +6,7 @@ from benchmarks import harness, workloads
 from benchmarks.harness import report
 from benchmarks.peers.chart import chart
 from benchmarks.peers.runs import NAMES, ROOT, Result, run
-from dz.units import format_bytes
+from dz.core.units import format_bytes
 
 REPEATS = 3
 BUILDERS = ("datasets", "ray", "litdata")

@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from dz.api.pipeline import Pipeline
+from dz.core.units import parse_bytes
 from dz.sources.csv.options import checked
 from dz.sources.csv.report import Detection, inspect
 from dz.sources.csv.source import CsvSource
 from dz.sources.listing import Paths, locate
 from dz.storage import PathLike, StorageOptions
-from dz.units import parse_bytes
 
 
 def read_csv(

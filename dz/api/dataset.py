@@ -5,20 +5,20 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from dz.display import Shown, field_rows
+from dz.core.display import Shown, field_rows
+from dz.core.hashing import digest
+from dz.core.rows import Rows
+from dz.core.schema import Array, Schema, row_bytes
+from dz.core.units import format_bytes
 from dz.errors import ArgumentError, UnknownNameError, quoted
-from dz.hashing import digest
 from dz.loader.grid import grid_of
 from dz.loader.loader import Loader, Options
 from dz.loader.options import share_of, whole
 from dz.loader.parts import Share
-from dz.rows import Rows
-from dz.schema import Array, Schema, row_bytes
 from dz.steps.expand import Expr
 from dz.storage import Location
 from dz.store.manifest import Manifest
 from dz.store.reader import Reader, SourceReader, StoreReader
-from dz.units import format_bytes
 
 _SCAN_BYTES = 8 << 20
 _DASK_BYTES = 64 << 20

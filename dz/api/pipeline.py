@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from dz.display import Shown
+from dz.core.display import Shown
+from dz.core.schema import Array, Batch
+from dz.core.units import parse_bytes
 from dz.errors import ArgumentError, quoted
-from dz.schema import Array, Batch
+from dz.plan.usage import StepUsage
 from dz.sources.base import Source
 from dz.steps import categories, columns, derived, functions, rules, scaling
 from dz.steps.base import Step, StepArgumentError, whole_number
@@ -17,12 +19,11 @@ from dz.steps.order import Shuffle, Split, SplitAt, Window
 from dz.steps.selectors import Cols, frozen
 from dz.steps.serving import Apply, Preprocessor
 from dz.storage import Location, PathLike, StorageOptions
-from dz.units import parse_bytes
 
 if TYPE_CHECKING:
     from dz.api.dataset import Dataset
     from dz.api.store import Store
-    from dz.build.plan import Plan
+    from dz.execute.plan import Plan
 
 MEMORY = "256MB"
 # A task holds its rows, their sorted copy, and what it is reading and writing.
@@ -45,6 +46,9 @@ class Pipeline(Shown):
 
     def summary(self) -> tuple[str, list[tuple[str, str]]]:
         return "dz.Pipeline", [("source", str(self.source)), *((str(n), str(s)) for n, s in enumerate(self.steps, 1))]
+
+    def _used_source(self) -> Source:
+        return self.source.for_usage(StepUsage(self.steps))
 
     def _then(self, step: Step) -> "Pipeline":
         rules.check_next(self.steps, step)
@@ -207,15 +211,16 @@ class Pipeline(Shown):
 
     def head(self, n: int = 5) -> Batch:
         """The first `n` rows of `train`, at once. Steps are fitted on a sample, so widths may differ from a build's."""
-        from dz.build import preview
+        from dz.execute import preview
 
-        return preview.head(self.source, self.steps, whole_number("head", "n", n, 0))
+        return preview.head(self._used_source(), self.steps, whole_number("head", "n", n, 0))
 
     def plan(self, *, memory: int | str = MEMORY) -> "Plan":
         """Estimate a build from a sample, writing nothing."""
-        from dz.build import preview
+        from dz.execute import preview
 
-        return preview.plan(self.source, self.source.list(), self.steps, _task_bytes(memory))
+        source = self._used_source()
+        return preview.plan(source, source.list(), self.steps, _task_bytes(memory))
 
     def write(
         self,
@@ -251,15 +256,15 @@ class Pipeline(Shown):
             For the store and for scratch.
         """
         from dz.api.store import Store
-        from dz.build import write
-        from dz.build.progress import progress_for
-        from dz.build.runner import runner_for
+        from dz.execute import write
+        from dz.execute.progress import progress_for
+        from dz.execute.runner import runner_for
 
         if mode not in ("create", "append", "overwrite"):
             raise ArgumentError(f'mode must be "create", "append" or "overwrite", not {mode!r}.')
         store = Location.of(path, storage_options)
         request = write.Request(
-            self.source,
+            self._used_source(),
             self.steps,
             store,
             mode,
@@ -274,9 +279,9 @@ class Pipeline(Shown):
     def dataset(self) -> "Dataset":
         """A `Dataset` straight over `.npy` or Zarr sources, with no copy, if no step needs staging or fitting."""
         from dz.api.dataset import Dataset
-        from dz.build.direct import direct_rows
+        from dz.execute.direct import direct_rows
 
-        rows, view, identity = direct_rows(self.source, self.steps)
+        rows, view, identity = direct_rows(self._used_source(), self.steps)
         fields = {name: column.field for name, column in view.columns.items()}
         return Dataset.of_rows(rows, fields, {name: column.expr for name, column in view.columns.items()}, identity)
 

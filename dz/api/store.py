@@ -5,9 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from dz.api.dataset import Dataset
-from dz.display import Shown, field_rows
+from dz.core.display import Shown, field_rows
+from dz.core.schema import Schema
+from dz.core.units import format_bytes
 from dz.errors import ArgumentError, UnknownNameError, listed, quoted, suggest
-from dz.schema import Schema
 from dz.steps.calls import Call
 from dz.steps.program import Program
 from dz.steps.serving import Preprocessor
@@ -15,7 +16,6 @@ from dz.storage import Location, PathLike, StorageOptions
 from dz.store import tails
 from dz.store.array import StoredArray
 from dz.store.manifest import Manifest, read_manifest, verify_group
-from dz.units import format_bytes
 
 
 def open(path: PathLike, *, storage_options: StorageOptions = None) -> "Store":

@@ -12,7 +12,7 @@ import numpy as np
 import dz
 from dz.cli import calls, failures, formats, recipe, script, terminal
 from dz.cli.cluster import client_for
-from dz.display import Shown
+from dz.core.display import Shown
 from dz.errors import ArgumentError, quoted, warn
 from dz.steps.functions import FunctionStep
 from dz.storage import Location, StorageOptions

@@ -82,7 +82,7 @@ def info(store: str, as_json: bool, html: str | None, storage_options: dict[str,
 def verify(store: str, storage_options: dict[str, Any] | None) -> None:
     """Check every shard of a store against its checksums."""
     from dz.api.store import open
-    from dz.units import format_bytes
+    from dz.core.units import format_bytes
 
     opened = open(store, storage_options=storage_options)
     opened.verify()

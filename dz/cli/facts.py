@@ -6,9 +6,9 @@ from typing import Any
 
 from dz.api.store import Store
 from dz.cli import terminal
+from dz.core.schema import Field, Json, row_bytes
+from dz.core.units import format_bytes
 from dz.errors import listed, printable
-from dz.schema import Field, Json, row_bytes
-from dz.units import format_bytes
 
 SHOWN = 10  # Of sources and of skipped rows.
 _MOST_FIELDS = 100

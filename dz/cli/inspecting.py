@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 import dz
-from dz import table as tables
 from dz.cli import formats, terminal
+from dz.core import table as tables
+from dz.core.units import format_bytes
 from dz.errors import printable
-from dz.units import format_bytes
 
 _SAMPLE_ROWS = 2_000  # Of a table: enough for a fair guess at its types and its length.
 _MOST_COLUMNS = 200

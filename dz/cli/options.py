@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 import click
 
+from dz.core.units import parse_bytes
 from dz.errors import ArgumentError, quoted
-from dz.units import parse_bytes
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 

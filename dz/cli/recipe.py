@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 import dz
-from dz import table as tables
 from dz.cli import survey as surveys
 from dz.cli.calls import Call, Code, call, literal
 from dz.cli.survey import Survey
+from dz.core import table as tables
+from dz.core.schema import Batch, Schema
 from dz.errors import ArgumentError, SourceError, listed, printable, quoted, suggest
-from dz.schema import Batch, Schema
 from dz.store.manifest import Manifest
 
 _TABLE_ROWS = 50_000

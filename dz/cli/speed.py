@@ -4,9 +4,9 @@ import time
 
 from dz.api.store import Store
 from dz.cli import terminal
+from dz.core.schema import row_bytes
+from dz.core.units import format_bytes
 from dz.errors import quoted
-from dz.schema import row_bytes
-from dz.units import format_bytes
 
 _BATCH_ROWS, _BATCH_BYTES = 1024, 16 << 20
 _TOO_SHORT = 0.2  # Seconds, below which starting the threads is most of what is measured.

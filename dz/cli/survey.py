@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from dz import table as tables
+from dz.core import table as tables
+from dz.core.schema import Array, Json, Schema, schema_from_json
 from dz.errors import listed, quoted
-from dz.schema import Array, Json, Schema, schema_from_json
 from dz.sources.base import Sample
 from dz.steps.categories import MAX_CATEGORIES
 from dz.steps.values import missing

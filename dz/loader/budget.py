@@ -3,9 +3,9 @@
 import os
 from dataclasses import dataclass
 
+from dz.core.units import format_bytes
 from dz.errors import ArgumentError
 from dz.loader.feeds import JOB_BYTES
-from dz.units import format_bytes
 
 _INDEX_BYTES = 64  # For each row of a window, while it is planned.
 _PLAN_BYTES = 24  # For each row of a plan that waits for its turn.

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from dz.schema import Array
+from dz.core.schema import Array
 
 ALIGNMENT = 64
 _WORTH_KEEPING = 128 << 10

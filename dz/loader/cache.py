@@ -13,8 +13,8 @@ import shutil
 import threading
 from collections.abc import Iterable, Iterator
 
+from dz.core.hashing import digest
 from dz.errors import ArgumentError, printable, warn
-from dz.hashing import digest
 from dz.storage import Buffer, Location, PathLike
 
 _FOLDER = "dz-cache-1"

@@ -7,8 +7,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from dz.core.schema import Array
 from dz.loader.fetch import LoaderArray, Unit
-from dz.schema import Array
 from dz.store import shard as shards
 
 # Writes the rows from `start` to `stop` of a job, which all lie in this chunk of a unit.

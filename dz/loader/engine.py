@@ -19,6 +19,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from dz.core.schema import Array, Batch
 from dz.errors import DzError
 from dz.loader import buffers
 from dz.loader.budget import Budget
@@ -27,7 +28,6 @@ from dz.loader.order import Order
 from dz.loader.planner import Group, Plan, Planner, Portion, Stretch
 from dz.loader.stats import Meter
 from dz.loader.workers import Workers, join
-from dz.schema import Array, Batch
 
 T = TypeVar("T")
 

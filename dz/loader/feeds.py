@@ -10,7 +10,9 @@ from dataclasses import dataclass, field
 import numpy as np
 from numcodecs import VLenUTF8
 
-from dz import table as tables
+from dz.core import table as tables
+from dz.core.schema import Array, Batch, Schema
+from dz.core.table import Table
 from dz.loader.buffers import ALIGNMENT, Buffers
 from dz.loader.cache import Cache
 from dz.loader.decoding import dealer, stacker, visit, visit_joined
@@ -20,14 +22,12 @@ from dz.loader.grid import weight
 from dz.loader.order import Grid
 from dz.loader.stats import Meter
 from dz.loader.workers import Workers
-from dz.schema import Array, Batch, Schema
 from dz.store import ranges
 from dz.store import shard as shards
 from dz.store.array import Recent
 from dz.store.layout import power_of_two
 from dz.store.manifest import WINDOW_START
 from dz.store.reader import SourceReader, StoreReader, at_once
-from dz.table import Table
 
 JOB_BYTES = 4 << 20
 # Enough that the calls around a read cost little. It stays in the cache, and is less than two chunks of the usual size.

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from dz.core.schema import Array
 from dz.loader import grid
 from dz.loader.cache import Cache
 from dz.loader.stats import Meter
-from dz.schema import Array
 from dz.storage import Buffer, Location
 from dz.store import ranges, sparse
 from dz.store import shard as shards

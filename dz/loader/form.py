@@ -8,11 +8,12 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from dz.schema import Array, Batch, Field, Schema
+from dz.core.column_types import code_dtype
+from dz.core.schema import Array, Batch, Field, Schema
+from dz.core.table import Table, plain
 from dz.steps.expand import Expanded, Expansion, Slot
 from dz.store import sparse
 from dz.store.reader import Projection, Reader, StoreReader
-from dz.table import Table, code_dtype, plain
 
 
 def expansions(reader: Reader, names: Sequence[str]) -> dict[str, Expansion]:

@@ -1,7 +1,7 @@
 """The sizes that an order is built from. They follow from the stored rows alone, and saved states rest on them."""
 
+from dz.core.schema import Field, row_bytes
 from dz.loader.order import Grid
-from dz.schema import Field, row_bytes
 from dz.store.layout import ArraySpec, power_of_two
 from dz.store.manifest import WINDOW_START, ArrayRecord
 from dz.store.reader import Projection, Reader, SourceReader, StoreReader

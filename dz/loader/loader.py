@@ -5,8 +5,10 @@ import importlib.util
 from collections.abc import Generator, Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
+from dz.core.hashing import digest
+from dz.core.schema import Batch, Schema
+from dz.core.units import parse_bytes
 from dz.errors import ArgumentError, DzError, listed
-from dz.hashing import digest
 from dz.loader import options, parts
 from dz.loader.budget import default_threads
 from dz.loader.cursor import Cursor
@@ -16,9 +18,7 @@ from dz.loader.passes import MASK, Passes, Sources, Transform
 from dz.loader.schedule import LAST_BATCH, Batching
 from dz.loader.shares import whole_weights
 from dz.loader.stats import Stats
-from dz.schema import Batch, Schema
 from dz.storage import Location, PathLike
-from dz.units import parse_bytes
 
 Names = str | Sequence[str] | Mapping[str, str]
 

@@ -16,9 +16,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dz.hashing import hash_text, mix
+from dz.core.hashing import hash_text, mix
+from dz.core.schema import Array
 from dz.loader.shares import Fork
-from dz.schema import Array
 from dz.store import ranges
 
 _FEWEST_RUNS = 4

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from dz.core.schema import Array, Field, Schema
 from dz.errors import ArgumentError, listed, quoted
 from dz.loader import options
-from dz.schema import Array, Field, Schema
 from dz.store import ranges
 from dz.store.reader import Reader
 

@@ -8,8 +8,9 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
+from dz.core.hashing import hash_text
+from dz.core.schema import Array, Batch, Schema
 from dz.errors import ArgumentError, quoted
-from dz.hashing import hash_text
 from dz.loader import buffers
 from dz.loader.budget import Budget, Needs
 from dz.loader.cache import Cache
@@ -23,7 +24,6 @@ from dz.loader.order import Order
 from dz.loader.planner import Stretch
 from dz.loader.schedule import Position
 from dz.loader.stats import Meter
-from dz.schema import Array, Batch, Schema
 from dz.steps.expand import Expansion
 from dz.store.array import Recent
 from dz.store.reader import Projection, Reader, SourceReader, StoreReader

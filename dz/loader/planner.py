@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dz.core.schema import Array, Batch
 from dz.loader.budget import Budget
 from dz.loader.buffers import ALIGNMENT, Slab
 from dz.loader.feeds import Feed, KeptFeed, Load, Tools
 from dz.loader.order import Draws, Order
 from dz.loader.schedule import Deal
-from dz.schema import Array, Batch
 from dz.store import ranges
 
 

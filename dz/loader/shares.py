@@ -12,7 +12,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from dz.schema import Array
+from dz.core.schema import Array
 
 _FINEST = 1 << 30  # The sum of whole weights stays near this, so that its square fits 64 bits.
 

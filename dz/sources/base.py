@@ -3,14 +3,15 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
-from dz.rows import Rows
-from dz.schema import Json, Schema
+from dz.core.rows import Rows
+from dz.core.schema import Field, Json, Schema
+from dz.core.table import Table
 from dz.storage import File, Location
-from dz.table import Table
 
 Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 class Part(NamedTuple):
@@ -47,7 +48,7 @@ class Sample(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Settled:
+class SourceState:
     """What the first build decided. An append reads new parts the same way, or raises."""
 
     schema: Schema
@@ -55,7 +56,7 @@ class Settled:
 
 
 @dataclass(frozen=True)
-class Opened:
+class OpenedSource:
     """A source as rows of known length.
 
     Attributes
@@ -65,7 +66,7 @@ class Opened:
     skipped
         What `on_error="skip"` left out: dicts with `file`, `reason`, and for a row its `line`.
     notes
-        JSON that comes back as `Settled.notes` in an append.
+        JSON that comes back as `SourceState.notes` in an append.
     """
 
     rows: Rows
@@ -74,15 +75,15 @@ class Opened:
     notes: Json = None
 
 
-class Done(NamedTuple):
+class TaskOutput(NamedTuple, Generic[Result]):
     """A finished task: the scratch object that was its to write, and what it returned."""
 
     out: Location
-    result: Json
+    result: Result
 
 
-class Context(Protocol):
-    """Runs a source's rounds. Given the same parts, a source must ask for the same rounds in the same order."""
+class StageRunner(Protocol):
+    """Runs a source's tasks. Given the same parts, a source must ask for the same tasks in the same order."""
 
     @property
     def task_bytes(self) -> int:
@@ -91,19 +92,36 @@ class Context(Protocol):
     def run(
         self,
         label: str,
-        task: Callable[[Item, Location], Json],
+        task: Callable[[Item, Location], Result],
         items: Sequence[Item],
-        count: Callable[[Json], int] | None = None,
-    ) -> list[Done]:
+        count: Callable[[Result], int] | None = None,
+        *,
+        returns: Any = Any,
+    ) -> list[TaskOutput[Result]]:
         """Call `task(item, out)` for each item through Dask, unless an earlier run of this build already did.
 
-        `task` and the items are pickled. It may write the one object `out` (see `dz.scratch`), and returns small
-        JSON. `count` tells the progress bar how many rows a result stands for. Of several errors, the one from the
-        earliest item is raised.
+        `task` and the items are pickled. It may write the one object `out` (see `dz.storage.scratch`), and returns a
+        small record of the type `returns` (see `dz.core.records`), which is kept as its checkpoint. `count` tells the
+        progress bar how many rows a result stands for. Of several errors, the one from the earliest item is raised.
         """
 
-    def compute(self, label: str, task: Callable[[Any, Location], Json], delayed: Sequence[Any]) -> list[Done]:
+    def compute(
+        self, label: str, task: Callable[[Any, Location], Result], delayed: Sequence[Any], *, returns: Any = Any
+    ) -> list[TaskOutput[Result]]:
         """Like `run`, for items that are `dask.delayed` values of one graph, which is computed once."""
+
+
+class ColumnUsage(Protocol):
+    """What a pipeline's steps do with its source's columns."""
+
+    def names(self, column: str) -> bool:
+        """Whether a step spells out this name while it can still only mean a column of the source."""
+
+    def needs(self, column: str, field: Field | None) -> bool:
+        """Whether the column's values may matter. `field` is None for a type that dz cannot hold.
+
+        A column that is not needed stays in the schema, since a step may name it, but its values are never asked for.
+        """
 
 
 class Source(ABC):
@@ -122,14 +140,18 @@ class Source(ABC):
         """Up to `rows` first rows, at once, and fewer where they would pass some tens of megabytes."""
 
     @abstractmethod
-    def open(self, parts: Sequence[Part], context: Context, settled: Settled | None = None) -> Opened:
+    def open(self, parts: Sequence[Part], context: StageRunner, settled: SourceState | None = None) -> OpenedSource:
         """The rows of `parts`: all of a listing, or in an append the new ones. Warnings are issued from here."""
+
+    def for_usage(self, usage: ColumnUsage) -> "Source":
+        """This source as those steps need it. Every build and preview calls this first. `describe` must not change."""
+        return self
 
     def tuning(self) -> Json:
         """The options that change how `open` cuts its tasks, but not the rows. A rerun with others stages again."""
         return None
 
-    def direct(self, parts: Sequence[Part]) -> Opened | None:
+    def direct(self, parts: Sequence[Part]) -> OpenedSource | None:
         """The rows with no round and no copy, for sources that allow random access at a fair cost."""
         return None
 

@@ -4,10 +4,10 @@ from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from dz.core.rows import Rows
 from dz.errors import quoted
-from dz.rows import Rows
 from dz.sources import tiles
-from dz.sources.base import Context, Opened, Part, Sample, Settled, Source
+from dz.sources.base import OpenedSource, Part, Sample, Source, SourceState, StageRunner
 from dz.sources.columns import by_name
 from dz.sources.raw import side_by_side
 from dz.sources.settle import Piece, opened, sampled
@@ -49,7 +49,7 @@ class ChunkedSource(Source):
         count = sum(len(arrays.rows[0]) for arrays in seen) * sum(sizes) // sum(sizes[: len(seen)])
         return Sample(table, count, any(arrays.needs_tiles for arrays in seen))
 
-    def open(self, parts: Sequence[Part], context: Context, settled: Settled | None = None) -> Opened:
+    def open(self, parts: Sequence[Part], context: StageRunner, settled: SourceState | None = None) -> OpenedSource:
         found = self.all_arrays(parts)
         wide = [
             (arrays.rows, number, rows.grid)

@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from dz import table as tables
+from dz.core import table as tables
+from dz.core.column_types import Values, objects
+from dz.core.schema import Schema
+from dz.core.table import Table
 from dz.errors import ArgumentError, SourceError, listed, quoted, suggest
-from dz.schema import Schema
-from dz.table import Table, Values
 
 # What a block's values cannot tell about a column. The column's type is settled from the marks of all blocks.
 ABSENT = "absent"  # Every value is missing, so the block has no say in the type.
@@ -69,7 +70,7 @@ def split_members(name: str | None, array: Any) -> Iterator[tuple[str, Any]]:
 def values_of(data: Any, name: str, place: object) -> Values:
     """One column's values, or an error that says what it holds instead."""
     # Through an object array, since NumPy would turn a list of numbers and text into text.
-    data = tables.objects(data) if isinstance(data, list | tuple) else data
+    data = objects(data) if isinstance(data, list | tuple) else data
     try:
         return tables.as_values(_scalars(data) if isinstance(data, np.ndarray) and data.dtype.kind == "O" else data)
     except (TypeError, ValueError, OverflowError, SystemError) as error:

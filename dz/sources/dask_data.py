@@ -11,11 +11,12 @@ import dask.array as da
 import numpy as np
 from dask.tokenize import TokenizationError, tokenize
 
-from dz import table as tables
+from dz.core import table as tables
+from dz.core.column_types import objects
+from dz.core.rows import Rows
+from dz.core.schema import Field, Json
 from dz.errors import ArgumentError, SourceError, quoted
-from dz.rows import Rows
-from dz.schema import Field, Json
-from dz.sources.base import Context, Done, Listing, Opened, Part, Sample, Settled, Source
+from dz.sources.base import Listing, OpenedSource, Part, Sample, Source, SourceState, StageRunner, TaskOutput
 from dz.sources.columns import Block, by_name, table_of, with_rows
 from dz.sources.raw import side_by_side
 from dz.sources.settle import Piece, conformed, opened, piece_of, sampled, settle
@@ -72,7 +73,7 @@ class _FrameSource(_DaskSource):
         table = sampled(pieces(), rows)
         return Sample(table, sum(lengths) * len(partitions) // len(lengths), True)
 
-    def open(self, parts: Sequence[Part], context: Context, settled: Settled | None = None) -> Opened:
+    def open(self, parts: Sequence[Part], context: StageRunner, settled: SourceState | None = None) -> OpenedSource:
         partitions = self.data.to_delayed()
         items = [dask.delayed(_pair)(number, partition) for number, partition in enumerate(partitions)]
         places = [*map(_partition, range(len(items)))]
@@ -123,7 +124,7 @@ class _ArraySource(_DaskSource):
         table = by_name((pair for head in heads for pair in tables.cut(head, 0, count).items()), _PLACE)
         return Sample(table, max(estimates), True)
 
-    def open(self, parts: Sequence[Part], context: Context, settled: Settled | None = None) -> Opened:
+    def open(self, parts: Sequence[Part], context: StageRunner, settled: SourceState | None = None) -> OpenedSource:
         # Optimising fuses the tasks that several arrays share into each of them, and they would then run twice.
         items = [
             dask.delayed(_pair)(name, chunk)
@@ -143,7 +144,7 @@ def _bands(name: str | None, array: Any, rows: int, lengths: list[int]) -> Itera
         chunks = array.blocks[number].to_delayed()
         heads = dask.compute(*(dask.delayed(_chunk_head)(chunk, rows) for chunk in chunks.flat))
         lengths.append(heads[0][0])
-        grid = tables.objects(head for _, head in heads).reshape(chunks.shape)
+        grid = objects(head for _, head in heads).reshape(chunks.shape)
         band = heads[0][1] if len(heads) == 1 else np.block(grid.tolist())
         yield piece_of(Block(table_of([(name, band)], _PLACE)), _PLACE)
 
@@ -156,7 +157,7 @@ def _stage_chunk(item: tuple[str | None, Any], out: Location) -> Json:
     return stage_blocks(out, [(0, Block(table_of([item], _PLACE)))])
 
 
-def _assemble(name: str, counts: tuple[int, ...], done: Iterator[Done]) -> Rows:
+def _assemble(name: str, counts: tuple[int, ...], done: Iterator[TaskOutput]) -> Rows:
     """An array from its staged chunks, each placed by the shapes that they turned out to have."""
     bands = []
     for number in range(counts[0]):

@@ -9,14 +9,14 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from dz import table as tables
+from dz.core import table as tables
+from dz.core.rows import SCAN_BYTES, Concat
+from dz.core.schema import Array, Field, Json, Schema, row_bytes
+from dz.core.table import Table
 from dz.errors import ArgumentError, SourceError, listed, printable, quoted
-from dz.rows import SCAN_BYTES, Concat
-from dz.schema import Array, Field, Json, Schema, row_bytes
-from dz.scratch import stage, staged
 from dz.sources import listing, pickles
 from dz.sources.archive import unpack
-from dz.sources.base import Context, Listing, Opened, Part, Sample, Settled, Source
+from dz.sources.base import Listing, OpenedSource, Part, Sample, Source, SourceState, StageRunner
 from dz.sources.columns import by_name, named, table_of
 from dz.sources.members import Inside
 from dz.sources.npy_header import read_header
@@ -26,7 +26,7 @@ from dz.sources.threads import ahead, readers
 from dz.sources.unpickle import load_all, load_array
 from dz.steps.identity import identify
 from dz.storage import File, Location
-from dz.table import Table
+from dz.storage.scratch import stage, staged
 
 FILES_PER_TASK = 2_000
 # The first so many readable files vote on the schema, so that an odd first file is the one that is named or skipped.
@@ -167,7 +167,7 @@ class FilesSource(Source):
         found = [*itertools.islice(job.rows(_inputs(parts), []), count)]
         return Sample(_stacked(found, job.schema), len(parts), True)
 
-    def open(self, parts: Sequence[Part], context: Context, settled: Settled | None = None) -> Opened:
+    def open(self, parts: Sequence[Part], context: StageRunner, settled: SourceState | None = None) -> OpenedSource:
         job, inputs = self._job(parts, settled), _inputs(parts)
         groups = grouped((file.size for file, _ in inputs), FILES_PER_TASK)
         done = context.run(
@@ -179,9 +179,9 @@ class FilesSource(Source):
                 counts[group[number]] = 0
                 skipped.append({"file": parts[group[number]].name, "reason": reason})
         rows = Concat(job.schema, [staged(out, result["frames"], job.schema) for out, result in done])
-        return Opened(rows, counts, skipped)
+        return OpenedSource(rows, counts, skipped)
 
-    def _job(self, parts: Sequence[Part], settled: Settled | None) -> "_Job":
+    def _job(self, parts: Sequence[Part], settled: SourceState | None) -> "_Job":
         skip = self.on_error == "skip"
         if settled:
             return _Job(self.reader, settled.schema, "the store", skip)

@@ -7,11 +7,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dz import table as tables
+from dz.core import table as tables
+from dz.core.column_types import DictionaryArray, Values, code_dtype, objects
 from dz.errors import SourceError, printable, quoted
 from dz.sources.columns import ABSENT, GAPS, Block, by_name, choose, column_name, values_of
 from dz.sources.settle import EXACT
-from dz.table import Text, Values
 
 _Column = tuple[Values, str | None]
 
@@ -83,8 +83,8 @@ def _objects(array: Any, missing: Any, name: str, place: object) -> _Column:
 def _with_gaps(present: Any, missing: Any) -> _Column:
     if int(present.max(initial=0)) > EXACT or int(present.min(initial=0)) < -EXACT:
         digits = np.full(len(missing), "", object)
-        digits[~missing] = tables.objects(map(str, present.tolist()))
-        return Text.encode(digits), GAPS
+        digits[~missing] = objects(map(str, present.tolist()))
+        return DictionaryArray.encode(digits), GAPS
     numbers = np.full(len(missing), np.nan)
     numbers[~missing] = present
     return numbers, GAPS
@@ -146,10 +146,10 @@ def _numpy(array: Any) -> Any:
     return array.to_numpy(zero_copy_only=False)
 
 
-def _text(array: Any) -> Text:
-    values = tables.objects([*(value or "" for value in array.dictionary.to_pylist()), ""])
+def _text(array: Any) -> DictionaryArray:
+    values = objects([*(value or "" for value in array.dictionary.to_pylist()), ""])
     codes = _numpy(array.indices.cast(pa.int64()).fill_null(len(values) - 1))
-    return Text(codes.astype(tables.code_dtype(len(values))), values)
+    return DictionaryArray(codes.astype(code_dtype(len(values))), values)
 
 
 def _lists(array: Any, name: str, place: object) -> _Column:
@@ -167,7 +167,11 @@ def _lists(array: Any, name: str, place: object) -> _Column:
 
 
 def _reshaped(values: Values, shape: tuple[int, ...]) -> Values:
-    return Text(values.codes.reshape(shape), values.values) if isinstance(values, Text) else values.reshape(shape)
+    return (
+        DictionaryArray(values.codes.reshape(shape), values.values)
+        if isinstance(values, DictionaryArray)
+        else values.reshape(shape)
+    )
 
 
 def _unusable(kind: object, name: str, place: object) -> SourceError:

@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from dz import table as tables
+from dz.core import table as tables
+from dz.core.rows import Rows
+from dz.core.schema import Json, Schema
+from dz.core.table import Table
 from dz.errors import SourceError, printable, quoted
-from dz.rows import Rows
-from dz.schema import Json, Schema
 from dz.sources import listing
 from dz.sources.base import Listing, Part
 from dz.sources.chunked import Arrays, ChunkedSource, packing_warnings
@@ -20,7 +21,6 @@ from dz.sources.npy_header import mislabelled
 from dz.sources.raw import RawRows
 from dz.sources.tiles import Box, GridRows
 from dz.storage import File, Location
-from dz.table import Table
 
 _SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5")
 

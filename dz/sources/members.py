@@ -11,13 +11,13 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
+from dz.core.rows import SCAN_BYTES, Rows
+from dz.core.schema import Json, Schema
+from dz.core.table import Table
 from dz.errors import quoted
-from dz.rows import SCAN_BYTES, Rows
-from dz.schema import Json, Schema
-from dz.scratch import LostScratchError
 from dz.sources import tiles
 from dz.sources.archive import archive, entries, entry_offset
-from dz.sources.base import Context, Done
+from dz.sources.base import StageRunner, TaskOutput
 from dz.sources.columns import Block, table_of
 from dz.sources.npy_header import Header, read_header
 from dz.sources.raw import FortranRows, RawRows, Readable
@@ -25,7 +25,7 @@ from dz.sources.settle import SAMPLE_BYTES, Piece, piece_of
 from dz.sources.staging import grouped, stage_blocks, staged_pieces, staged_rows
 from dz.sources.unpickle import load_array
 from dz.storage import File, Location
-from dz.table import Table
+from dz.storage.scratch import LostScratchError
 
 # In Fortran order a scan makes a read for each value of a row. Longer rows than this are staged.
 FORTRAN_VALUES = {"local": 1024, "remote": 16}
@@ -140,7 +140,7 @@ def first_rows(member: Member, count: int, trusted: bool) -> Piece:
     return piece_of(Block(table_of([(member.name, array)], member.place)), member.place)
 
 
-def open_members(members: Sequence[Member], context: Context, trusted: bool) -> list[Rows]:
+def open_members(members: Sequence[Member], context: StageRunner, trusted: bool) -> list[Rows]:
     """Each member as rows. What cannot be read by range goes through scratch, once."""
     rows: dict[int, Rows] = {}
     pickled = [n for n, member in enumerate(members) if member.header.dtype.hasobject]
@@ -161,13 +161,13 @@ def open_members(members: Sequence[Member], context: Context, trusted: bool) -> 
 
 
 def _round(
-    context: Context,
+    context: StageRunner,
     label: str,
     task: Callable[[tuple[list[Member], bool], Location], Json],
     members: Sequence[Member],
     numbers: list[int],
     trusted: bool,
-) -> Iterator[tuple[list[int], Done]]:
+) -> Iterator[tuple[list[int], TaskOutput]]:
     groups = [[numbers[i] for i in group] for group in grouped((members[n].size for n in numbers), 256)]
     if groups:
         items = [([members[n] for n in group], trusted) for group in groups]

@@ -7,14 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from dz import table as tables
+from dz.core import table as tables
+from dz.core.column_types import DictionaryArray
+from dz.core.rows import InMemory
+from dz.core.schema import Json, schema_to_json
+from dz.core.table import Table
 from dz.errors import ArgumentError
-from dz.rows import InMemory
-from dz.schema import Json, schema_to_json
-from dz.sources.base import Context, Listing, Opened, Part, Sample, Settled, Source
+from dz.sources.base import Listing, OpenedSource, Part, Sample, Source, SourceState, StageRunner
 from dz.sources.columns import Block, by_name, table_of, with_rows
 from dz.sources.settle import opened, piece_of, sample_of
-from dz.table import Table, Text
 
 
 class MemorySource(Source):
@@ -32,10 +33,10 @@ class MemorySource(Source):
     def sample(self, parts: Sequence[Part], rows: int) -> Sample:
         return sample_of(InMemory(self.block.table), rows)
 
-    def open(self, parts: Sequence[Part], context: Context, settled: Settled | None = None) -> Opened:
+    def open(self, parts: Sequence[Part], context: StageRunner, settled: SourceState | None = None) -> OpenedSource:
         return opened([[piece_of(self.block, self.kind)]], settled)
 
-    def direct(self, parts: Sequence[Part]) -> Opened:
+    def direct(self, parts: Sequence[Part]) -> OpenedSource:
         return opened([[piece_of(self.block, self.kind)]], None)
 
 
@@ -68,7 +69,7 @@ def _digest(table: Table) -> str:
     for name in table:
         for piece in rows.scan(0, len(rows), [name]):
             values = piece[name]
-            if isinstance(values, Text):
+            if isinstance(values, DictionaryArray):
                 state.update(json.dumps(values.decode().tolist()).encode())
             else:
                 state.update(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data)

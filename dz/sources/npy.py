@@ -4,11 +4,11 @@ from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from dz.core.rows import Rows
+from dz.core.schema import Json
 from dz.errors import ArgumentError, SourceError, listed, quoted
-from dz.rows import Rows
-from dz.schema import Json
 from dz.sources import listing
-from dz.sources.base import Context, Listing, Opened, Part, Sample, Settled, Source
+from dz.sources.base import Listing, OpenedSource, Part, Sample, Source, SourceState, StageRunner
 from dz.sources.columns import by_name, choose, with_rows
 from dz.sources.members import Member, first_rows, npy_member, npz_members, open_members
 from dz.sources.raw import gathering, side_by_side
@@ -50,12 +50,12 @@ class _ArraySource(Source):
         estimate = round(total * sum(member.header.shape[0] for member in firsts))
         return Sample(table, estimate, not all(member.is_plain for member in seen))
 
-    def open(self, parts: Sequence[Part], context: Context, settled: Settled | None = None) -> Opened:
+    def open(self, parts: Sequence[Part], context: StageRunner, settled: SourceState | None = None) -> OpenedSource:
         found = self._all_arrays(parts)
         rows = iter(open_members([member for members, _ in found for member in members], context, self.trusted))
         return opened([[_piece(arrays, [next(rows) for _ in arrays[0]])] for arrays in found], settled)
 
-    def direct(self, parts: Sequence[Part]) -> Opened | None:
+    def direct(self, parts: Sequence[Part]) -> OpenedSource | None:
         found = self._all_arrays(parts)
         if not all(member.is_plain for members, _ in found for member in members):
             return None

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dz.core.rows import ORIGIN_BITS
 from dz.errors import SourceError, quoted
-from dz.rows import ORIGIN_BITS
 
 MAGIC = b"\x93NUMPY"
 HEADER_LIMIT = 1 << 20

@@ -12,12 +12,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from dz import table as tables
+from dz.core import table as tables
+from dz.core.rows import SCAN_BYTES
+from dz.core.schema import Json
 from dz.errors import SourceError, printable
-from dz.rows import SCAN_BYTES
-from dz.schema import Json
 from dz.sources import listing
-from dz.sources.base import Context, Listing, Opened, Part, Sample, Settled, Source
+from dz.sources.base import Listing, OpenedSource, Part, Sample, Source, SourceState, StageRunner
 from dz.sources.columns import Block, by_name, choose
 from dz.sources.frames import from_arrow
 from dz.sources.npy_header import mislabelled
@@ -74,7 +74,7 @@ class ParquetSource(Source):
         table = sampled(pieces(), rows)
         return Sample(table, count * sum(part.files[0].size for part in parts) // size, True)
 
-    def open(self, parts: Sequence[Part], context: Context, settled: Settled | None = None) -> Opened:
+    def open(self, parts: Sequence[Part], context: StageRunner, settled: SourceState | None = None) -> OpenedSource:
         files = [part.files[0] for part in parts]
         stretches = [*itertools.chain.from_iterable(ahead(_divide, _whole_files(parts), readers(files)))]
         groups = grouped((stretch.size for stretch in stretches), 64)

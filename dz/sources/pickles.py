@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from dz import table as tables
+from dz.core import table as tables
+from dz.core.schema import Json
 from dz.errors import SourceError
-from dz.schema import Json
 from dz.sources import listing
-from dz.sources.base import Context, Listing, Opened, Part, Sample, Settled, Source
+from dz.sources.base import Listing, OpenedSource, Part, Sample, Source, SourceState, StageRunner
 from dz.sources.columns import Block, by_name, choose, column_name, named, table_of, with_rows
 from dz.sources.settle import Piece, check_names, opened, piece_of, sampled
 from dz.sources.staging import grouped, stage_blocks, staged_pieces, staged_rows
@@ -52,7 +52,7 @@ class PickleSource(Source):
         table = sampled(pieces(), rows)
         return Sample(table, count * sum(part.files[0].size for part in parts) // size, True)
 
-    def open(self, parts: Sequence[Part], context: Context, settled: Settled | None = None) -> Opened:
+    def open(self, parts: Sequence[Part], context: StageRunner, settled: SourceState | None = None) -> OpenedSource:
         files = [part.files[0] for part in parts]
         # The paths stay behind, since a list of them may be long.
         reader = PickleSource((), self.keys, self.names, self.trusted)

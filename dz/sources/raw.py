@@ -6,10 +6,10 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from dz.rows import SCAN_BYTES, Concat, RangeRows, Rows, Zipped
-from dz.schema import Array, Schema
+from dz.core.rows import SCAN_BYTES, Concat, RangeRows, Rows, Zipped
+from dz.core.schema import Array, Schema
+from dz.core.table import Table
 from dz.sources.columns import schema_for, split_members, values_of
-from dz.table import Table
 
 _ALIGNMENT = 64
 

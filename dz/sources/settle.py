@@ -5,13 +5,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dz import table as tables
+from dz.core import table as tables
+from dz.core.column_types import DictionaryArray, Values, objects
+from dz.core.rows import Concat, InMemory, Rows
+from dz.core.schema import TEXT, Array, Field, Schema, row_bytes
+from dz.core.table import Table
 from dz.errors import SourceError, listed, quoted, warn
-from dz.rows import Concat, InMemory, Rows
-from dz.schema import TEXT, Array, Field, Schema, row_bytes
-from dz.sources.base import Opened, Sample, Settled
+from dz.sources.base import OpenedSource, Sample, SourceState
 from dz.sources.columns import ABSENT, GAPS, Block
-from dz.table import Table, Text, Values
 
 SAMPLE_BYTES = 32 << 20
 EXACT = 2**53  # float64 holds every whole number up to this one.
@@ -38,7 +39,7 @@ def large_columns(table: Table) -> list[str]:
     return [name for name, values in wide.items() if int(values.max()) > EXACT or int(values.min()) < -EXACT]
 
 
-def opened(parts: Sequence[Sequence[Piece]], settled: Settled | None) -> Opened:
+def opened(parts: Sequence[Sequence[Piece]], settled: SourceState | None) -> OpenedSource:
     """The pieces of each part as one run of rows, with their warnings issued."""
     pieces = [piece for part in parts for piece in part]
     schema, digits = settle(pieces, settled)
@@ -52,7 +53,7 @@ def opened(parts: Sequence[Sequence[Piece]], settled: Settled | None) -> Opened:
     for message in warnings[:3]:
         warn(message + f" There are {len(warnings):,} such warnings." * (len(warnings) > 3))
     counts = [sum(len(piece.rows) for piece in part) for part in parts]
-    return Opened(conformed(pieces, schema), counts, notes=settled.notes if settled else {"digits": digits})
+    return OpenedSource(conformed(pieces, schema), counts, notes=settled.notes if settled else {"digits": digits})
 
 
 def sampled(pieces: Iterable[Piece], rows: int) -> Table:
@@ -80,7 +81,7 @@ def conformed(pieces: Sequence[Piece], schema: Schema) -> Rows:
     return Concat(schema, parts)
 
 
-def settle(pieces: Sequence[Piece], settled: Settled | None) -> tuple[Schema, list[str]]:
+def settle(pieces: Sequence[Piece], settled: SourceState | None) -> tuple[Schema, list[str]]:
     """The schema that holds every piece, which in an append must be the stored one.
 
     With it come the columns of whole numbers that are kept as text.
@@ -181,11 +182,11 @@ class Conformed(Rows):
         if self.marks.get(name) == ABSENT:
             missing = "" if field.is_text else "NaT" if field.dtype.kind in "mM" else np.nan
             return tables.as_values(np.full(len(values), missing, field.dtype))
-        if isinstance(values, Text) or values.dtype == field.dtype:
+        if isinstance(values, DictionaryArray) or values.dtype == field.dtype:
             return values
         if field.is_text:
             digits = [str(int(number)) if number == number else "" for number in values.ravel().tolist()]
-            return Text.encode(tables.objects(digits).reshape(values.shape))
+            return DictionaryArray.encode(objects(digits).reshape(values.shape))
         cast = values.astype(field.dtype)
         if values.dtype.kind in "iumM":
             with np.errstate(invalid="ignore"):

@@ -2,15 +2,15 @@
 
 from collections.abc import Iterable, Iterator
 
-from dz import table as tables
-from dz.rows import SCAN_BYTES
-from dz.schema import Json, Schema, schema_from_json, schema_to_json
-from dz.scratch import staged, write_frames
-from dz.sources.base import Done
+from dz.core import table as tables
+from dz.core.rows import SCAN_BYTES
+from dz.core.schema import Json, Schema, schema_from_json, schema_to_json
+from dz.core.table import Table
+from dz.sources.base import TaskOutput
 from dz.sources.columns import Block
 from dz.sources.settle import Piece, large_columns
 from dz.storage import Location
-from dz.table import Table
+from dz.storage.scratch import staged, write_frames
 
 # A task that reads several small inputs stops at about this many bytes of them.
 TASK_INPUT_BYTES = 64 << 20
@@ -46,7 +46,7 @@ def staged_rows(result: Json) -> int:
     return int(result["rows"])
 
 
-def staged_pieces(done: Iterable[Done], places: list[str]) -> list[list[Piece]]:
+def staged_pieces(done: Iterable[TaskOutput[Json]], places: list[str]) -> list[list[Piece]]:
     """The pieces of each input, in order."""
     pieces: list[list[Piece]] = [[] for _ in places]
     for out, result in done:

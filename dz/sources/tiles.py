@@ -7,15 +7,15 @@ from typing import Protocol, TypeAlias
 
 import numpy as np
 
-from dz import table as tables
-from dz.rows import Concat, RangeRows, Rows
-from dz.schema import Array, Json, Schema, row_bytes
-from dz.sources.base import Context
+from dz.core import table as tables
+from dz.core.rows import Concat, RangeRows, Rows
+from dz.core.schema import Array, Json, Schema, row_bytes
+from dz.core.table import Table
+from dz.sources.base import StageRunner
 from dz.sources.columns import Block
 from dz.sources.staging import stage_blocks, staged_pieces
 from dz.sources.threads import ahead
 from dz.storage import Location
-from dz.table import Table
 
 Box: TypeAlias = tuple[slice, ...]
 
@@ -109,7 +109,7 @@ class Mosaic(RangeRows):
         return Mosaic(self.schema, [(box, rows.slice(start, stop)) for box, rows in self.tiles], self.fortran)
 
 
-def stage_grids(grids: Sequence[Grid], context: Context) -> list[list[list[tuple[Box, Rows]]]]:
+def stage_grids(grids: Sequence[Grid], context: StageRunner) -> list[list[list[tuple[Box, Rows]]]]:
     """Copy arrays to scratch, decoding each chunk once. For each array, its bands; for each band, its tiles."""
     boxes = [(number, box) for number, grid in enumerate(grids) for box in _boxes(grid)]
     done = context.run("Rearranging", _stage_tile, [(grids[number], box) for number, box in boxes]) if boxes else []

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dz import table as tables
+from dz.core import table as tables
+from dz.core.rows import RangeRows, Rows
+from dz.core.schema import Array, Field, Json
+from dz.core.table import Table
 from dz.errors import CorruptStoreError, IncompleteStoreError, SourceError, StoreError, listed
-from dz.rows import RangeRows, Rows
-from dz.schema import Array, Field, Json
 from dz.sources import listing
-from dz.sources.base import Listing, Opened, Part
+from dz.sources.base import Listing, OpenedSource, Part
 from dz.sources.chunked import Arrays, ChunkedSource
 from dz.sources.columns import choose
 from dz.sources.settle import opened
@@ -19,7 +20,6 @@ from dz.storage import File, Location
 from dz.store.layout import WORK
 from dz.store.manifest import ROOT, Manifest, find_manifest, read_manifest
 from dz.store.reader import StoreReader
-from dz.table import Table
 
 _METADATA = (ROOT, ".zarray", ".zgroup")
 _NOT_ZARR = "Pass the folder that holds zarr.json, .zarray or .zgroup."
@@ -56,7 +56,7 @@ class ZarrSource(ChunkedSource):
 
         return foreign_arrays(folder, part.files, keys)
 
-    def direct(self, parts: Sequence[Part]) -> Opened | None:
+    def direct(self, parts: Sequence[Part]) -> OpenedSource | None:
         found = self.all_arrays(parts)
         return None if any(a.needs_tiles for a in found) else opened([[arrays.piece()] for arrays in found], None)
 

@@ -13,13 +13,13 @@ import numpy as np
 import zarr
 from zarr.abc.store import Store
 
+from dz.core.rows import Rows
+from dz.core.table import Table
 from dz.errors import DzError, SourceError, StoreError, printable, quoted
-from dz.rows import Rows
 from dz.sources.chunked import Arrays, packing_warnings
 from dz.sources.columns import choose, schema_for, table_of, with_rows
 from dz.sources.tiles import Box, GridRows
 from dz.storage import File, Location
-from dz.table import Table
 
 _CHUNK_KEY = re.compile(r"c|(?:c[./])?\d+(?:[./]\d+)*")
 

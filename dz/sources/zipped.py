@@ -5,16 +5,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from dz import table as tables
+from dz.core import table as tables
+from dz.core.hashing import digest
+from dz.core.rows import InMemory, Rows, Zipped
+from dz.core.schema import Array, Json, schema_from_json, schema_to_json
+from dz.core.table import Table
 from dz.errors import ArgumentError, SourceError, listed
-from dz.hashing import digest
-from dz.rows import InMemory, Rows, Zipped
-from dz.schema import Array, Json, schema_from_json, schema_to_json
-from dz.sources.base import Context, Listing, Opened, Part, Sample, Settled, Source
+from dz.sources.base import Listing, OpenedSource, Part, Sample, Source, SourceState, StageRunner
 from dz.steps.base import Step
 from dz.steps.view import View
 from dz.storage import File, Location
-from dz.table import Table
 
 
 class _Side(NamedTuple):
@@ -73,18 +73,18 @@ class _ZipSource(Source):
         table = joined.read(0, count, [*joined.schema])
         return Sample(table, samples[0].rows, any(sample.staged for sample in samples))
 
-    def open(self, parts: Sequence[Part], context: Context, settled: Settled | None = None) -> Opened:
+    def open(self, parts: Sequence[Part], context: StageRunner, settled: SourceState | None = None) -> OpenedSource:
         found = []
         for number, (side, own) in enumerate(zip(self.sides, _shares(parts), strict=True)):
-            before = settled and Settled(schema_from_json(settled.notes[number][0]), settled.notes[number][1])
+            before = settled and SourceState(schema_from_json(settled.notes[number][0]), settled.notes[number][1])
             found.append(side.source.open(own, context, before))
         return self._opened(parts, found)
 
-    def direct(self, parts: Sequence[Part]) -> Opened | None:
+    def direct(self, parts: Sequence[Part]) -> OpenedSource | None:
         found = [side.source.direct(own) for side, own in zip(self.sides, _shares(parts), strict=True)]
         return self._opened(parts, [one for one in found if one]) if all(found) else None
 
-    def _opened(self, parts: Sequence[Part], found: Sequence[Opened]) -> Opened:
+    def _opened(self, parts: Sequence[Part], found: Sequence[OpenedSource]) -> OpenedSource:
         for side, one in zip(self.sides, found, strict=True):
             if one.skipped:
                 raise SourceError(
@@ -103,7 +103,7 @@ class _ZipSource(Source):
             )
         rows = self._zipped([one.rows for one in found])
         notes = [[schema_to_json(one.rows.schema), one.notes] for one in found]
-        return Opened(rows, found[0].counts if len(parts) > 1 else [len(rows)], notes=notes)
+        return OpenedSource(rows, found[0].counts if len(parts) > 1 else [len(rows)], notes=notes)
 
     def _zipped(self, sides: Sequence[Rows]) -> Rows:
         named = [side.renamed(rows) for side, rows in zip(self.sides, sides, strict=True)]

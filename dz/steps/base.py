@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple
 
+from dz.core.schema import Json
 from dz.errors import StepError, printable, quoted
-from dz.schema import Json
 from dz.steps.kernels import Kernel
 from dz.steps.ops import Op
 from dz.steps.selectors import Cols, Selector, resolve

@@ -7,15 +7,16 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from dz import table as tables
-from dz.errors import StepError, listed, printable, quoted
-from dz.hashing import hash_text, mix
-from dz.rows import IDENTITY
-from dz.schema import Array, Batch, Field, Schema
+from dz.core import table as tables
+from dz.core.column_types import DictionaryArray, Values
+from dz.core.hashing import hash_text, mix
+from dz.core.rows import IDENTITY
+from dz.core.schema import Array, Batch, Field, Schema
+from dz.core.table import Table, plain
+from dz.errors import BadRowError, StepError, listed, printable, quoted
 from dz.steps.codec import Function
 from dz.steps.expand import Expr, Slot
-from dz.steps.ops import BadRowError, Op, RowOp
-from dz.table import Table, plain
+from dz.steps.ops import Op, RowOp
 
 
 class FunctionError(StepError):
@@ -173,7 +174,7 @@ class Map(Call, RowOp, kind="map"):
         return results[0]
 
 
-def same_values(a: tables.Values, b: tables.Values) -> bool:
+def same_values(a: Values, b: Values) -> bool:
     return a.dtype == b.dtype and np.array_equal(plain(a), plain(b), equal_nan=a.dtype.kind in "fcmM")
 
 
@@ -209,7 +210,7 @@ class FlatMap(Call, kind="flat_map"):
             if tables.length(columns):
                 # A generator may write into the same arrays again.
                 yield self.slots(
-                    {n: v if single or isinstance(v, tables.Text) else v.copy() for n, v in columns.items()}
+                    {n: v if single or isinstance(v, DictionaryArray) else v.copy() for n, v in columns.items()}
                 )
 
 
@@ -247,7 +248,7 @@ class Augment(Call, kind="augment"):
         columns = self.columns({name: [value] for name, value in result.items()})
         for name, values in columns.items():
             # Noise from `rng` and Python's own numbers are 64 bits wide, which should not widen a column.
-            if name in batch and values.dtype != batch[name].dtype and not isinstance(values, tables.Text):
+            if name in batch and values.dtype != batch[name].dtype and not isinstance(values, DictionaryArray):
                 dtype = batch[name].dtype
                 whole = dtype.kind in "iu" and type(result[name]) is int and values.astype(dtype)[0] == values[0]
                 if whole or (dtype.kind == "f" and values.dtype.kind in "iuf"):

@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from dz.core.column_types import code_dtype
+from dz.core.schema import Field, Json
 from dz.errors import StepError
-from dz.schema import Field, Json
 from dz.steps import kernels
 from dz.steps.base import ColumnStep, StepArgumentError, check_choice, whole_number
 from dz.steps.expand import OneHot, Slot
@@ -16,7 +17,6 @@ from dz.steps.kernels import Kernel
 from dz.steps.scaling import no_values
 from dz.steps.statistics import Counts, Quantiles, Statistic, place
 from dz.steps.view import Column, View
-from dz.table import code_dtype
 
 MAX_CATEGORIES = 10_000
 MAX_BINS = 10_000

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from dz.schema import Field, Json
+from dz.core.schema import Field, Json
 
 _KINDS: dict[str, type["Stored"]] = {}
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from dz.core.schema import Field, Json
 from dz.errors import StepError, printable, quoted
-from dz.schema import Field, Json
 from dz.steps.base import Bound, Step, StepArgumentError, check_kind, show
 from dz.steps.expand import FLOAT32, Join
 from dz.steps.inverse import Undo, Unjoin, Unscale

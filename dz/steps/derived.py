@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from dz.core.schema import TEXT, Field, Json
 from dz.errors import StepError
-from dz.schema import TEXT, Field, Json
 from dz.steps import kernels
 from dz.steps.base import Bound, ColumnStep, Step, StepArgumentError, check_choice, whole_number
 from dz.steps.columns import join

@@ -15,9 +15,10 @@ from typing import Any
 
 import numpy as np
 
-from dz.schema import Array, Batch, Field, Schema
+from dz.core.column_types import Values, code_dtype
+from dz.core.schema import Array, Batch, Field, Schema
+from dz.core.table import Table, plain
 from dz.steps.codec import Stored
-from dz.table import Table, Values, code_dtype, plain
 
 FLOAT32 = np.dtype(np.float32)
 

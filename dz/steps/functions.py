@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from dz import table as tables
+from dz.core import table as tables
+from dz.core.rows import SCAN_BYTES
+from dz.core.schema import Json, row_bytes, schema_from_json, schema_to_json
+from dz.core.table import Table
 from dz.errors import StepError, printable, quoted, suggest
-from dz.rows import SCAN_BYTES
-from dz.schema import Json, row_bytes, schema_from_json, schema_to_json
 from dz.steps import calls
 from dz.steps.base import Bound, Step, StepArgumentError, whole_number
 from dz.steps.codec import Function
@@ -19,7 +20,6 @@ from dz.steps.expand import Expr, Slot
 from dz.steps.identity import identify
 from dz.steps.inverse import Lost
 from dz.steps.view import Column, View
-from dz.table import Table
 
 PROBE_ROWS = 256
 _MOST_ROWS = 16_384

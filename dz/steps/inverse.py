@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from dz.core.column_types import objects
+from dz.core.schema import Array
 from dz.errors import StepError, quoted
-from dz.schema import Array
 from dz.steps.codec import Stored
-from dz.table import objects
 
 
 class Undo(Stored, ABC):

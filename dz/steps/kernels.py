@@ -8,13 +8,14 @@ from typing import Any, Literal
 
 import numpy as np
 
-from dz.errors import quoted
-from dz.schema import Array, Schema
-from dz.steps.coerce import coerce
+from dz.core.column_types import DictionaryArray, Values
+from dz.core.parsing import coerce
+from dz.core.schema import Array, Schema
+from dz.core.table import Table, plain
+from dz.errors import BadRowError, quoted
 from dz.steps.expand import Expr, Slot
-from dz.steps.ops import BadRowError, RowOp
+from dz.steps.ops import RowOp
 from dz.steps.values import hash_values, missing
-from dz.table import Table, Text, Values, plain
 
 TIME_PARTS = ("hour", "weekday", "day", "month")
 
@@ -57,8 +58,8 @@ class Fill(Kernel, kind="fill"):
     value: Any  # A time is its integer.
 
     def compute(self, values: Values) -> Values:
-        if isinstance(values, Text):
-            return Text(values.codes, np.where(values.values == "", self.value, values.values))
+        if isinstance(values, DictionaryArray):
+            return DictionaryArray(values.codes, np.where(values.values == "", self.value, values.values))
         absent = missing(values)
         if absent is None or not absent.any():
             return values
@@ -115,7 +116,7 @@ class Encode(Kernel, kind="encode"):
 
     def compute(self, values: Values) -> Values:
         dtype, other = self.target.field.dtype, -1 if self.unknown is None else self.unknown
-        if isinstance(values, Text):
+        if isinstance(values, DictionaryArray):
             text = values.pruned() if len(values.values) > values.codes.size else values
             find = self._codes.get
             codes = np.array([find(value, other) for value in text.values.tolist()], dtype).take(text.codes)
@@ -192,7 +193,7 @@ class Cast(Kernel, kind="cast"):
 
     def compute(self, values: Values) -> Values:
         field = self.target.field
-        if isinstance(values, Text) or field.is_text:
+        if isinstance(values, DictionaryArray) or field.is_text:
             return coerce(values, field, f"cast: column {quoted(self.column)}")
         with np.errstate(invalid="ignore", over="ignore"):
             out = values.astype(field.dtype, copy=False)

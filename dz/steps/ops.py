@@ -6,14 +6,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dz.errors import StepError, quoted
-from dz.hashing import hash_text, mix
-from dz.rows import IDENTITY
-from dz.schema import Array, Schema
+from dz.core.column_types import DictionaryArray, Values
+from dz.core.hashing import hash_text, mix
+from dz.core.rows import IDENTITY
+from dz.core.schema import Array, Schema
+from dz.core.table import Table, plain
+from dz.errors import BadRowError, quoted
 from dz.steps.codec import Stored
 from dz.steps.expand import Slot
 from dz.steps.values import hash_values, missing
-from dz.table import Table, Text, Values, plain
 
 
 class Op(Stored, ABC):
@@ -53,14 +54,6 @@ def run(ops: Iterable[RowOp], table: Table) -> Table:
     for op in ops:
         table.update(op.apply(table))
     return table
-
-
-class BadRowError(StepError):
-    """A fault in one row of a table. Whoever knows where the table came from adds the source's row."""
-
-    def __init__(self, message: str, row: int = 0) -> None:
-        super().__init__(message)
-        self.row = row
 
 
 def require(values: Values, step: str, column: str) -> None:
@@ -191,8 +184,8 @@ class Windows(Op, kind="window"):
         }
 
     def _whole(self, values: Values, starts: Array) -> Values:
-        if isinstance(values, Text):
-            return Text(plain(self._whole(values.codes, starts)), values.values)
+        if isinstance(values, DictionaryArray):
+            return DictionaryArray(plain(self._whole(values.codes, starts)), values.values)
         if not len(starts):
             return np.empty((0, self.size, *values.shape[1:]), values.dtype)
         shape = (len(values) - self.size + 1, self.size, *values.shape[1:])
@@ -203,8 +196,8 @@ class Windows(Op, kind="window"):
         changed = np.zeros(max(0, rows - 1), bool)
         for slot in self.by:
             values = table[slot.name]
-            if isinstance(values, Text):
-                values = Text.encode(values.values).codes.take(values.codes)
+            if isinstance(values, DictionaryArray):
+                values = DictionaryArray.encode(values.values).codes.take(values.codes)
             changed |= values[1:] != values[:-1]
         return changed
 

@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from dz.core.parsing import parse_time
+from dz.core.rows import IDENTITY, ORIGIN
+from dz.core.schema import Field, Json
 from dz.errors import StepError, listed, quoted
-from dz.rows import IDENTITY, ORIGIN
-from dz.schema import Field, Json
 from dz.steps.base import Bound, Step, StepArgumentError, check_kind, whole_number
-from dz.steps.coerce import parse_time
 from dz.steps.expand import Slot
 from dz.steps.inverse import Unscale
 from dz.steps.ops import Gather, Permute, SplitAtValues, SplitByHash, Windows

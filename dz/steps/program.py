@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from dz.core.rows import IDENTITY, ORIGIN
+from dz.core.schema import Json, Schema, schema_from_json, schema_to_json
 from dz.errors import StepError, listed, quoted
-from dz.rows import IDENTITY, ORIGIN
-from dz.schema import Json, Schema, schema_from_json, schema_to_json
 from dz.steps import codec
 from dz.steps.calls import Augment, Copy, FlatMap, Map
 from dz.steps.expand import Expr

@@ -7,15 +7,16 @@ from typing import Any
 
 import numpy as np
 
+from dz.core.column_types import objects
+from dz.core.parsing import coerce
+from dz.core.schema import Field, Json
+from dz.core.table import plain
 from dz.errors import StepError
-from dz.schema import Field, Json
 from dz.steps.base import ColumnStep, StepArgumentError, check_choice, check_kind, whole_number
-from dz.steps.coerce import coerce
 from dz.steps.inverse import Unscale
 from dz.steps.kernels import Fill, Kernel, Scale
 from dz.steps.statistics import Counts, Extremes, Moments, Quantiles, Statistic, merge_moments, place
 from dz.steps.view import Column, View
-from dz.table import objects, plain
 
 
 def no_values(step: str, name: str) -> StepError:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from dz.errors import ArgumentError
-from dz.steps.view import Column, View
+from dz.steps.view import View
 
 
 @dataclass(frozen=True, repr=False)
@@ -43,15 +43,16 @@ class Selector:
         return [
             name
             for name, column in view.columns.items()
-            if not (column.target or column.key or name in view.reserved) and self._matches(name, column)
+            if not (column.target or column.key or name in view.reserved)
+            and self.matches(name, column.kind, column.role)
         ]
 
-    def _matches(self, name: str, column: Column) -> bool:
+    def matches(self, name: str, kind: str, role: str) -> bool:
         if self.rule == "matching":
             return re.fullmatch(str(self.operands[0]), name) is not None
         if self.rule == "numeric":
-            return column.kind in "iuf" and column.role == "value"
-        return self.rule == "features" or column.kind in {"categorical": "Ob", "temporal": "M"}[self.rule]
+            return kind in "iuf" and role == "value"
+        return self.rule == "features" or kind in {"categorical": "Ob", "temporal": "M"}[self.rule]
 
 
 Cols: TypeAlias = str | Selector | Sequence[str | Selector]
@@ -117,3 +118,22 @@ def spelled_out(cols: Cols) -> list[str]:
         kept = {"|": cols.operands, "&": cols.operands, "-": cols.operands[:1]}.get(cols.rule, ())
         return [name for operand in kept for name in spelled_out(operand)]
     return [cols] if isinstance(cols, str) else [name for item in cols for name in spelled_out(item)]
+
+
+def mentioned(cols: Cols) -> list[str]:
+    """The names that stand anywhere in `cols`, even those that are subtracted."""
+    if isinstance(cols, Selector):
+        return [] if cols.rule == "matching" else [name for operand in cols.operands for name in mentioned(operand)]
+    return [cols] if isinstance(cols, str) else [name for item in cols for name in mentioned(item)]
+
+
+def may_select(cols: Cols, name: str, kind: str) -> bool:
+    """Whether `cols` stands for a source's column of this name and NumPy kind, unless it is a target or a key."""
+    if isinstance(cols, str):
+        return cols == name
+    if not isinstance(cols, Selector):
+        return any(may_select(item, name, kind) for item in cols)
+    if cols.rule in "|&-":
+        left, right = (may_select(operand, name, kind) for operand in cols.operands)
+        return {"|": left or right, "&": left and right, "-": left and not right}[cols.rule]
+    return cols.matches(name, kind, "value")

@@ -6,15 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from dz import table as tables
+from dz.core import table as tables
+from dz.core.column_types import Values
+from dz.core.hashing import digest
+from dz.core.parsing import coerce
+from dz.core.rows import IDENTITY, ORIGIN
+from dz.core.schema import Array, Batch, Field, Json, Schema
+from dz.core.table import Table
 from dz.errors import StepError, listed, quoted, suggest
-from dz.hashing import digest
-from dz.rows import IDENTITY, ORIGIN
-from dz.schema import Array, Batch, Field, Json, Schema
 from dz.steps import codec
 from dz.steps.base import Bound, Step
 from dz.steps.calls import Call, FlatMap
-from dz.steps.coerce import coerce
 from dz.steps.expand import OneHot, Slot
 from dz.steps.identity import identify
 from dz.steps.inverse import undo_all
@@ -23,7 +25,6 @@ from dz.steps.ops import Op, RowOp, Windows
 from dz.steps.program import Program
 from dz.steps.values import sort_order
 from dz.steps.view import Column, View
-from dz.table import Table
 
 
 class Preprocessor:
@@ -73,7 +74,7 @@ class Preprocessor:
         return undo_all(self.program.undo[name], np.asarray(values), name)
 
 
-def _column(name: str, data: Any, field: Field, gaps: bool) -> tables.Values:
+def _column(name: str, data: Any, field: Field, gaps: bool) -> Values:
     place = f"Column {quoted(name)}"
     try:
         # Python's own values stay as they are, since NumPy would turn [1, "a"] into text and round large integers.
@@ -89,7 +90,7 @@ def _column(name: str, data: Any, field: Field, gaps: bool) -> tables.Values:
     return coerce(values, field, place, gaps=gaps)
 
 
-def _stored(values: tables.Values, field: Field) -> Array:
+def _stored(values: Values, field: Field) -> Array:
     array = tables.plain(values)
     return np.array(array) if array.dtype == field.dtype else np.rint(array).astype(field.dtype)
 

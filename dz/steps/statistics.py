@@ -8,11 +8,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from dz.core.column_types import DictionaryArray, Values
+from dz.core.schema import Array, Json
+from dz.core.table import plain
 from dz.errors import StepError, quoted
-from dz.schema import Array, Json
 from dz.steps.expand import Expr
 from dz.steps.values import missing
-from dz.table import Text, Values, plain
 
 MAX_DISTINCT = 5_000_000
 _SIGN = np.uint64(1 << 63)
@@ -135,7 +136,7 @@ class Counts(Statistic):
 
     def summarise(self, values: Values) -> Counter[Any]:
         counts: Counter[Any] = Counter()
-        if isinstance(values, Text):
+        if isinstance(values, DictionaryArray):
             totals = np.bincount(values.codes.reshape(-1), minlength=len(values.values))
             for value, count in zip(values.values.tolist(), totals.tolist(), strict=True):
                 if count and value:

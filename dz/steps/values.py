@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dz.hashing import hash_text, mix
-from dz.schema import Array
-from dz.table import Text, Values
+from dz.core.column_types import DictionaryArray, Values
+from dz.core.hashing import hash_text, mix
+from dz.core.schema import Array
 
 
 def missing(values: Values) -> Array | None:
     """Where the values are NaN, NaT or empty text; None if none can be."""
-    if isinstance(values, Text):
+    if isinstance(values, DictionaryArray):
         blank = values.values == ""
         return blank.take(values.codes) if blank.any() else None
     return np.isnan(values) if values.dtype.kind in "fcmM" else None
@@ -21,7 +21,7 @@ def sort_order(keys: Sequence[Values]) -> Array:
     """The stable order of rows by the first key, then the second, and so on."""
     columns = []
     for key in keys:
-        if isinstance(key, Text):
+        if isinstance(key, DictionaryArray):
             key = key.pruned()
             ranks = np.unique(key.values, return_inverse=True)[1]
             key = ranks.astype(np.min_scalar_type(len(ranks))).take(key.codes)
@@ -31,7 +31,7 @@ def sort_order(keys: Sequence[Values]) -> Array:
 
 def hash_values(values: Values) -> Array:
     """A uint64 for each value, the same for 7, 7.0, "7" and "7.0" whatever type a column was read as."""
-    if isinstance(values, Text):
+    if isinstance(values, DictionaryArray):
         values = values.pruned() if len(values.values) > values.codes.size else values
         return mix(np.array([_text_key(text) for text in values.values.tolist()], np.uint64)).take(values.codes)
     if values.dtype.kind in "mM":

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from dz.core.schema import Field, Json, Schema
 from dz.errors import StepError, quoted, suggest
-from dz.schema import Field, Json, Schema
 from dz.steps.expand import Expr, Slot
 from dz.steps.inverse import Undo
 

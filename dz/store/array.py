@@ -9,8 +9,8 @@ from typing import TypeAlias
 
 import numpy as np
 
+from dz.core.schema import Array
 from dz.errors import CorruptStoreError, quoted
-from dz.schema import Array
 from dz.storage import Buffer, Location
 from dz.store import ranges
 from dz.store import shard as shards

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-from dz.hashing import digest
-from dz.schema import Field, Json, Schema
+from dz.core.hashing import digest
+from dz.core.schema import Field, Json, Schema
 
 CHUNK_BYTES = 256 << 10  # One chunk of every array together, decoded. It should fit a core's cache.
 SHARD_BYTES = 256_000_000  # The most that one shard of every array together holds, decoded.

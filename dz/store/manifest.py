@@ -5,9 +5,9 @@ from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any
 
+from dz.core.hashing import digest
+from dz.core.schema import Json, Schema, schema_from_json, schema_to_json
 from dz.errors import CorruptStoreError, IncompleteStoreError, StoreError
-from dz.hashing import digest
-from dz.schema import Json, Schema, schema_from_json, schema_to_json
 from dz.steps import codec
 from dz.steps.expand import Expr
 from dz.steps.ops import RowOp, Windows

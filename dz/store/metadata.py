@@ -8,7 +8,7 @@ import json
 
 import numpy as np
 
-from dz.schema import Json
+from dz.core.schema import Json
 from dz.store.layout import ArraySpec
 from dz.store.shard import LEVEL, type_size
 

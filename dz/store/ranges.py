@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from dz.schema import Array
+from dz.core.schema import Array
 
 
 def expand(starts: Array, counts: Array) -> Array:

@@ -11,16 +11,17 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from dz.hashing import digest
-from dz.rows import Rows
-from dz.schema import Array, Batch, Schema
+from dz.core.column_types import DictionaryArray
+from dz.core.hashing import digest
+from dz.core.rows import Rows
+from dz.core.schema import Array, Batch, Schema
+from dz.core.table import Table, as_values, plain
 from dz.steps import ops
 from dz.steps.expand import Expr
 from dz.storage import Location
 from dz.store import ranges
 from dz.store.array import Recent, StoredArray
 from dz.store.manifest import WINDOW_START, Manifest, Reading
-from dz.table import Table, Text, as_values, plain
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -105,9 +106,11 @@ class SourceReader(Reader):
         if ranges.is_range(indices):
             # A range may be a view of the user's own data, or of a buffer that the source keeps.
             table = self.rows.read(int(indices[0]), int(indices[-1]) + 1, projection.stored)
-            return {slot: v if isinstance(v, Text) else np.array(v, order="C") for slot, v in table.items()}
+            return {slot: v if isinstance(v, DictionaryArray) else np.array(v, order="C") for slot, v in table.items()}
         table = self.rows.take(indices, projection.stored)
-        return {slot: v if isinstance(v, Text) else np.require(v, None, ["C", "W"]) for slot, v in table.items()}
+        return {
+            slot: v if isinstance(v, DictionaryArray) else np.require(v, None, ["C", "W"]) for slot, v in table.items()
+        }
 
 
 class StoreReader(Reader):

@@ -13,8 +13,8 @@ import google_crc32c
 import numpy as np
 from numcodecs import VLenUTF8, blosc
 
+from dz.core.schema import Array, Field
 from dz.errors import StoreError, quoted
-from dz.schema import Array, Field
 from dz.storage import Buffer
 from dz.store.layout import ArraySpec, Codec, Weight
 

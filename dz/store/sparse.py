@@ -17,8 +17,8 @@ from collections.abc import Sequence
 import numpy as np
 from numcodecs import blosc
 
-from dz import compiled
-from dz.schema import Array, Batch
+from dz.core import compiled
+from dz.core.schema import Array, Batch
 from dz.steps.expand import Expansion
 from dz.storage import Buffer
 from dz.store import ranges
@@ -63,7 +63,7 @@ class Encoder:
         self.hot_items, self.run_items = items[:, : len(expansion.hot)].ravel(), items[:, len(expansion.hot) :]
         self.hot_offsets = np.repeat(lines.ravel() + 2, len(expansion.hot)).astype(np.int32)
         self.most = record_bytes(expansion)
-        self.compiled = rows * len(self.starts) >= COMPILED_ITEMS and compiled.ready()
+        self.compiled = rows * len(self.starts) >= COMPILED_ITEMS and compiled.ready("dz.store.lz4_kernel")
         self.piece_rows = max(1, min(_PIECE_ITEMS // len(self.starts), (16 << 20) // self.most))
 
     def encode(self, packed: Batch) -> tuple[Array, Array]:
@@ -80,7 +80,7 @@ class Encoder:
         return items
 
     def _by_kernel(self, packed: Batch) -> tuple[Array, Array]:
-        from dz.compiled import lz4
+        from dz.store import lz4_kernel as lz4
 
         rows = len(packed["hot"])
         hot = packed["hot"].reshape(rows, -1).astype(np.int32, "C")

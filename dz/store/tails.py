@@ -8,8 +8,8 @@ from collections.abc import Iterator
 
 import google_crc32c
 
+from dz.core.schema import Json
 from dz.errors import CorruptStoreError
-from dz.schema import Json
 from dz.storage import Location
 
 FOLDER = "tails"

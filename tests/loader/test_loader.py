@@ -59,7 +59,7 @@ def test_memory_fields_threads_cache_and_batch_size_leave_the_order_alone(number
 
 
 def test_the_least_memory_that_is_named_is_the_least(numbers):
-    least = dz.units.parse_bytes(least_memory(numbers, 50, shuffle=True), "memory")
+    least = dz.core.units.parse_bytes(least_memory(numbers, 50, shuffle=True), "memory")
     with pytest.raises(ArgumentError, match="too small"):
         numbers.loader(50, shuffle=True, memory=int(least * 0.98))
 

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from dz.core.hashing import digest
 from dz.errors import ArgumentError
-from dz.hashing import digest
 from dz.loader.order import Grid, Order, Part, permutation
 from dz.loader.schedule import Batching, Deal, Position
 from dz.loader.shares import Fork, whole_weights

@@ -12,7 +12,7 @@ def rows(build):
 @pytest.fixture
 def small_pieces(monkeypatch):
     """Tasks, scans and tiles of a few kilobytes, so that a small input has many of each."""
-    from dz import rows
+    from dz.core import rows
     from dz.sources import files, parquet, raw, staging, tiles
 
     for module in (rows, parquet, raw, staging, files):

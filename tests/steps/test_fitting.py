@@ -7,7 +7,7 @@ from hypothesis.extra import numpy as arrays
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 import dz
-from dz.schema import Field
+from dz.core.schema import Field
 from dz.steps.expand import Slot
 from dz.steps.statistics import Quantiles, Statistic
 from tests.support import everything

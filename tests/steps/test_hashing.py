@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 import dz
-from dz.build import exchange
+from dz.execute import exchange
 from tests.support import everything
 
 HALVES = {"train": 0.5, "val": 0.5}

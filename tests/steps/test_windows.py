@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dz
-from dz.build import windows
+from dz.execute import windows
 from tests.support import assert_same_batch, everything
 
 

@@ -68,7 +68,7 @@ def test_chunks_of_zeros_are_written_and_other_readers_check_them(store):
 
 @pytest.mark.parametrize("codec", ["raw", "lz4", "shuffle-lz4"])
 def test_our_decoder_reads_a_shard_that_zarr_python_wrote_from_our_metadata(tmp_path, codec):
-    from dz.schema import Field
+    from dz.core.schema import Field
     from dz.store.metadata import array_document
 
     values = np.arange(48, dtype="i4").reshape(16, 3) + 1

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from numcodecs import blosc
 
 import dz
-from dz import compiled
-from dz.schema import Field
+from dz.core import compiled
+from dz.core.schema import Field
 from dz.steps.expand import FLOAT32, Expansion, Join, OneHot, Slot
 from dz.store import sparse
 from tests.support import everything
@@ -20,7 +20,7 @@ PARTS = st.tuples(st.booleans(), st.sampled_from([1, 1, 2, 3, 4, 5, 64, 67, 68, 
 def assert_the_kernel_agrees(expansion, table):
     """A task that runs twice may take either, and must give the same bytes."""
     general, kernel = sparse.Encoder(expansion), sparse.Encoder(expansion, sparse.COMPILED_ITEMS)
-    assert compiled.load() and kernel.compiled and not general.compiled
+    assert compiled.load("dz.store.lz4_kernel") and kernel.compiled and not general.compiled
     np.testing.assert_equal(kernel.encode(expansion.pack(table)), general.encode(expansion.pack(table)))
     np.testing.assert_equal(kernel.zeros(2), general.zeros(2))
 

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from dz.cli.page.sampling import Column
-from dz.display import escape
-from dz.schema import Array
+from dz.core.display import escape
+from dz.core.schema import Array
 
 _BINS = 24
 _BARS = 8

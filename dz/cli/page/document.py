@@ -7,10 +7,10 @@ from importlib import resources
 from dz.api.store import Store
 from dz.cli import facts as store_facts
 from dz.cli.page import charts, sampling
-from dz.display import escape
+from dz.core.display import escape
+from dz.core.units import format_bytes
 from dz.errors import ArgumentError
 from dz.storage import Location, StorageOptions
-from dz.units import format_bytes
 
 _MOST_CARDS = 240
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"

@@ -10,14 +10,15 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from dz.api.store import Store
+from dz.core.column_types import objects
+from dz.core.schema import Array
+from dz.core.table import Table, plain
 from dz.errors import StepError
-from dz.schema import Array
 from dz.steps.categories import UNKNOWN
 from dz.steps.expand import Slot
 from dz.steps.kernels import Cycles, Encode, Fill, Scale
 from dz.steps.program import Program
 from dz.store.reader import StoreReader
-from dz.table import Table, objects, plain
 
 ROWS = 10_000  # Of each split.
 SPLITS = 4

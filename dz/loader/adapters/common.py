@@ -7,11 +7,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from dz.core.schema import Array, Batch
 from dz.errors import ArgumentError, quoted
 from dz.loader import buffers, options
 from dz.loader.form import packed_key, packed_schema
 from dz.loader.passes import MASK, Passes
-from dz.schema import Array, Batch
 from dz.steps.expand import Expansion
 
 T = TypeVar("T")

@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from dz.core.schema import Batch
 from dz.errors import ArgumentError
 from dz.loader.adapters.common import DEVICE_BATCHES, Choice, ahead, narrowed
 from dz.loader.form import packed_schema
 from dz.loader.passes import Passes
-from dz.schema import Batch
 from dz.steps.expand import Expansion
 
 Arrays = dict[str, Any]

@@ -7,12 +7,12 @@ from typing import Any
 import keras
 import numpy as np
 
+from dz.core.schema import Batch
 from dz.errors import ArgumentError
 from dz.loader import options
 from dz.loader.adapters.common import Choice, narrowed
 from dz.loader.passes import Passes
 from dz.loader.schedule import Position
-from dz.schema import Batch
 
 
 class KerasBatches(keras.utils.PyDataset):  # type: ignore[misc]

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from dz.core.schema import Field, Schema
 from dz.errors import ArgumentError
 from dz.loader.adapters.common import DEVICE_BATCHES, Choice
 from dz.loader.passes import MASK, Passes
-from dz.schema import Field, Schema
 
 
 def dataset(passes: Passes, fields: Sequence[str]) -> Any:

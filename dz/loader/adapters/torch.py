@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
+from dz.core.schema import Batch
 from dz.errors import ArgumentError
 from dz.loader.adapters.common import DEVICE_BATCHES, Choice, ahead
 from dz.loader.cursor import UNFINISHED
 from dz.loader.passes import Passes
 from dz.loader.schedule import Position
-from dz.schema import Batch
 from dz.steps.expand import Expansion
 
 Tensors = dict[str, Any]

@@ -12,9 +12,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
-from dz import compiled
+from dz.core import compiled
+from dz.core.schema import Array
 from dz.errors import quoted
-from dz.schema import Array
 from dz.sources.csv.column import NULLS, Numbers, Strings, buffer_of
 from dz.sources.csv.decoding import DAMAGE, Decoded
 from dz.sources.csv.header import folded
@@ -85,7 +85,7 @@ class Cells:
         self._plain = {at: plain[layout.names[at]] for at in self._places if layout.names[at] in plain}
 
         columns, lines = None, None
-        if large and not piece.damaged and compiled.ready():
+        if large and not piece.damaged and compiled.ready("dz.sources.csv.kernels.table"):
             from dz.sources.csv.regular import read_regular
 
             columns, lines = read_regular(self._data, layout, options, self._places, self._plain) or (None, None)

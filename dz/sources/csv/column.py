@@ -12,13 +12,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from dz import table as tables
-from dz.schema import Array, Json
+from dz.core.column_types import DictionaryArray, code_dtype, objects
+from dz.core.schema import Array, Json
 from dz.sources.csv import dates
 from dz.sources.csv.kinds import LEADS, MARKS, Kind, kind_of, kind_of_digits
 from dz.sources.csv.records import among
 from dz.sources.settle import EXACT
-from dz.table import Text
 
 NANO_RANGE = (2**63 - 1) // 1000 - 1  # The microseconds from 1970 that datetime64[ns] reaches.
 NULLS = ("", "NA", "N/A", "n/a", "NaN", "nan", "null", "NULL", "None", "\\N", "?", "#N/A")  # Gaps that a parser knows.
@@ -137,11 +136,11 @@ class Strings:
     def strings(self) -> list[str]:
         return list(self.values.to_pylist())
 
-    def text(self) -> Text:
+    def text(self) -> DictionaryArray:
         if self.codes is None:
             coded = self.values.dictionary_encode()
             return Strings(coded.dictionary, buffer_of(coded.indices, np.int32)).text()
-        return Text(self.codes.astype(tables.code_dtype(len(self.values))), tables.objects(self.strings))
+        return DictionaryArray(self.codes.astype(code_dtype(len(self.values))), objects(self.strings))
 
     def without(self, marks: tuple[str, ...]) -> "Strings":
         """With the cells that are one of `marks` made empty. -999 stands for -999.0 too."""
@@ -180,7 +179,7 @@ class Strings:
                 special.append((index, found))
         kinds = known.take(codes)
         if special:
-            order = np.argsort(codes.astype(tables.code_dtype(len(shapes))), kind="stable")
+            order = np.argsort(codes.astype(code_dtype(len(shapes))), kind="stable")
             bounds = np.append(0, np.cumsum(np.bincount(codes)))
             for index, found in special:
                 members = order[bounds[index] : bounds[index + 1]]
@@ -199,7 +198,7 @@ class Strings:
         shapes = strings_of(np.where(nines, np.uint8(ord("9")), self.data), self.offsets)
         # Coding them in pyarrow costs the import of its compute module, which a clean file never needs.
         few = len(shapes) < 2048
-        text = Text.encode(tables.objects(shapes.to_pylist())) if few else Strings(shapes, None).text()
+        text = DictionaryArray.encode(objects(shapes.to_pylist())) if few else Strings(shapes, None).text()
         return text.values.tolist(), text.codes
 
     def _read_dates(self, found: re.Match[bytes], members: Array, otherwise: Kind) -> Array:

@@ -7,11 +7,11 @@ from decimal import Decimal
 import numpy as np
 import pyarrow as pa
 
+from dz.core.column_types import Values
+from dz.core.schema import TEXT, Array, Field
 from dz.errors import quoted
-from dz.schema import TEXT, Array, Field
 from dz.sources.csv.column import NANO_RANGE, Numbers, Strings, buffer_of, strings_of
 from dz.sources.csv.kinds import DATES, FRACTIONS, GAPS, NUMBERS, WHOLES, Kind
-from dz.table import Values
 
 _EXPECTED = {"int": "a whole number", "float": "a number", "bool": "true or false", "datetime": "a date"}
 _TRUTHS = {"true": True, "false": False}

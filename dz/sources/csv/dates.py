@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dz.core.schema import Array
 from dz.errors import ArgumentError, quoted
-from dz.schema import Array
 
 MONTHS = re.findall(r"\w+", "january february march april may june july august september october november december")
 WEEKDAYS = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")

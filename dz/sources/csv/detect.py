@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from dz.errors import SourceError, listed, quoted, suggest
-from dz.sources.base import Settled
+from dz.sources.base import SourceState
 from dz.sources.csv import dates
 from dz.sources.csv.cells import Cells, Column
 from dz.sources.csv.column import Strings
@@ -40,7 +40,9 @@ def error_at(file: File, fault: Fault) -> SourceError:
     return SourceError(f"{file}, line {fault.line:,}{column}: {fault.reason}")
 
 
-def detect(content: Content, options: Options, settled: Settled | None, like: Layout | None = None) -> Layout | None:
+def detect(
+    content: Content, options: Options, settled: SourceState | None, like: Layout | None = None
+) -> Layout | None:
     """The layout of a file, or nothing if it is blank. Its columns get the names that they have in `like`."""
     head = content.head(HEAD_BYTES)
     # Parts of one export start alike, and are many.
@@ -253,7 +255,7 @@ def _check_options(names: Sequence[str], options: Options, file: File) -> None:
                 raise SourceError(f"{file} has no column {quoted(name)}, which {option}= names. {suggest(name, names)}")
 
 
-def _with_guesses(layout: Layout, rows: bytes, options: Options, settled: Settled | None) -> Layout:
+def _with_guesses(layout: Layout, rows: bytes, options: Options, settled: SourceState | None) -> Layout:
     wanted = list(options.columns or layout.names)
     try:
         cells = Cells(decode(rows, layout.encoding), layout, replace(options, on_error="skip"), wanted, {})

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dz.schema import Array
+from dz.core.schema import Array
 from dz.sources.csv.options import MAX_COLUMNS, MAX_ROW_BYTES, SPACES
 
 LF, CR, SPACE, BACKSLASH = b"\n\r \\"

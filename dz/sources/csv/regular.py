@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from dz.compiled import table
-from dz.compiled.machine import LEAST_BYTES
-from dz.schema import Array
+from dz.core.intrinsics import LEAST_BYTES
+from dz.core.schema import Array
 from dz.sources.csv.column import NULLS, Numbers, Strings, strings_of
+from dz.sources.csv.kernels import table
 from dz.sources.csv.layout import Layout
 from dz.sources.csv.options import Options
 from dz.sources.csv.records import LF, count_lines, view

@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from dz.core.schema import Json
 from dz.errors import SourceError, printable, quoted, warn
-from dz.schema import Json
 from dz.sources.csv.detect import error_at
 from dz.sources.csv.layout import Note
 from dz.sources.csv.options import MAX_SKIPPED

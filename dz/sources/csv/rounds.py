@@ -5,11 +5,10 @@ import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from dz.core.rows import Concat
+from dz.core.schema import Json
 from dz.errors import SourceError, quoted
-from dz.rows import Concat
-from dz.schema import Json
-from dz.scratch import staged
-from dz.sources.base import Context, Opened
+from dz.sources.base import OpenedSource, StageRunner
 from dz.sources.csv.column import Evidence
 from dz.sources.csv.convert import Reading
 from dz.sources.csv.detect import error_at
@@ -19,6 +18,7 @@ from dz.sources.csv.settle import Decision, Evidences, Settler, fixed_readings, 
 from dz.sources.csv.spans import Span, plan_tasks
 from dz.sources.csv.task import Job, Report
 from dz.storage import File, Location
+from dz.storage.scratch import staged
 
 
 @dataclass
@@ -32,7 +32,7 @@ class Task:
     columns: str
 
 
-def read(files: Sequence[File], job: Job, context: Context) -> Opened:
+def read(files: Sequence[File], job: Job, context: StageRunner) -> OpenedSource:
     tasks = _chained(_run("Parsing", job, plan_tasks(files, job.block), context), job, context)
     warnings = file_warnings(_spans(tasks))
     evidences: Evidences = {}
@@ -64,7 +64,9 @@ def read(files: Sequence[File], job: Job, context: Context) -> Opened:
     notes = {"names": job.layout.names, "header": job.layout.header, "marks": decision.marks, "orders": decision.orders}
     if job.settled:
         notes = job.settled.notes
-    return Opened(Concat(schema, [staged(task.out, task.frames, schema) for task in tasks]), counts, skipped, notes)
+    return OpenedSource(
+        Concat(schema, [staged(task.out, task.frames, schema) for task in tasks]), counts, skipped, notes
+    )
 
 
 def decide(evidences: Evidences, job: Job, files: Sequence[File]) -> Decision:
@@ -86,7 +88,7 @@ def decide(evidences: Evidences, job: Job, files: Sequence[File]) -> Decision:
     return settler.decide(fixed_readings(names, options, settled))
 
 
-def _run(label: str, job: Job, items: list[list[Span]], context: Context) -> list[Task]:
+def _run(label: str, job: Job, items: list[list[Span]], context: StageRunner) -> list[Task]:
     if not items:
         return []
     done = context.run(label, job, items, lambda result: sum(span.get("rows", 0) for span in result["spans"]))
@@ -100,7 +102,7 @@ def _spans(tasks: Sequence[Task]) -> Iterator[tuple[Span, Report]]:
     return itertools.chain.from_iterable(zip(task.spans, task.reports, strict=True) for task in tasks)
 
 
-def _chained(tasks: list[Task], job: Job, context: Context) -> list[Task]:
+def _chained(tasks: list[Task], job: Job, context: StageRunner) -> list[Task]:
     """The tasks, with each span starting where the one before it ended.
 
     One that does not is read again from there. If its neighbours keep turning out wrong too, each round takes in twice

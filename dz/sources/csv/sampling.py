@@ -4,7 +4,8 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from dz import table as tables
+from dz.core import table as tables
+from dz.core.table import Table
 from dz.errors import SourceError, warn
 from dz.sources.base import Sample
 from dz.sources.csv.options import Options
@@ -14,7 +15,6 @@ from dz.sources.csv.settle import Decision
 from dz.sources.csv.spans import Span
 from dz.sources.csv.task import Job, Parser, first_job
 from dz.storage import File
-from dz.table import Table
 
 _PIECE_BYTES = 256 << 10
 _MOST_BYTES = 24 << 20

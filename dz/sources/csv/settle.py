@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
+from dz.core.schema import Json
 from dz.errors import SourceError, quoted
-from dz.schema import Json
-from dz.sources.base import Settled
+from dz.sources.base import SourceState
 from dz.sources.csv import dates
 from dz.sources.csv.column import Evidence
 from dz.sources.csv.convert import Reading
@@ -19,7 +19,7 @@ Evidences = dict[str, dict[str, Evidence]]
 Readings = dict[str, dict[str, Reading]]
 
 
-def fixed_readings(names: list[str], options: Options, settled: Settled | None) -> dict[str, Reading]:
+def fixed_readings(names: list[str], options: Options, settled: SourceState | None) -> dict[str, Reading]:
     """What the options or the store say of each column. Empty parts are left to the evidence."""
     fixed = {}
     for name in names:

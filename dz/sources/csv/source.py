@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from dz.schema import Json
-from dz.sources.base import Context, Listing, Opened, Part, Sample, Settled, Source
+from dz.core.schema import Json
+from dz.sources.base import Listing, OpenedSource, Part, Sample, Source, SourceState, StageRunner
 from dz.sources.csv.content import PACKED_SUFFIXES
 from dz.sources.csv.options import Options
 from dz.sources.listing import call, list_parts
@@ -38,7 +38,7 @@ class CsvSource(Source):
 
         return sample([part.files[0] for part in parts], self.options, rows)
 
-    def open(self, parts: Sequence[Part], context: Context, settled: Settled | None = None) -> Opened:
+    def open(self, parts: Sequence[Part], context: StageRunner, settled: SourceState | None = None) -> OpenedSource:
         from dz.sources.csv.rounds import read
         from dz.sources.csv.spans import PIECE_BYTES, default_block
         from dz.sources.csv.task import first_job

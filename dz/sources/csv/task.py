@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from dz import table as tables
+from dz.core import table as tables
+from dz.core.schema import Json
+from dz.core.table import Table
 from dz.errors import SourceError
-from dz.schema import Json
-from dz.scratch import joined, write_frames
-from dz.sources.base import Settled
+from dz.sources.base import SourceState
 from dz.sources.csv.cells import Cells
 from dz.sources.csv.column import Evidence, Strings
 from dz.sources.csv.content import Content
@@ -26,7 +26,7 @@ from dz.sources.csv.records import Fault
 from dz.sources.csv.settle import UNKNOWN, Evidences, Readings, fixed_readings, guess
 from dz.sources.csv.spans import Reader, Span
 from dz.storage import File, Location
-from dz.table import Table
+from dz.storage.scratch import joined, write_frames
 
 NOTES_SHOWN = 5
 _TEXT = Reading("text")
@@ -38,7 +38,7 @@ class Job:
     """What all tasks of a round share. With no `readings`, each piece is read as its own cells suggest."""
 
     options: Options
-    settled: Settled | None
+    settled: SourceState | None
     first: File
     layout: Layout  # That of the first file.
     names: list[str]
@@ -235,7 +235,9 @@ def _joined(parts: Iterator[Table]) -> Iterator[Table]:
         yield from joined(alike)
 
 
-def first_job(files: Sequence[File], options: Options, settled: Settled | None, block: int, piece_bytes: int) -> Job:
+def first_job(
+    files: Sequence[File], options: Options, settled: SourceState | None, block: int, piece_bytes: int
+) -> Job:
     """The job of the first round. The first file that is not blank names the columns."""
     for file in files:
         if layout := detect(Content(file, options.encoding), options, settled):

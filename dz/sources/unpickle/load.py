@@ -12,8 +12,8 @@ from typing import IO, Any
 
 import numpy as np
 
+from dz.core.schema import Array
 from dz.errors import DzError, SourceError, printable, quoted
-from dz.schema import Array
 from dz.sources.npy_header import MAGIC, Header, mislabelled
 from dz.sources.unpickle import plain
 from dz.sources.unpickle.machine import OWN, Builder, LimitError, Machine, Name, RefusedError, Resolver

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from dz import table as tables
-from dz.schema import Array
+from dz.core.column_types import objects
+from dz.core.schema import Array
 from dz.sources.unpickle.machine import Builder, Name
 
 _TYPE_CODE = re.compile(r"[biufcmMOSUV]\d{1,9}")
@@ -83,7 +83,7 @@ def _values(data: Any, dtype: Any, shape: Any, fortran: Any) -> Array:
     if len(checked(data, list)) != math.prod(shape) or dtype.itemsize > _OBJECT_RECORD_BYTES or dtype.subdtype:
         raise ValueError("an object array does not hold what it promises")
     # NumPy lists the items in C order, whatever the array's own.
-    items = tables.objects(data) if dtype.names is None else np.array([checked(row, tuple) for row in data], dtype)
+    items = objects(data) if dtype.names is None else np.array([checked(row, tuple) for row in data], dtype)
     return items.reshape(shape)
 
 

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dz import table as tables
-from dz.sources.base import Done
+from dz.core import table as tables
+from dz.sources.base import TaskOutput
 from dz.sources.csv.options import checked
 from dz.sources.csv.source import CsvSource
 from dz.sources.listing import locate
@@ -30,7 +30,7 @@ class InOrder:
         self.rounds.append((label, len(items)))
         task = pickle.loads(pickle.dumps(task))
         outs = [self.folder / str(next(self.numbers)) for _ in items]
-        return [Done(out, json.loads(json.dumps(task(item, out)))) for item, out in zip(items, outs, strict=True)]
+        return [TaskOutput(out, json.loads(json.dumps(task(item, out)))) for item, out in zip(items, outs, strict=True)]
 
 
 class Result(NamedTuple):

@@ -11,7 +11,7 @@ from fractions import Fraction
 import pytest
 
 import dz
-from dz import compiled
+from dz.core import compiled
 from dz.sources.csv import source
 from dz.sources.csv.column import NULLS, Numbers
 from dz.sources.csv.layout import Layout
@@ -22,7 +22,7 @@ from tests.sources.csv.reading import read
 
 @pytest.fixture(autouse=True)
 def kernels():
-    assert compiled.load()
+    assert compiled.load("dz.sources.csv.kernels.table")
 
 
 def parse(text, plain, width=2, delimiter=";"):

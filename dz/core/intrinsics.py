@@ -1,0 +1,136 @@
+"""How kernels are compiled, and the few instructions that Python cannot spell.
+
+All arithmetic in kernels is on int64 and wraps, since Numba makes a float of a signed and an unsigned number together.
+"""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, TypeAlias, TypeVar, cast
+
+import numba
+import numpy as np
+from llvmlite import binding, ir
+from numba.extending import intrinsic, register_jitable
+
+from dz.core.hashing import digest
+from dz.core.schema import Array
+
+if numba.config.DISABLE_JIT:
+    raise ImportError("NUMBA_DISABLE_JIT is set")
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_BYTE, _LONG, _WIDE = ir.IntType(8), ir.IntType(64), ir.IntType(128)
+
+
+def _array(item: str, axes: int, *, readonly: bool = False) -> Any:
+    return numba.types.Array(getattr(numba, item), axes, "C", readonly)
+
+
+# The contiguous arrays that kernels take. Their other arguments, and their results, are `int`.
+Data: TypeAlias = Annotated[Array, _array("uint8", 1, readonly=True)]
+Bytes: TypeAlias = Annotated[Array, _array("uint8", 1)]
+Ints: TypeAlias = Annotated[Array, _array("int32", 1)]
+Longs: TypeAlias = Annotated[Array, _array("int64", 1)]
+BoolRows: TypeAlias = Annotated[Array, _array("boolean", 2)]
+ByteRows: TypeAlias = Annotated[Array, _array("uint8", 2, readonly=True)]
+IntRows: TypeAlias = Annotated[Array, _array("int32", 2)]
+LongRows: TypeAlias = Annotated[Array, _array("int64", 2)]
+FloatRows: TypeAlias = Annotated[Array, _array("float64", 2)]
+
+
+def kernel(function: F) -> F:
+    """Compile for the annotated types now, or load what an earlier process left in Numba's cache."""
+    *arguments, result = (
+        numba.int64 if each is int else each.__metadata__[0] for each in function.__annotations__.values()
+    )
+    build = functools.partial(numba.njit, result(*arguments), nogil=True, error_model="numpy", no_cfunc_wrapper=True)
+    # The cache's files are named after the function. By itself it notices only changes to that function's own file.
+    function.__qualname__ += f"_{_version(Path(function.__code__.co_filename).parent)}"
+    try:
+        return cast(F, build(cache=True)(function))
+    except Exception:  # The cache is damaged, or no folder for it can be written.
+        return cast(F, build()(function))
+
+
+@functools.cache
+def _version(folder: Path) -> str:
+    sources = [path.read_text("utf-8") for path in [Path(__file__), *sorted(folder.glob("*.py"))]]
+    return digest([*sources, binding.get_host_cpu_name()])[:12]
+
+
+def inlined(function: F) -> F:
+    """A part of a kernel."""
+    return cast(F, register_jitable(forceinline=True, error_model="numpy")(function))
+
+
+def apart(function: F) -> F:
+    """A part of a kernel that stays a function, so that its loop has the registers to itself."""
+    return cast(F, register_jitable(error_model="numpy")(function))
+
+
+def _unary(emit: Callable[[Any, Any], Any]) -> Callable[[int], int]:
+    def typed(context: Any, a: Any) -> Any:
+        return numba.int64(numba.int64), lambda context, builder, signature, args: emit(builder, *args)
+
+    return cast(Callable[[int], int], intrinsic(typed))
+
+
+def _binary(emit: Callable[[Any, Any, Any], Any]) -> Callable[[int, int], int]:
+    def typed(context: Any, a: Any, b: Any) -> Any:
+        return numba.int64(numba.int64, numba.int64), lambda context, builder, signature, args: emit(builder, *args)
+
+    return cast(Callable[[int, int], int], intrinsic(typed))
+
+
+def _high_product(builder: Any, a: Any, b: Any) -> Any:
+    product = builder.mul(builder.zext(a, _WIDE), builder.zext(b, _WIDE))
+    return builder.trunc(builder.lshr(product, _WIDE(64)), _LONG)
+
+
+def _load(builder: Any, address: Any, kind: Any) -> Any:
+    return builder.load(builder.inttoptr(address, kind.as_pointer()), align=1)
+
+
+def _matches(builder: Any, address: Any, byte: Any) -> Any:
+    line, lanes = ir.VectorType(_BYTE, 64), ir.VectorType(ir.IntType(32), 64)
+    first = builder.insert_element(line(None), builder.trunc(byte, _BYTE), _LONG(0))
+    wanted = builder.shuffle_vector(first, first, lanes(None))
+    return builder.bitcast(builder.icmp_unsigned("==", _load(builder, address, line), wanted), _LONG)
+
+
+# These take their numbers as unsigned.
+ones = _unary(lambda builder, a: builder.ctpop(a))
+low_zeros = _unary(lambda builder, a: builder.cttz(a, ir.IntType(1)(0)))
+high_zeros = _unary(lambda builder, a: builder.ctlz(a, ir.IntType(1)(0)))
+shifted = _binary(lambda builder, a, count: builder.lshr(a, count))
+below = _binary(lambda builder, a, b: builder.zext(builder.icmp_unsigned("<", a, b), _LONG))
+high_product = _binary(_high_product)
+
+byte_at = _unary(lambda builder, address: builder.zext(_load(builder, address, _BYTE), _LONG))
+_word_at = _unary(lambda builder, address: _load(builder, address, _LONG))
+_matches_at = _binary(_matches)
+
+
+@inlined
+def address_of(data: Array) -> int:
+    return np.int64(data.ctypes.data)  # type: ignore[return-value]
+
+
+LEAST_BYTES = 64  # Of data that the two functions below are used on. Neither reads at or past its `limit`.
+
+
+@inlined
+def word_at(address: int, limit: int) -> int:
+    """Eight bytes, the first of them lowest, with zeros for any past the limit."""
+    if address + 8 <= limit:
+        return _word_at(address)
+    return shifted(_word_at(limit - 8), 8 * (address + 8 - limit))
+
+
+@inlined
+def matches_at(address: int, limit: int, byte: int) -> int:
+    """A bit for each of 64 bytes that equals `byte`."""
+    back = max(0, address + 64 - limit)
+    return shifted(_matches_at(address - back, byte), back)

@@ -1,0 +1,1 @@
+"""The executor, which runs a plan, and its stages."""

@@ -1,0 +1,166 @@
+"""From tables to the encoded chunks of one array's shard."""
+
+from abc import ABC, abstractmethod
+
+import numpy as np
+
+from dz.core import table as tables
+from dz.core.schema import Array, Json
+from dz.core.table import Table
+from dz.steps.expand import Expanded, Expansion, Expr
+from dz.storage import Buffer
+from dz.store import shard as shards
+from dz.store import sparse
+from dz.store.array import StoredArray
+from dz.store.layout import ArraySpec
+from dz.store.manifest import WINDOW_START
+
+# Expanded at a time: small enough to stay in the cache, large enough that the GIL is seldom taken.
+PIECE_BYTES = 1 << 20
+
+
+def writer_for(spec: ArraySpec, expr: Expr, shard_rows: int, all_rows: int) -> "ArrayWriter":
+    if spec.codec == "row-lz4" and isinstance(expr, Expanded):
+        return _SparseWriter(spec, expr.expansion, shard_rows, all_rows)
+    return _DenseWriter(spec, expr, shard_rows)
+
+
+class ArrayWriter(ABC):
+    """`parts` are the shard's bytes so far, and `sums` the total of each chunk of `WINDOW_START`."""
+
+    def __init__(self, spec: ArraySpec, shard_rows: int) -> None:
+        self.spec, self.encoder = spec, shards.ShardEncoder(shard_rows // spec.chunk_rows)
+        self.parts: list[Buffer] = []
+        self.sums: list[int] = []
+
+    @abstractmethod
+    def add(self, table: Table) -> None: ...
+
+    @abstractmethod
+    def _hold(self, chunk: memoryview, rows: int) -> None:
+        """Take the first rows of an old chunk as if they had just been added."""
+
+    @abstractmethod
+    def _flush(self) -> int:
+        """Put the rows that are held, padded to whole chunks, and return those of the last chunk if it is not full."""
+
+    def _put(self, body: Buffer) -> None:
+        self.parts += (body, self.encoder.add(body))
+
+    def resume(self, old: StoredArray, shard: int) -> None:
+        """Begin with the old shard's full chunks, byte for byte, and the rows of its last."""
+        full, rest = divmod(old.split.rows, self.spec.chunk_rows)
+        chunks = old.fetch(shard * old.slots, old.chunks)
+        for chunk in chunks[: full - shard * old.slots]:
+            self._put(chunk[:-4])
+        if rest:
+            self._hold(chunks[-1], rest)
+
+    def finish(self) -> Json:
+        """The shard's size, the digest of its full chunks, and the checksum of the rows of a last that is not."""
+        rest, partial = self._flush(), None
+        if rest:
+            partial = shards.crc(shards.flatten(shards.decode(b"".join(self.parts[-2:]), self.spec)[:rest]))
+        tail = self.encoder.finish()
+        self.parts.append(tail)
+        digest = shards.Tail.parse(tail, self.encoder.slots).digest(len(self.encoder.lengths) - bool(rest))
+        return [sum(self.encoder.lengths) + len(tail), digest, partial]
+
+
+class _SparseWriter(ArrayWriter):
+    def __init__(self, spec: ArraySpec, expansion: Expansion, shard_rows: int, all_rows: int) -> None:
+        super().__init__(spec, shard_rows)
+        self.expansion, self.rows = expansion, sparse.Encoder(expansion, all_rows)
+        self.data, self.sizes = np.zeros(0, np.uint8), np.zeros(0, np.intp)
+
+    def add(self, table: Table) -> None:
+        packed, step = self.expansion.pack(table), self.rows.piece_rows
+        for at in range(0, tables.length(table), step):
+            self._append(*self.rows.encode({name: part[at : at + step] for name, part in packed.items()}))
+
+    def _append(self, data: Array, sizes: Array) -> None:
+        data, sizes = np.concatenate([self.data, data]), np.concatenate([self.sizes, sizes])
+        whole = len(sizes) // self.spec.chunk_rows * self.spec.chunk_rows
+        for body in sparse.chunks(data, sizes[:whole], self.spec.chunk_rows, self.spec.field.row_bytes):
+            self._put(body)
+        self.data, self.sizes = data[sizes[:whole].sum() :], sizes[whole:]
+
+    def _hold(self, chunk: memoryview, rows: int) -> None:
+        self._append(*sparse.first_records(chunk, rows))
+
+    def _flush(self) -> int:
+        if rest := len(self.sizes):
+            self._append(*self.rows.zeros(self.spec.chunk_rows - rest))
+        return rest
+
+
+class _DenseWriter(ArrayWriter):
+    def __init__(self, spec: ArraySpec, expr: Expr, shard_rows: int) -> None:
+        super().__init__(spec, shard_rows)
+        self.expr = expr
+        self.expansion = expr.expansion if isinstance(expr, Expanded) and expr.expansion.expands else None
+        chunks = max(1, PIECE_BYTES // (spec.chunk_rows * spec.field.row_bytes)) if self.expansion else 1
+        self.buffer = self._blank(chunks * spec.chunk_rows)
+        self.filled = 0
+        self.ones: list[tuple[Array, Array]] = []  # Where the buffer has to be cleared before it is used again.
+
+    def _blank(self, rows: int) -> Array:
+        shape = (rows, *self.spec.field.shape)
+        return np.full(shape, "", object) if self.spec.field.is_text else np.zeros(shape, self.spec.field.dtype)
+
+    def _hold(self, chunk: memoryview, rows: int) -> None:
+        self.buffer[:rows], self.filled = shards.decode(chunk, self.spec)[:rows], rows
+        flat = self.buffer[:rows].reshape(-1)
+        self.ones += [(flat, np.flatnonzero(flat))] if self.expansion else []
+
+    def add(self, table: Table) -> None:
+        if self.expansion:
+            return self._expand(self.expansion, table)
+        values, size = tables.plain(self.expr.evaluate(table)), self.spec.chunk_rows
+        if self.filled:
+            head, values = values[: size - self.filled], values[size - self.filled :]
+            self.buffer[self.filled : self.filled + len(head)] = head
+            self.filled += len(head)
+            if self.filled < size:
+                return
+            self._encode(self.buffer, borrowed=True)
+        whole = len(values) // size * size
+        self._encode(values[:whole], borrowed=False)
+        self.filled = len(values) - whole
+        self.buffer[: self.filled] = values[whole:]
+
+    def _expand(self, expansion: Expansion, table: Table) -> None:
+        packed, at, rows = expansion.pack(table), 0, tables.length(table)
+        while at < rows:
+            count = min(rows - at, len(self.buffer) - self.filled)
+            out = self.buffer[self.filled : self.filled + count]
+            ones = expansion.fill({name: part[at : at + count] for name, part in packed.items()}, out, zeroed=True)
+            if ones is not None:
+                self.ones.append((out.reshape(-1), ones))
+            at, self.filled = at + count, self.filled + count
+            if self.filled == len(self.buffer):
+                self._encode(self.buffer, borrowed=True)
+                for flat, indices in self.ones:
+                    flat[indices] = 0
+                self.ones, self.filled = [], 0
+
+    def _encode(self, rows: Array, *, borrowed: bool) -> None:
+        """Whole chunks. A raw chunk is kept as a view, so `borrowed` rows, which will change, are copied."""
+        spec, count = self.spec, len(rows) // self.spec.chunk_rows
+        if not count:
+            return
+        if spec.slot == WINDOW_START:
+            self.sums += rows.reshape(count, -1).sum(1).tolist()
+        if spec.field.is_text:
+            chunks: Array | list[Array] = [shards.flatten(chunk) for chunk in np.split(rows, count)]
+        else:
+            chunks = shards.flatten(rows.copy() if borrowed and spec.codec == "raw" else rows).reshape(count, -1)
+        for chunk in chunks:
+            body = shards.compress(chunk, spec.codec, spec.field)
+            self._put(body)
+
+    def _flush(self) -> int:
+        end = -(-self.filled // self.spec.chunk_rows) * self.spec.chunk_rows
+        self.buffer[self.filled : end] = self._blank(1)
+        self._encode(self.buffer[:end], borrowed=False)
+        return self.filled % self.spec.chunk_rows

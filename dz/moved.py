@@ -1,0 +1,46 @@
+"""The modules and classes that released pickles name, and where they are now.
+
+A class that can be inside a pickled dataset, loader or preprocessor keeps its attributes. To rename it, rename its
+module too, and list the old module here: a module that still exists is never looked up in this table.
+"""
+
+import importlib
+import importlib.abc
+import importlib.machinery
+import types
+from collections.abc import Sequence
+from typing import Any
+
+# Each old module, with the modules that now hold its names.
+_MODULES: dict[str, tuple[str, ...]] = {
+    "dz.build": (),
+    "dz.build.derived": ("dz.execute.derived",),
+    "dz.build.origin": ("dz.execute.origin",),
+    "dz.build.plan": ("dz.execute.plan",),
+    "dz.rows": ("dz.core.rows",),
+    "dz.schema": ("dz.core.schema",),
+    "dz.table": ("dz.core.table", "dz.core.column_types"),
+}
+# Each old module and name, with the new name.
+_NAMES: dict[tuple[str, str], str] = {
+    ("dz.table", "Text"): "DictionaryArray",
+}
+
+
+class MovedModuleFinder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """Makes an old module when it is imported. `dz` puts one last on `sys.meta_path`."""
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: types.ModuleType | None = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        return importlib.machinery.ModuleSpec(name, self, is_package=True) if name in _MODULES else None
+
+    def exec_module(self, module: types.ModuleType) -> None:
+        def find(old_name: str) -> Any:
+            name = _NAMES.get((module.__name__, old_name), old_name)
+            for home in map(importlib.import_module, _MODULES[module.__name__]):
+                if not name.startswith("__") and hasattr(home, name):
+                    return getattr(home, name)
+            raise AttributeError(f"module {module.__name__!r} has no attribute {old_name!r}")
+
+        vars(module)["__getattr__"] = find

@@ -1,0 +1,1 @@
+"""The Numba kernels that parse large CSV files."""
