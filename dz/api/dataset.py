@@ -39,8 +39,11 @@ class Dataset(Shown):
         return Dataset(StoreReader(store, manifest, split))
 
     @staticmethod
-    def of_rows(rows: Rows, fields: Schema, exprs: dict[str, Expr], identity: str) -> "Dataset":
-        return Dataset(SourceReader(rows, fields, exprs, identity))
+    def of_rows(
+        rows: Rows, fields: Schema, exprs: dict[str, Expr], identity: str, content_key: str | None = None
+    ) -> "Dataset":
+        """Rows straight from a source. See `Reader` for the keys; with no `content_key` the rows are like no others."""
+        return Dataset(SourceReader(rows, fields, exprs, identity, content_key))
 
     @property
     def fields(self) -> Schema:
@@ -88,7 +91,7 @@ class Dataset(Shown):
         import dask.array
 
         arrays, piece = {}, grid_of(self._reader).piece_rows
-        identity = digest([self._reader.label, Share(self._reader, self._members).identity()])
+        identity = digest([self._reader.label, self._reader.content_key, Share(self._reader, self._members).identity()])
         for name, field in self._reader.fields.items():
             rows = max(1, _DASK_BYTES // max(1, field.row_bytes))
             arrays[name] = dask.array.from_array(

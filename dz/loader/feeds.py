@@ -267,13 +267,13 @@ class SourceFeed(Feed):
                 flat = shards.flatten(tables.plain(values))
                 if self.cache and self.cache.has_room(len(flat) + 4):
                     data = b"".join([flat.data, shards.crc(flat).to_bytes(4, "little")])
-                    self.cache.put(self.reader.identity, f"{slot} {start} {stop}", data)
+                    self.cache.put(self.reader.content_key, f"{slot} {start} {stop}", data)
             table |= read
         return start, table
 
     def _cached(self, cache: Cache, start: int, stop: int, meter: Meter) -> Iterator[tuple[str, Array]]:
         for slot, kind in self.schema.items():
-            data = memoryview(cache.get(self.reader.identity, f"{slot} {start} {stop}") or b"")
+            data = memoryview(cache.get(self.reader.content_key, f"{slot} {start} {stop}") or b"")
             if len(data) > 4 and shards.crc(data[:-4]) == int.from_bytes(data[-4:], "little"):
                 values = VLenUTF8().decode(data[:-4]) if kind.is_text else np.frombuffer(data[:-4], kind.dtype)
                 meter.hit()

@@ -108,18 +108,22 @@ class Loader:
         if epoch_size and not shares[0].rows:
             raise ArgumentError(f"epoch_size={epoch_size:,}, but the dataset has no rows to draw.")
 
-        readers = {share.reader.identity: share.reader for share in shares}
+        readers = {share.reader.content_key: share.reader for share in shares}
         sources = Sources(
             list(readers.values()),
             None if cache is None else Location.of(cache).url,
             None if cache_size is None else parse_bytes(cache_size, "cache_size"),
         )
         data = digest([share.identity() for share in shares])
-        shares = [share._replace(reader=readers[share.reader.identity]) for share in shares]
+        shares = [share._replace(reader=readers[share.reader.content_key]) for share in shares]
         if balance is not None:
             shares = parts.balanced(shares, balance, sources.read)
         weights = whole_weights([share.weight for share in shares])
-        drawn = [Part(sources.readers.index(s.reader), s.members, w) for s, w in zip(shares, weights, strict=True)]
+        identities = list(dict.fromkeys(reader.identity for reader in sources.readers))
+        drawn = [
+            Part(sources.readers.index(share.reader), share.members, weight, identities.index(share.reader.identity))
+            for share, weight in zip(shares, weights, strict=True)
+        ]
         order = Order(sources.grids, drawn, shuffle=bool(shuffle), seed=seed, epoch_size=epoch_size)
 
         by = balance[0] if isinstance(balance, tuple | list) else balance

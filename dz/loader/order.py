@@ -37,11 +37,16 @@ class Grid:
 
 @dataclass(frozen=True, eq=False)
 class Part:
-    """The rows `members` (None for all) of the source numbered `source`, and its weight among the draws."""
+    """The rows `members` (None for all) of the source numbered `source`, and its weight among the draws.
+
+    `salt` seeds the order of the source's pieces, and is by default `source`. Sources that a saved state cannot tell
+    apart share one, so that the state means the same whether or not they turn out to hold the same rows.
+    """
 
     source: int
     members: Array | None = None
     weight: int = 1
+    salt: int | None = None
 
 
 class Draws(NamedTuple):
@@ -143,7 +148,8 @@ class _Stream:
         self.shuffle, self.window_rows, self.share = order.shuffle, window_rows, window_rows / order.window_rows
         self.members = np.sort(part.members) if order.shuffle and part.members is not None else part.members
         # The classes of one source walk its pieces in the same order, so that one decoding serves them all.
-        self.pieces_salt, self.rows_salt = f"{order.seed} source {part.source}", f"{order.seed} part {number}"
+        salt = part.source if part.salt is None else part.salt
+        self.pieces_salt, self.rows_salt = f"{order.seed} source {salt}", f"{order.seed} part {number}"
         self._cycle: tuple[int, Array, Array] | None = None
         self._pool: tuple[tuple[int, int], Array, Array] | None = None
 

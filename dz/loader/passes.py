@@ -52,7 +52,7 @@ class Sources:
 
     def _open(self) -> None:
         folder, limit = self._cache_options
-        owners = (r.store_identity if isinstance(r, StoreReader) else r.identity for r in self.readers)
+        owners = (r.store_identity if isinstance(r, StoreReader) else r.content_key for r in self.readers)
         self._pid, self.meter = os.getpid(), Meter()
         self.cache = Cache(folder, limit, owners) if folder else None
         self._arrays: dict[int, dict[str, LoaderArray]] = {

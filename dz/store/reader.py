@@ -3,6 +3,7 @@
 import functools
 import itertools
 import os
+import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -69,7 +70,14 @@ class Projection:
 class Reader(ABC):
     """Rows of known length, as fields. It pickles, and is safe to share between threads and across a fork.
 
-    `identity` is the same wherever the same rows lie, and `label` says where these do.
+    Attributes
+    ----------
+    identity
+        What a saved loader state is matched by. It survives a copy of the files, so unlike rows can share it.
+    content_key
+        Equal only for equal rows. Whatever tells rows apart goes by this: a mix, a cache, Dask's keys.
+    label
+        Where the rows lie, for people.
     """
 
     fields: Schema
@@ -77,6 +85,10 @@ class Reader(ABC):
     reading: Reading
     identity: str
     label: str
+
+    @property
+    @abstractmethod
+    def content_key(self) -> str: ...
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -95,9 +107,20 @@ class Reader(ABC):
 class SourceReader(Reader):
     """Straight over a source's rows."""
 
-    def __init__(self, rows: Rows, fields: Schema, exprs: dict[str, Expr], identity: str) -> None:
+    def __init__(
+        self, rows: Rows, fields: Schema, exprs: dict[str, Expr], identity: str, content_key: str | None
+    ) -> None:
+        self._content_key = content_key or uuid.uuid4().hex
         self.rows, self.fields, self.stored, self.identity = rows, fields, rows.schema, identity
         self.reading, self.label = Reading(None, (), exprs), "read straight from the source"
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._content_key = uuid.uuid4().hex  # The first release's pickles have none.
+        vars(self).update(state)
+
+    @property
+    def content_key(self) -> str:
+        return self._content_key
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -124,6 +147,10 @@ class StoreReader(Reader):
         self.store_identity = manifest.identity
         self._length = len(self.split)
         self._open: tuple[int, dict[str, StoredArray], Recent] | None = None
+
+    @property
+    def content_key(self) -> str:
+        return self.identity  # It covers the checksum of every chunk.
 
     def __len__(self) -> int:
         return self._length
