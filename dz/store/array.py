@@ -166,13 +166,7 @@ class StoredArray:
         tail = self._tail(shard, fresh)
         chunks = list(tail.chunks(self._read_chunks(shard, tail, first, last, fresh), first, last))
         if shard * self.slots + last > self._full_chunks:
-            try:
-                rows = shards.decode(chunks[-1], self.spec)[: self.split.rows % self.spec.chunk_rows]
-                ours = shards.crc(shards.flatten(rows)) == self.record.partial
-            except (ValueError, RuntimeError):
-                ours = False
-            if not ours:
-                raise DamageError("is not the one that was written: it is stale, or from another store")
+            shards.check_last_chunk(chunks[-1], self.spec, self.split.rows % self.spec.chunk_rows, self.record.partial)
         return chunks
 
     def _tail(self, shard: int, fresh: bool) -> Tail:

@@ -6,22 +6,30 @@ only this tail can tell every chunk of this shard from the same chunk of any oth
 """
 
 import hashlib
+import math
+import struct
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import google_crc32c
 import numpy as np
 from numcodecs import VLenUTF8, blosc
 
+from dz.core.column_types import DENSE, DICTIONARY, ColumnType
 from dz.core.schema import Array, Field
 from dz.errors import StoreError, quoted
 from dz.storage import Buffer
+from dz.store import sparse
 from dz.store.layout import ArraySpec, Codec, Weight
 
 LEVEL = 5
 DIGEST_CHARS = 16
 _ABSENT = 2**64 - 1
 _BLOSC_LIMIT = 1 << 30
+_BLOSC_SIZES = struct.Struct("<4xi4xi")
+_LZ4_BEST_RATIO = 256
 
 
 class DamageError(Exception):
@@ -33,19 +41,73 @@ def crc(data: Buffer | Array) -> int:
     return int(google_crc32c.value(data if isinstance(data, bytes | np.ndarray) else np.frombuffer(data, np.uint8)))
 
 
-def flatten(rows: Array) -> Array:
-    """The bytes that Zarr's array-to-bytes codec gives for these rows."""
-    if rows.dtype.kind == "O":
+class ChunkEncoding(ABC):
+    """Zarr's array-to-bytes codec for one column type. Rows go in and come out as batches hold them."""
+
+    @abstractmethod
+    def item_bytes(self, dtype: np.dtype[Any]) -> int:
+        """The size of the items whose bytes Blosc may shuffle."""
+
+    @abstractmethod
+    def to_bytes(self, rows: Array) -> Array:
+        """A flat uint8 array, which may be a view of `rows`."""
+
+    @abstractmethod
+    def from_bytes(self, data: Buffer, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
+        """The rows, which may be a view of `data`. Raises `ValueError` if the bytes are not rows of this shape."""
+
+
+class _DenseEncoding(ChunkEncoding):
+    def item_bytes(self, dtype: np.dtype[Any]) -> int:
+        return int(dtype.itemsize)
+
+    def to_bytes(self, rows: Array) -> Array:
+        return np.ascontiguousarray(rows).reshape(-1).view(np.uint8)
+
+    def from_bytes(self, data: Buffer, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
+        return np.frombuffer(data, dtype).reshape(shape)
+
+
+class _TextEncoding(ChunkEncoding):
+    """The number of strings, and then the length and the UTF-8 of each."""
+
+    def item_bytes(self, dtype: np.dtype[Any]) -> int:
+        return 1
+
+    def to_bytes(self, rows: Array) -> Array:
         try:
             return np.frombuffer(VLenUTF8().encode(rows.reshape(-1).copy()), np.uint8)
         except UnicodeEncodeError as error:
             problem = f"The text {quoted(error.object)} is not valid Unicode, so Zarr cannot hold it."
             raise StoreError(f"{problem} Mend it with map, or drop its column.") from None
-    return np.ascontiguousarray(rows).reshape(-1).view(np.uint8)
+
+    def from_bytes(self, data: Buffer, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
+        # numcodecs allocates whatever number it reads, and gives a `SystemError` for a negative length.
+        if int.from_bytes(data[:4], "little") != math.prod(shape):
+            raise ValueError("another number of strings")
+        try:
+            rows: Array = VLenUTF8().decode(data)
+        except SystemError:
+            raise ValueError("a string of negative length") from None
+        return rows.reshape(shape)
+
+
+_ENCODINGS: dict[ColumnType[Any], ChunkEncoding] = {DENSE: _DenseEncoding(), DICTIONARY: _TextEncoding()}
+
+
+def flatten(rows: Array) -> Array:
+    """The bytes of a chunk of these rows, before they are compressed."""
+    return _ENCODINGS[Field(rows.dtype).column_type].to_bytes(rows)
+
+
+def unflatten(data: Buffer, field: Field, rows: int) -> Array:
+    """The rows that `flatten` was given. They may be a view of `data`, read-only and unaligned."""
+    return _ENCODINGS[field.column_type].from_bytes(data, field.dtype, (rows, *field.shape))
 
 
 def type_size(field: Field) -> int:
-    return 1 if field.is_text else int(field.dtype.itemsize)
+    """Blosc's `typesize`."""
+    return _ENCODINGS[field.column_type].item_bytes(field.dtype)
 
 
 def compress(data: Array, codec: Codec, field: Field) -> Buffer:
@@ -78,19 +140,46 @@ def decode(chunk: Buffer, spec: ArraySpec, out: Array | None = None) -> Array:
     is read-only and may be unaligned.
     """
     body = memoryview(chunk)[:-4]
-    shape = (spec.chunk_rows, *spec.field.shape)
-    if spec.field.is_text:
-        rows: Array = VLenUTF8().decode(body if spec.codec == "raw" else blosc.decompress(body)).reshape(shape)
-    elif spec.codec == "raw":
-        rows = np.frombuffer(body, spec.field.dtype).reshape(shape)
-    else:
-        out = np.empty(shape, spec.field.dtype) if out is None else out
+    if spec.codec != "raw" and spec.field.column_type.fixed_size:
+        out = np.empty((spec.chunk_rows, *spec.field.shape), spec.field.dtype) if out is None else out
         blosc.decompress(body, out.reshape(-1).view(np.uint8))
         return out
+    rows = unflatten(body if spec.codec == "raw" else blosc.decompress(body), spec.field, spec.chunk_rows)
     if out is None:
         return rows
     out[...] = rows
     return out
+
+
+def check_last_chunk(chunk: Buffer, spec: ArraySpec, rows: int, checksum: int | None) -> None:
+    """Check a chunk that is not full against the manifest's checksum of its `rows` rows.
+
+    An append rewrites that chunk, so the manifest does not vouch for its bytes, and they are decoded with care.
+    """
+    try:
+        if spec.codec != "raw":
+            _check_blosc_header(memoryview(chunk)[:-4], spec)
+        values = decode(chunk, spec)[:rows]
+        sound = crc(flatten(values)) == checksum
+        if sound and spec.record_bytes:
+            # The loader decodes such a chunk row by row, which not every Blosc frame of the same rows allows.
+            sparse.inflate(sparse.spread([chunk], spec.chunk_rows, spec.record_bytes)[0], np.arange(rows), values)
+            sound = crc(flatten(values)) == checksum
+    except (ValueError, IndexError, RuntimeError, struct.error):
+        sound = False
+    if not sound:
+        raise DamageError("is not the one that was written: it is stale, or from another store")
+
+
+def _check_blosc_header(body: memoryview, spec: ArraySpec) -> None:
+    """Blosc believes the sizes in its header, and reads or allocates as much as they say."""
+    decoded_bytes, stored_bytes = _BLOSC_SIZES.unpack_from(body)
+    if spec.field.column_type.fixed_size:
+        plausible = decoded_bytes == spec.chunk_rows * spec.field.row_bytes
+    else:
+        plausible = 0 < decoded_bytes <= _LZ4_BEST_RATIO * len(body)
+    if stored_bytes != len(body) or not plausible:
+        raise ValueError("a Blosc header with other sizes")
 
 
 def filler(spec: ArraySpec, out: Array) -> Callable[[memoryview, int], None]:
@@ -152,8 +241,10 @@ class Tail:
             self.index[first:last].tolist(), self.checksums[first:last].tolist(), strict=True
         ):
             start = offset - base
+            if not 0 <= start <= start + length - 4 <= len(view) - 4:
+                raise DamageError("has a chunk that fails its checksum")
             chunk, found = view[start : start + length], google_crc32c.value(flat[start : start + length - 4])
-            if len(chunk) != length or int.from_bytes(chunk[-4:], "little") != wanted or found != wanted:
+            if int.from_bytes(chunk[-4:], "little") != wanted or found != wanted:
                 raise DamageError("has a chunk that fails its checksum")
             yield chunk
 

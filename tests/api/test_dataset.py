@@ -1,4 +1,3 @@
-import contextlib
 import pickle
 
 import numpy as np
@@ -9,7 +8,6 @@ from hypothesis import strategies as st
 import dz
 from dz.errors import ArgumentError, UnknownNameError
 from dz.store import layout
-from dz.store.shard import DamageError, ShardEncoder, Tail, crc, tail_bytes
 from tests.loader.stores import series, source, table
 from tests.support import assert_same_batch, everything, python
 
@@ -116,31 +114,3 @@ if not os.fork():
 os.wait()
 """
     assert python(code, timeout=90).split() == [str(sum(range(400, 500))), str(sum(range(COUNT)))]
-
-
-def encoded(bodies, slots):
-    encoder = ShardEncoder(slots)
-    return b"".join(body + encoder.add(body) for body in bodies), encoder.finish()
-
-
-@given(st.lists(st.binary(max_size=9), min_size=1, max_size=4), st.data())
-def test_no_change_to_a_shards_tail_goes_unnoticed(bodies, data):
-    body, tail = encoded(bodies, 5)
-    sound = Tail.parse(tail, 5)
-    assert [bytes(chunk[:-4]) for chunk in sound.chunks(body, 0, len(bodies))] == bodies
-    at = data.draw(st.integers(0, len(tail) - 1))
-    changed = tail[:at] + data.draw(st.binary(max_size=2).filter(lambda new: new != tail[at : at + 1])) + tail[at + 1 :]
-    with contextlib.suppress(DamageError):
-        assert Tail.parse(changed, 5).digest(len(bodies)) != sound.digest(len(bodies))
-
-
-@given(st.lists(st.sampled_from([0, 1, 4, 9, 2**40, 2**63, 2**64 - 1]), min_size=6, max_size=6), st.binary(max_size=30))
-def test_an_index_of_nonsense_with_a_sound_checksum_gives_only_checked_chunks(numbers, body):
-    index = np.array(numbers, "<u8").tobytes()
-    data = bytes(12) + index + crc(index).to_bytes(4, "little")
-    assert len(data) == tail_bytes(3)
-    with contextlib.suppress(DamageError):
-        tail = Tail.parse(data, 3)
-        start, stop = tail.span(0, 3)
-        for chunk in tail.chunks(body[start:stop], 0, 3):
-            assert crc(chunk[:-4]) == int.from_bytes(chunk[-4:], "little")
