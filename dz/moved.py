@@ -19,11 +19,34 @@ _MODULES: dict[str, tuple[str, ...]] = {
     "dz.build.plan": ("dz.execute.plan",),
     "dz.rows": ("dz.core.rows",),
     "dz.schema": ("dz.core.schema",),
+    "dz.steps.inverse": ("dz.steps.op", "dz.steps.scaling", "dz.steps.categories", "dz.steps.columns"),
+    "dz.steps.kernels": ("dz.steps.scaling", "dz.steps.categories", "dz.steps.derived"),
+    "dz.steps.ops": ("dz.steps.op", "dz.steps.splits", "dz.steps.window"),
+    "dz.steps.order": ("dz.steps.splits", "dz.steps.window"),
     "dz.table": ("dz.core.table", "dz.core.column_types"),
 }
-# Each old module and name, with the new name.
-_NAMES: dict[tuple[str, str], str] = {
-    ("dz.table", "Text"): "DictionaryArray",
+# For each old module, the classes that have another name now.
+_NAMES: dict[str, dict[str, str]] = {
+    "dz.build.derived": {"Augmented": "AugmentedRows", "Mapped": "MappedRows"},
+    "dz.build.origin": {"Numbered": "NumberedRows"},
+    "dz.steps.inverse": {"Hottest": "Argmax", "Lost": "Irreversible"},
+    "dz.steps.kernels": {
+        "Bucket": "BucketizeOp",
+        "Cast": "CastOp",
+        "Conform": "ConformOp",
+        "Cycles": "TimeFeaturesOp",
+        "Encode": "EncodeOp",
+        "Fill": "FillOp",
+        "Hash": "HashOp",
+        "Scale": "ScaleOp",
+    },
+    "dz.steps.ops": {
+        "Permute": "ShuffleOp",
+        "SplitAtValues": "SplitAtOp",
+        "SplitByHash": "SplitOp",
+        "Windows": "WindowOp",
+    },
+    "dz.table": {"Text": "DictionaryArray"},
 }
 
 
@@ -37,10 +60,12 @@ class MovedModuleFinder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
     def exec_module(self, module: types.ModuleType) -> None:
         def find(old_name: str) -> Any:
-            name = _NAMES.get((module.__name__, old_name), old_name)
-            for home in map(importlib.import_module, _MODULES[module.__name__]):
-                if not name.startswith("__") and hasattr(home, name):
-                    return getattr(home, name)
+            if not old_name.startswith("__"):
+                new_name = _NAMES.get(module.__name__, {}).get(old_name, old_name)
+                for name in (new_name, old_name):
+                    for home in map(importlib.import_module, _MODULES[module.__name__]):
+                        if hasattr(home, name):
+                            return getattr(home, name)
             raise AttributeError(f"module {module.__name__!r} has no attribute {old_name!r}")
 
         vars(module)["__getattr__"] = find
