@@ -13,12 +13,12 @@ import pyarrow as pa
 import pyarrow.csv
 
 from dz.core import compiled
+from dz.core.cells import sort_of
 from dz.core.schema import Array
 from dz.errors import quoted
 from dz.sources.csv.column import NULLS, Numbers, Strings, buffer_of
 from dz.sources.csv.decoding import DAMAGE, Decoded
 from dz.sources.csv.header import folded
-from dz.sources.csv.kinds import sort_of
 from dz.sources.csv.layout import Layout, Note, signature
 from dz.sources.csv.lines import FILLER, is_blank
 from dz.sources.csv.options import MAX_COLUMNS, Options

@@ -12,14 +12,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from dz.core import dates
+from dz.core.cells import LEADS, MARKS, Kind, kind_of, kind_of_digits, missing_pattern
 from dz.core.column_types import DictionaryArray, code_dtype, objects
 from dz.core.schema import Array, Json
-from dz.sources.csv import dates
-from dz.sources.csv.kinds import LEADS, MARKS, Kind, kind_of, kind_of_digits
 from dz.sources.csv.records import among
 from dz.sources.settle import EXACT
 
-NANO_RANGE = (2**63 - 1) // 1000 - 1  # The microseconds from 1970 that datetime64[ns] reaches.
 NULLS = ("", "NA", "N/A", "n/a", "NaN", "nan", "null", "NULL", "None", "\\N", "?", "#N/A")  # Gaps that a parser knows.
 _MOST_LETTERS = 28  # As in the longest date with the names of a weekday, a month and a zone.
 _NAMES = [kind.name for kind in Kind]
@@ -106,7 +105,7 @@ class Strings:
         self.offsets = buffer_of(values, np.int32, extra=1)
         size = int(self.offsets[-1])
         self.data = np.frombuffer(values.buffers()[2], np.uint8, size) if size else np.empty(0, np.uint8)
-        self.times: dates.Times | None = None  # Set by `kinds`, like `_short_years`.
+        self.times: dates.ParsedTimes | None = None  # Set by `kinds`, like `_short_years`.
         self._short_years = 0
 
     @staticmethod
@@ -146,11 +145,7 @@ class Strings:
         """With the cells that are one of `marks` made empty. -999 stands for -999.0 too."""
         import pyarrow.compute as pc
 
-        forms = [
-            re.escape(mark.removesuffix(".0")) + r"([.,]0*)?" if re.fullmatch(r"-?\d+(\.0)?", mark) else re.escape(mark)
-            for mark in marks
-        ]
-        pattern = rf"^[ \t]*({'|'.join(forms)})[ \t]*$"
+        pattern = missing_pattern(marks)
         return Strings(pc.replace_substring_regex(self.values, pattern, ""), self.codes, self.form)
 
     @functools.cached_property
@@ -204,11 +199,16 @@ class Strings:
     def _read_dates(self, found: re.Match[bytes], members: Array, otherwise: Kind) -> Array:
         if self.times is None:
             size = len(self.values)
-            self.times = dates.Times(np.zeros((2, size), np.int64), np.zeros((2, size), bool), np.zeros(size, np.int16))
-        micros, valid, nanos = times = dates.read(found, self.data, self.offsets[members].astype(np.int64))
-        for whole, part in zip(self.times, times, strict=True):
-            whole[..., members] = part
-        self.times.nanos[members] = nanos * valid.any(0)
+            self.times = dates.ParsedTimes(
+                np.zeros((2, size), np.int64), np.zeros((2, size), bool), np.zeros(size, np.int16)
+            )
+        starts = self.offsets[members].astype(np.int64)
+        parsed = dates.read(found, lambda position: self.data[starts + position].astype(np.int64) - ord("0"))
+        for order in range(2):
+            self.times.microseconds[order][members] = parsed.microseconds[order]
+            self.times.valid[order][members] = parsed.valid[order]
+        micros, valid = self.times.microseconds[:, members], self.times.valid[:, members]
+        self.times.nanoseconds[members] = parsed.nanoseconds * valid.any(0)
         if "first" in found.re.groupindex and len(found["year"]) == 2:
             self._short_years += int(self._weights[members].sum())
         if otherwise is Kind.WHOLE:
@@ -234,7 +234,9 @@ class Strings:
             first = int(((kinds == kind) & (self._weights > 0)).argmax())
             evidence.examples[Kind(kind).name] = self.value(first)[:40].decode(errors="ignore")
         if self.times is not None:
-            evidence.counts.update(nanos=int(self._weights[self.times.nanos > 0].sum()), short_year=self._short_years)
+            evidence.counts.update(
+                nanos=int(self._weights[self.times.nanoseconds > 0].sum()), short_year=self._short_years
+            )
         return evidence
 
 

@@ -7,16 +7,14 @@ from decimal import Decimal
 import numpy as np
 import pyarrow as pa
 
+from dz.core.cells import DATES, FRACTIONS, GAPS, LOOSE_TRUTHS, NUMBERS, TRUTHS, WHOLES, Kind
 from dz.core.column_types import Values
+from dz.core.dates import NANOSECOND_RANGE
 from dz.core.schema import TEXT, Array, Field
 from dz.errors import quoted
-from dz.sources.csv.column import NANO_RANGE, Numbers, Strings, buffer_of, strings_of
-from dz.sources.csv.kinds import DATES, FRACTIONS, GAPS, NUMBERS, WHOLES, Kind
+from dz.sources.csv.column import Numbers, Strings, buffer_of, strings_of
 
 _EXPECTED = {"int": "a whole number", "float": "a number", "bool": "true or false", "datetime": "a date"}
-_TRUTHS = {"true": True, "false": False}
-_LOOSE_TRUTHS = _TRUTHS | dict.fromkeys(("1", "1.0", "t", "y", "yes"), True)
-_LOOSE_TRUTHS |= dict.fromkeys(("0", "0.0", "f", "n", "no"), False)
 
 
 @dataclass(frozen=True)
@@ -61,7 +59,7 @@ def _one_of(kinds: Array, wanted: tuple[Kind, ...]) -> Array:
 
 
 def _bools(column: Strings, reading: Reading) -> tuple[Array, Array]:
-    truths = _LOOSE_TRUTHS if reading.loose else _TRUTHS
+    truths = LOOSE_TRUTHS if reading.loose else TRUTHS
     found = np.array([truths.get(value.strip().lower(), 2) for value in column.strings], np.int8)
     return found == 1, found < 2
 
@@ -71,12 +69,12 @@ def _times(column: Strings, reading: Reading) -> tuple[Array, Array]:
     values, valid = np.zeros(len(gaps), np.int64), np.zeros(len(gaps), bool)
     if column.times is not None:
         way = int(reading.order == "mdy")
-        values, valid = column.times.micros[way], column.times.valid[way]
+        values, valid = column.times.microseconds[way], column.times.valid[way]
         if reading.unit == "ns":
-            valid = valid & (np.abs(values) < NANO_RANGE)
-            values = values * valid * 1000 + column.times.nanos
+            valid = valid & (np.abs(values) < NANOSECOND_RANGE)
+            values = values * valid * 1000 + column.times.nanoseconds
         else:
-            valid = valid & (column.times.nanos == 0)
+            valid = valid & (column.times.nanoseconds == 0)
     return np.where(valid, values, np.iinfo(np.int64).min).view(reading.field.dtype), valid | gaps
 
 

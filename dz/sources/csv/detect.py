@@ -7,9 +7,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from dz.core import dates
+from dz.core.cells import GAPS, PROOFS, Kind
 from dz.errors import SourceError, listed, quoted, suggest
 from dz.sources.base import SourceState
-from dz.sources.csv import dates
 from dz.sources.csv.cells import Cells, Column
 from dz.sources.csv.column import Strings
 from dz.sources.csv.content import HEAD_BYTES, Content
@@ -17,7 +18,6 @@ from dz.sources.csv.decoding import decode, readable
 from dz.sources.csv.dialect import LINES, detect_dialect, styled
 from dz.sources.csv.footer import find_footer
 from dz.sources.csv.header import find_heading, folded
-from dz.sources.csv.kinds import GAPS, PROOFS, Kind
 from dz.sources.csv.layout import Layout, signature
 from dz.sources.csv.lines import FILLER, Line, read_lines
 from dz.sources.csv.options import MAX_COLUMNS, MAX_LEADING_LINES, MAX_ROW_BYTES, TAIL_BYTES, Options

@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 from typing import NamedTuple
 
-from dz.sources.csv.kinds import sort_of
+from dz.core.cells import sort_of
 from dz.sources.csv.lines import Line, body_of, column_sorts, read_lines, usual_width
 from dz.sources.csv.options import MAX_COLUMNS, MAX_LEADING_LINES, SPACES
 from dz.sources.csv.records import Dialect, Fault, Records, find_quotes

@@ -7,8 +7,8 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from dz.core.cells import shape_of
 from dz.errors import quoted
-from dz.sources.csv.kinds import shape_of
 from dz.sources.csv.lines import Line, agreement, body_of, column_sorts, usual_width
 from dz.sources.csv.options import MAX_LEADING_LINES, Options
 from dz.sources.csv.records import Fault

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from dz.core.cells import sort_of
 from dz.sources.csv.decoding import readable
-from dz.sources.csv.kinds import sort_of
 from dz.sources.csv.records import Dialect, Records, normalized, split
 
 FILLER = " \t\0\x1a\ufeff\u00a0"  # What a blank line may hold. Old programs end a file with NULs or Ctrl-Z.

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from dz.core.dates import compile_format
 from dz.core.schema import Json
 from dz.errors import ArgumentError, listed, quoted, suggest
-from dz.sources.csv.dates import compile_format
 
 MAX_ROW_BYTES = 32 << 20  # And so of a cell.
 MAX_COLUMNS = 100_000

@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
+from dz.core import dates
+from dz.core.cells import DATES, FRACTIONS, GAPS, MARKED, NUMBERS, PROOFS, Kind
 from dz.core.schema import Json
 from dz.errors import SourceError, quoted
 from dz.sources.base import SourceState
-from dz.sources.csv import dates
 from dz.sources.csv.column import Evidence
 from dz.sources.csv.convert import Reading
-from dz.sources.csv.kinds import DATES, FRACTIONS, GAPS, MARKED, NUMBERS, PROOFS, Kind
 from dz.sources.csv.options import Options
 
 UNKNOWN = Reading("")  # The guess for a column that has shown no value.

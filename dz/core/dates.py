@@ -1,8 +1,12 @@
-"""Dates and times. A pattern is matched once for each shape of cell, and NumPy reads the digits at its positions."""
+"""Dates and times in text.
+
+A pattern is matched once for each shape of cell (see `dz.core.cells`), and the digits are then read by their position.
+"""
 
 import functools
 import re
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -11,7 +15,14 @@ from dz.errors import ArgumentError, quoted
 
 MONTHS = re.findall(r"\w+", "january february march april may june july august september october november december")
 WEEKDAYS = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")
+DAY_ORDERS = ("dmy", "mdy")  # How 01/02/2026 can be read. Stores keep these words.
+ZERO_DATE = "0000-00-00 00:00:00"  # How MySQL writes a missing date, with or without the time.
+NANOSECOND_RANGE = (2**63 - 1) // 1000 - 1  # The microseconds from 1970 that datetime64[ns] reaches.
 
+IntOrArray: TypeAlias = Any
+
+_DAY_MICROSECONDS = 86_400_000_000
+_SHORT_MONTHS = [month[:3] for month in MONTHS]
 _NAME = "(?P<name>" + "|".join(f"{month}|{month[:3]}" for month in MONTHS) + "|sept)"
 _WEEKDAY = "(?:" + "|".join(f"{day}|{day[:3]}" for day in WEEKDAYS) + ")"
 _OFFSET = r"(?:Z|UTC|GMT|(?:UTC|GMT)?(?P<sign>[+-])(?P<zone_hour>\d\d?)(?::?(?P<zone_minute>\d\d))?)"
@@ -53,12 +64,12 @@ _DIRECTIVES = {
 }
 
 
-class Times(NamedTuple):
-    """Cells read both ways. Those whose form leaves no choice have the same time in both."""
+class ParsedTimes(NamedTuple):
+    """Cells read in both `DAY_ORDERS`. Those whose form leaves no choice have the same time in both."""
 
-    micros: Array  # Of shape (2, cells): with the day first, and with the month first.
-    valid: Array  # Of the same shape.
-    nanos: Array
+    microseconds: Any  # Since 1970, for each order.
+    valid: Any  # For each order.
+    nanoseconds: IntOrArray  # Beyond the microseconds.
 
 
 @functools.cache
@@ -67,10 +78,10 @@ def _usual() -> list[re.Pattern[bytes]]:
 
 
 @functools.lru_cache(256)
-def compile_format(form: str) -> re.Pattern[bytes]:
+def compile_format(date_format: str) -> re.Pattern[bytes]:
     """A `strptime` format as a pattern for shapes."""
     pattern = b""
-    for token in re.findall(r"%-?.?|\s+|.", form.replace("%F", "%Y-%m-%d").replace("%T", "%H:%M:%S")):
+    for token in re.findall(r"%-?.?|\s+|.", date_format.replace("%F", "%Y-%m-%d").replace("%T", "%H:%M:%S")):
         if not token.startswith("%"):
             pattern += rb"\s+" if token.isspace() else rb"\d" if token in "0123456789" else re.escape(token.encode())
         elif len(token) > 1 and token[-1] in _DIRECTIVES:
@@ -81,71 +92,81 @@ def compile_format(form: str) -> re.Pattern[bytes]:
     try:
         return re.compile(pattern, re.IGNORECASE)
     except re.error:
-        raise ArgumentError(f"read_csv: date_format {quoted(form)} names a part twice. Name each once.") from None
+        raise ArgumentError(
+            f"read_csv: date_format {quoted(date_format)} names a part twice. Name each once."
+        ) from None
 
 
-def order_of(form: str | None) -> str | None:
+def order_of(date_format: str | None) -> str | None:
     """The order of day and month that a format shows, for cells such as 01/02/2026 that do not follow it exactly."""
-    letters = "".join(re.findall(r"%-?([dmyY])", form or ""))
+    letters = "".join(re.findall(r"%-?([dmyY])", date_format or ""))
     return {"dm": "dmy", "md": "mdy"}.get(letters[:2])
 
 
-def match(shape: bytes, form: str | None) -> re.Match[bytes] | None:
+def match(shape: bytes, date_format: str | None) -> re.Match[bytes] | None:
     """Where the parts of a date lie in cells of this shape."""
     start, stop = len(shape) - len(shape.lstrip()), len(shape.rstrip())
-    if form and (found := compile_format(form).fullmatch(shape, start, stop)):
+    if date_format and (found := compile_format(date_format).fullmatch(shape, start, stop)):
         return found
     if not 6 <= stop - start <= 80 or not _SOME_DATE.search(shape):
         return None
     return next(filter(None, (pattern.fullmatch(shape, start, stop) for pattern in _usual())), None)
 
 
-def read(found: re.Match[bytes], data: Array, starts: Array) -> Times:
-    """The times, in UTC, of the cells that begin at `starts` and have the shape that was matched."""
+def read(found: re.Match[bytes], digit_at: Callable[[int], IntOrArray]) -> ParsedTimes:
+    """The times, in UTC, of cells that have the shape that was matched.
+
+    `digit_at(position)` gives the digit there: an array for many cells, or an `int` for one, which is much faster.
+    """
     parts = {name: text for name, text in found.groupdict().items() if text}
 
-    def number(name: str, default: int = 0) -> Array:
-        value = np.full(len(starts), 0 if name in parts else default, np.int64)
-        for at in range(*found.span(name)) if name in parts else ():
-            value *= 10
-            value += data[starts + at] - 48
+    def number(part: str, default: int = 0) -> IntOrArray:
+        if part not in parts:
+            return default
+        value = 0
+        for position in range(*found.span(part)):
+            value = value * 10 + digit_at(position)
         return value
 
     year = number("year", 1900)
     if len(parts.get("year", b"")) == 2:
-        year += np.where(year < 69, 2000, 1900)
+        year = year + 1900 + 100 * (year < 69)
     hour, minute, second = number("hour"), number("minute"), number("second")
     valid = (year > 0) & (hour < 24) & (minute < 60) & (second < 60)
     if "half" in parts:
-        valid &= hour <= 12
+        valid = valid & (hour <= 12)
         hour = hour % 12 + 12 * (parts["half"].lower() == b"p")
     if "sign" in parts:
         hours, minutes = number("zone_hour"), number("zone_minute")
-        valid &= (hours < 24) & (minutes < 60)
+        valid = valid & (hours < 24) & (minutes < 60)
         minute = minute + (hours * 60 + minutes) * (1 if parts["sign"] == b"-" else -1)
-    fraction = number("fraction") * 10 ** (9 - len(parts.get("fraction", b"")))
-    clock = ((hour * 60 + minute) * 60 + second) * 10**6 + fraction // 1000
+    nanoseconds = number("fraction") * 10 ** (9 - len(parts.get("fraction", b"")))
+    clock = ((hour * 60 + minute) * 60 + second) * 10**6 + nanoseconds // 1000
 
     if "first" in parts:
         first, other = number("first"), number("other")
-        ways = [_days(year, other, first), _days(year, first, other)]
+        day_first, month_first = _days(year, other, first), _days(year, first, other)
     elif "ordinal" in parts:
-        ways = [_days(year, number("month", 1), number("ordinal"), months=12)] * 2
+        day_first = month_first = _days(year, number("month", 1), number("ordinal"), months=12)
     else:
         name = parts.get("name", b"jan")[:3].decode().lower()
-        month = number("month", [month[:3] for month in MONTHS].index(name) + 1)
-        ways = [_days(year, month, number("day", 1))] * 2
-    micros = np.stack([days * 86_400_000_000 + clock for days, _ in ways])
-    return Times(micros, np.stack([valid & exists for _, exists in ways]), fraction % 1000)
+        month = number("month", _SHORT_MONTHS.index(name) + 1)
+        day_first = month_first = _days(year, month, number("day", 1))
+    return ParsedTimes(
+        microseconds=[days * _DAY_MICROSECONDS + clock for days, _ in (day_first, month_first)],
+        valid=[valid & exists for _, exists in (day_first, month_first)],
+        nanoseconds=nanoseconds % 1000,
+    )
 
 
 @functools.cache
 def _month_starts() -> Array:
+    """The days from 1970 to the start of each month since the year 0."""
     return (np.arange(10_001 * 12 + 1) - 1970 * 12).astype("M8[M]").astype("M8[D]").astype(np.int64)
 
 
-def _days(year: Array, month: Array, day: Array, months: int = 1) -> tuple[Array, Array]:
+def _days(year: IntOrArray, month: IntOrArray, day: IntOrArray, months: int = 1) -> tuple[IntOrArray, IntOrArray]:
     """Days since 1970, and whether the day falls within `months` of the month's start."""
-    index = year * 12 + month.clip(1, 12) - 1
+    index = year * 12 + (month - 1) % 12
     days = _month_starts()[index] + day - 1
     return days, (month >= 1) & (month <= 12) & (day >= 1) & (days < _month_starts()[index + months])

@@ -7,7 +7,7 @@ import functools
 import re
 from enum import IntEnum
 
-from dz.sources.csv import dates
+from dz.core import dates
 
 
 class Kind(IntEnum):
@@ -49,10 +49,16 @@ WHOLES = {
 FRACTIONS = {".": (Kind.REAL, Kind.POINT, Kind.EITHER_POINT), ",": (Kind.REAL, Kind.COMMA, Kind.EITHER_COMMA)}
 MARKED = (*PROOFS["."], *PROOFS[","], Kind.EITHER_POINT, Kind.EITHER_COMMA)
 
-MARKS = frozenset(  # As shapes, so #DIV/0! has a 9.
+TRUTHS = {"true": True, "false": False}
+LOOSE_TRUTHS = {  # In a column that is known to be of bools.
+    **dict.fromkeys(("true", "1", "1.0", "t", "y", "yes"), True),
+    **dict.fromkeys(("false", "0", "0.0", "f", "n", "no"), False),
+}
+
+MARKS = frozenset(  # With the shape of #DIV/0! too.
     {"na", "n/a", "n.a.", "n.a", "<na>", "nat", "null", "(null)", "<null>", "[null]", "none", "nil", "\\n", "missing"}
     | {"?", "-", "--", "---", "–", "—", ".", "..", "...", "…", ":"}
-    | {"#n/a", "#na", "#n/a n/a", "#nv", "#div/9!", "#value!", "#ref!", "#num!", "#name?", "#null!"}
+    | {"#n/a", "#na", "#n/a n/a", "#nv", "#div/0!", "#div/9!", "#value!", "#ref!", "#num!", "#name?", "#null!"}
 )
 LEADS = " \t+-"  # A zero keeps its face at the start of a cell and after these.
 
@@ -94,7 +100,7 @@ def _short_kind(shape: str) -> Kind:
         return Kind.CODE if phone else Kind[str(found.lastgroup)]
     if text.lower() in MARKS:
         return Kind.MARK
-    if text.lower() in ("true", "false"):
+    if text.lower() in TRUTHS:
         return Kind.BOOL
     return Kind.DRESSED if _DRESSED.fullmatch(text) else Kind.TEXT
 
@@ -112,6 +118,16 @@ def kind_of_digits(cell: bytes) -> Kind:
     if len(text) > 20 or not -(2**63) <= int(text) < 2**63:
         return Kind.CODE
     return Kind.WHOLE if int(float(text)) == int(text) else Kind.INEXACT
+
+
+@functools.lru_cache(64)
+def missing_pattern(markers: tuple[str, ...]) -> str:
+    """A regular expression for the cells that the user's `missing=` names. -999 stands for -999.0 too."""
+    forms = []
+    for marker in markers:
+        is_whole = re.fullmatch(r"-?\d+(\.0)?", marker)
+        forms.append(re.escape(marker.removesuffix(".0")) + r"([.,]0*)?" if is_whole else re.escape(marker))
+    return rf"^[ \t]*({'|'.join(forms)})[ \t]*$"
 
 
 def shape_of(cell: str) -> str:
