@@ -1,0 +1,1 @@
+"""Fuzzing of dz's own parsers. `harness` says how to add a target."""
