@@ -19,6 +19,8 @@ _MODULES: dict[str, tuple[str, ...]] = {
     "dz.build.plan": ("dz.execute.plan",),
     "dz.rows": ("dz.core.rows",),
     "dz.schema": ("dz.core.schema",),
+    "dz.sources.settle": ("dz.sources.unify",),
+    "dz.sources.zipped": ("dz.sources.views",),
     "dz.steps.inverse": ("dz.steps.op", "dz.steps.scaling", "dz.steps.categories", "dz.steps.columns"),
     "dz.steps.kernels": ("dz.steps.scaling", "dz.steps.categories", "dz.steps.derived"),
     "dz.steps.ops": ("dz.steps.op", "dz.steps.splits", "dz.steps.window"),
@@ -29,6 +31,8 @@ _MODULES: dict[str, tuple[str, ...]] = {
 _NAMES: dict[str, dict[str, str]] = {
     "dz.build.derived": {"Augmented": "AugmentedRows", "Mapped": "MappedRows"},
     "dz.build.origin": {"Numbered": "NumberedRows"},
+    "dz.sources.settle": {"Conformed": "CastRows"},
+    "dz.sources.zipped": {"_Renamed": "RenamedRows"},
     "dz.steps.inverse": {"Hottest": "Argmax", "Lost": "Irreversible"},
     "dz.steps.kernels": {
         "Bucket": "BucketizeOp",
