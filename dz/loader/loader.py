@@ -189,9 +189,20 @@ class Loader:
         """
         return _adapter("torch").TorchBatches(self._passes, fields, device)
 
-    def tensorflow(self, *fields: str) -> Any:
-        """A `tf.data.Dataset` of batches: tuples of these fields, or dicts if none is named."""
-        return _adapter("tensorflow").dataset(self._passes, fields)
+    def tensorflow(
+        self, *fields: str, device: Any = None, shapes: Mapping[str, Sequence[int | None]] | None = None
+    ) -> Any:
+        """A `tf.data.Dataset` of batches: tuples of these fields, or dicts if none is named.
+
+        Parameters
+        ----------
+        device
+            A TensorFlow device, such as `"/GPU:0"`, to prefetch batches to.
+        shapes
+            The shape of a row of some fields, with `None` for an axis whose length varies. It is for a transform
+            whose shapes vary too seldom for a few batches to show it.
+        """
+        return _adapter("tensorflow").dataset(self._passes, fields, device, shapes)
 
     def jax(self, *fields: str, sharding: Any = None, device: Any = None) -> Any:
         """An iterable of batches of JAX arrays: tuples of these fields, or dicts if none is named.

@@ -1,6 +1,7 @@
-"""What the adapters share: choosing fields, refusing what a framework cannot hold, and reading ahead."""
+"""What the adapters share: selecting fields, refusing what a framework cannot hold, and prefetching."""
 
 import itertools
+import sys
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
@@ -16,63 +17,83 @@ from dz.steps.expand import Expansion
 
 T = TypeVar("T")
 
-DEVICE_BATCHES = 2  # On their way to a device while the model works on one.
+PREFETCH_BATCHES = 2  # On their way to a device while the model works on one.
 
 
-class Choice:
-    """The fields that an adapter hands out. With a transform, they are only known from its batches."""
+class FieldSelection:
+    """The fields that an adapter yields, and whether it yields them as a tuple or a dict.
+
+    Attributes
+    ----------
+    names
+        The fields to read, each once.
+    packed
+        Those of them that leave the loader packed, with how to expand each. An adapter that expands on a device sets
+        this before it reads.
+    """
 
     def __init__(self, passes: Passes, fields: Sequence[str], framework: str) -> None:
-        self.fields, self.framework = tuple(fields), framework
+        self._requested = tuple(fields)
+        self._framework = framework
+        self._follows_transform = not fields and passes.transform is not None
+        available = [*passes.fields, MASK] if passes.padded else list(passes.fields)
+        self.names = list(dict.fromkeys(fields or available))
         self.packed: dict[str, Expansion] = {}
-        stored = [*passes.fields, *[MASK] * passes.padded]
-        self.names = list(dict.fromkeys(fields or stored))
-        self._all = not fields and passes.transform is not None
-        options.known(fields, [name for name in fields if isinstance(name, str)] if passes.transform else stored)
+
+        if passes.transform:
+            # A transform's fields are known only from its batches, so until then any name will do.
+            available = [name for name in fields if isinstance(name, str)]
+        options.known(fields, available)
         if passes.padded and MASK not in self.names:
             raise ArgumentError(
                 f'With last_batch="pad", only "{MASK}" tells real rows from padding, and it is left out. Name it among '
                 'the fields (in Keras, as sample_weight), or use last_batch="keep" or "drop".'
             )
-        for name, field in () if passes.transform else passes.fields.items():
-            if name in self.names:
-                self._check(name, field.dtype)
+        if not passes.transform:
+            for name, field in passes.fields.items():
+                if name in self.names:
+                    self._require_numbers(name, field.dtype)
 
-    def arrays(self, batch: Batch) -> Batch:
-        """The chosen arrays, in a form that frameworks take without a copy."""
-        names = list(batch) if self._all else [key for name in self.names for key in self._keys(name)]
-        if any(name not in batch for name in names):
-            options.known(names, batch)
-        for name in names:
-            self._check(name, batch[name].dtype)
-        return {name: buffers.aligned(batch[name]) for name in names}
+    def select(self, batch: Batch) -> Batch:
+        """The selected arrays of a batch, laid out so that frameworks take them without a copy."""
+        names = list(batch) if self._follows_transform else self.names
+        keys = [key for name in names for key in self._keys(name)]
+        if any(key not in batch for key in keys):
+            options.known(keys, batch)
+        for key in keys:
+            self._require_numbers(key, batch[key].dtype)
+        return {key: buffers.aligned(batch[key]) for key in keys}
 
-    def parts(self, name: str, arrays: Mapping[str, T]) -> dict[str, T]:
-        """The arrays of a packed field, as `Expansion.pack` names them."""
-        return {part: arrays[packed_key(name, part)] for part in packed_schema(self.packed[name])}
+    def packed_arrays(self, name: str, batch: Mapping[str, T]) -> dict[str, T]:
+        """The arrays of one packed field, under the names that `Expansion.pack` gives them."""
+        return {part: batch[packed_key(name, part)] for part in packed_schema(self.packed[name])}
 
-    def arrange(self, arrays: Mapping[str, T]) -> tuple[T, ...] | dict[str, T]:
-        if self.fields:
-            return tuple(arrays[name] for name in self.fields)
-        return dict(arrays) if self._all else {name: arrays[name] for name in self.names}
+    def arrange(self, batch: Mapping[str, T]) -> tuple[T, ...] | dict[str, T]:
+        """What the caller gets: a tuple of the fields that it named, or a dict if it named none."""
+        if self._requested:
+            return tuple(batch[name] for name in self._requested)
+        if self._follows_transform:
+            return dict(batch)
+        return {name: batch[name] for name in self.names}
 
     def _keys(self, name: str) -> list[str]:
-        return [packed_key(name, part) for part in packed_schema(self.packed[name])] if name in self.packed else [name]
+        if name in self.packed:
+            return [packed_key(name, part) for part in packed_schema(self.packed[name])]
+        return [name]
 
-    def _check(self, name: str, dtype: np.dtype[Any]) -> None:
+    def _require_numbers(self, name: str, dtype: np.dtype[Any]) -> None:
         if dtype.kind in "biufc":
             return
-        kind, steps = {"M": ("datetimes", "time_features"), "m": ("durations", "cast")}.get(
-            dtype.kind, ("text", "encode, one_hot or hash_encode")
-        )
+        times = {"M": ("datetimes", "time_features"), "m": ("durations", "cast")}
+        content, steps = times.get(dtype.kind, ("text", "encode, one_hot or hash_encode"))
         raise ArgumentError(
-            f"Field {quoted(name)} holds {kind}, which {self.framework} cannot train on. Turn it into numbers with "
+            f"Field {quoted(name)} holds {content}, which {self._framework} cannot train on. Turn it into numbers with "
             f"{steps} before write, or leave it out by naming the other fields."
         )
 
 
-def narrowed(name: str, values: Array, dtype: np.dtype[Any]) -> Array:
-    """The values as the 32-bit type that JAX would give them without a word."""
+def cast_for_jax(name: str, values: Array, dtype: np.dtype[Any]) -> Array:
+    """The values as `dtype`, to which JAX would narrow them. Unlike JAX, this raises if an integer would change."""
     if dtype.kind in "iu" and dtype != values.dtype and values.size:
         limits = np.iinfo(dtype)
         for value in (int(values.min()), int(values.max())):
@@ -84,12 +105,23 @@ def narrowed(name: str, values: Array, dtype: np.dtype[Any]) -> Array:
     return buffers.aligned(values, dtype)
 
 
-def ahead(items: Iterable[T], count: int) -> Iterator[T]:
-    """The same items, each taken `count` items early."""
+def refuse_keras_sharding(world_size: int) -> None:
+    """Raise if a Keras distribution is set that would shard the rows of one rank again."""
+    keras = sys.modules.get("keras")
+    distribution = keras.distribution.distribution() if keras and hasattr(keras, "distribution") else None
+    if world_size > 1 and getattr(distribution, "auto_shard_dataset", False):
+        raise ArgumentError(
+            "The loader gives each rank its share, and Keras would take only a share of that. Make the "
+            "distribution with auto_shard_dataset=False."
+        )
+
+
+def prefetch(items: Iterable[T], count: int) -> Iterator[T]:
+    """The same items, each taken from `items` when `count` others are still to come before it."""
     iterator = iter(items)
-    held = deque(itertools.islice(iterator, count))
+    taken = deque(itertools.islice(iterator, count))
     for item in iterator:
-        held.append(item)
-        yield held.popleft()
-    while held:
-        yield held.popleft()
+        taken.append(item)
+        yield taken.popleft()
+    while taken:
+        yield taken.popleft()

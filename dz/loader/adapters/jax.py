@@ -1,124 +1,225 @@
-"""JAX."""
+"""A loader as an iterable of JAX arrays."""
 
 import functools
-from collections.abc import Iterator, Sequence
-from typing import Any
+import itertools
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
 
-from dz.core.schema import Batch
-from dz.errors import ArgumentError
-from dz.loader.adapters.common import DEVICE_BATCHES, Choice, ahead, narrowed
+from dz.core.schema import Array, Batch
+from dz.errors import ArgumentError, listed, warn
+from dz.loader.adapters.common import PREFETCH_BATCHES, FieldSelection, cast_for_jax, prefetch
 from dz.loader.form import packed_schema
 from dz.loader.passes import Passes
 from dz.steps.expand import Expansion
 
-Arrays = dict[str, Any]
+logger = logging.getLogger(__name__)
+
+DeviceBatch: TypeAlias = dict[str, Any]
+
+_WIDE_DTYPES = tuple(map(np.dtype, ("int64", "uint64", "float64", "complex128")))
 
 
 class JaxBatches:
-    """Batches of device arrays. With a sharding over several processes, each rank's batch is its share of one array."""
+    """A loader's batches as JAX arrays, made by `Loader.jax`. Each `iter` begins the next epoch.
+
+    With a sharding over several processes, each rank's batch is its share of one global array.
+
+    Examples
+    --------
+    >>> dataset = dz.from_numpy({"x": np.arange(5, dtype="int32")}).dataset()
+    >>> batches = dataset.loader(2).jax("x")
+    >>> len(batches)
+    3
+    >>> next(iter(batches))
+    (Array([0, 1], dtype=int32),)
+    """
 
     def __init__(self, passes: Passes, fields: Sequence[str], sharding: Any, device: Any) -> None:
         if sharding is not None and device is not None:
             raise ArgumentError("Pass sharding or device, not both.")
-        self._passes, self._choice = passes, Choice(passes, fields, "JAX")
-        self._place = _placement(device if sharding is None else sharding)
-        on_cpu = self._place is None and jax.default_backend() == "cpu"
+        self._passes = passes
+        self._selection = FieldSelection(passes, fields, "JAX")
+        self._sharding = _as_sharding(device if sharding is None else sharding)
+        # How many different batches, each from another process, make one global array.
+        self._shares = 1
+        if self._sharding is not None and not self._sharding.is_fully_addressable:
+            self._shares = _count_shares(self._sharding, passes.rank, passes.cursor.batching.world_size)
+
         # There is no bus to the default CPU device, and the loader's own threads expand faster.
-        for name, expansion in {} if on_cpu else passes.expansions(self._choice.names).items():
-            dtypes = [expansion.type.dtype, *(part.dtype for part in packed_schema(expansion).values())]
-            if all(jax.dtypes.canonicalize_dtype(dtype) == dtype for dtype in dtypes) and self._by_rows():
-                self._choice.packed[name] = expansion
-        self._expanders = {
-            name: jax.jit(functools.partial(expand, expansion), out_shardings=self._place)
-            for name, expansion in self._choice.packed.items()
-        }
-        # This route takes half the time of `device_put`, but commits to a device, which matters if there are several.
-        self._only = _placement("cpu") if on_cpu and jax.device_count() == 1 else None
-        self._ahead = 0 if on_cpu else DEVICE_BATCHES
+        on_host = self._sharding is None and jax.default_backend() == "cpu"
+        self._prefetch_batches = 0 if on_host else PREFETCH_BATCHES
+        # Wrapping takes half the time of `device_put`, but commits to a device, which matters if there are several.
+        self._wraps = on_host and jax.device_count() == 1
+        if not on_host and _splits_only_rows(self._sharding):
+            expansions = passes.expansions(self._selection.names)
+            self._selection.packed = {name: each for name, each in expansions.items() if _keeps_precision(each)}
+        if self._selection.packed:
+            logger.info("JAX expands %s on the device.", listed(self._selection.packed))
 
     def __len__(self) -> int:
+        """The batches in a whole epoch."""
         return len(self._passes)
 
     def __iter__(self) -> Iterator[Any]:
-        # JAX's settings may hold for this thread alone, so they are read here.
-        wide = map(np.dtype, ("int64", "uint64", "float64", "complex128"))
-        dtypes = {dtype: np.dtype(jax.dtypes.canonicalize_dtype(dtype)) for dtype in wide}
+        if self._shares > 1:
+            self._require_equal_batches()
+        # JAX's settings may hold for this thread alone, so they are read here and not in the loader's threads.
+        narrower = {dtype: np.dtype(jax.dtypes.canonicalize_dtype(dtype)) for dtype in _WIDE_DTYPES}
 
         def convert(batch: Batch) -> Batch:
-            arrays = self._choice.arrays(batch)
-            return {n: narrowed(n, v, dtypes[v.dtype]) if v.dtype in dtypes else v for n, v in arrays.items()}
+            arrays = self._selection.select(batch)
+            for name, values in arrays.items():
+                if values.dtype in narrower:
+                    arrays[name] = cast_for_jax(name, values, narrower[values.dtype])
+            return arrays
 
-        return self._passes.epoch(self._choice.names, convert, self._choice.packed, self._deliver)
+        return self._passes.epoch(self._selection.names, convert, self._selection.packed, self._deliver)
 
-    def _by_rows(self) -> bool:
-        """Whether only the first axis is cut, so that packed rows can be placed like the rows that they become."""
-        if isinstance(self._place, jax.sharding.NamedSharding):
-            return all(axis is None for axis in tuple(self._place.spec)[1:]) and len(self._place.spec) <= 3
-        return self._place is None or len(self._place.device_set) == 1
+    def _require_equal_batches(self) -> None:
+        """Raise, on every rank alike, unless the ranks' batches have one size at each step of the coming epoch."""
+        cursor = self._passes.cursor
+        deal, _ = cursor.upcoming().resume(self._passes.order.epoch_size, cursor.batching)
+        if self._passes.padded:
+            return
+        for step in range(deal.full, deal.steps):
+            sizes = {deal.size(rank, step) for rank in range(cursor.batching.world_size)}
+            if len(sizes) > 1:
+                raise ArgumentError(
+                    f"At the end of the epoch some ranks have {min(sizes):,} rows and others {max(sizes):,}, which do "
+                    'not make one global array. Make the loader with last_batch="pad" or "drop".'
+                )
 
     def _deliver(self, batches: Iterator[Batch]) -> Iterator[Any]:
-        for batch in ahead(map(self._send, batches), self._ahead):
-            for name, expander in self._expanders.items():
-                batch[name] = expander(self._choice.parts(name, batch))
-            yield self._choice.arrange(batch)
+        selection = self._selection
+        expanders = {name: _jit_expand(expansion, self._sharding) for name, expansion in selection.packed.items()}
+        for batch in prefetch(map(self._to_device, batches), self._prefetch_batches):
+            for name, expander in expanders.items():
+                batch[name] = expander(selection.packed_arrays(name, batch))
+            yield selection.arrange(batch)
 
-    def _send(self, batch: Batch) -> Arrays:
-        if self._only:
-            return {n: jax.make_array_from_callback(v.shape, self._only, v.__getitem__) for n, v in batch.items()}
-        if self._place is None:
+    def _to_device(self, batch: Batch) -> DeviceBatch:
+        if self._wraps:
+            cpu = SingleDeviceSharding(jax.local_devices()[0])
+            return {
+                name: jax.make_array_from_callback(values.shape, cpu, values.__getitem__)
+                for name, values in batch.items()
+            }
+        if self._sharding is None:
             return dict(zip(batch, jax.device_put(list(batch.values())), strict=True))
-        sent = {}
-        for name, values in batch.items():
-            place = self._place
-            if isinstance(place, jax.sharding.NamedSharding) and len(place.spec) > values.ndim:
-                place = jax.sharding.NamedSharding(
-                    place.mesh, jax.sharding.PartitionSpec(*tuple(place.spec)[: values.ndim])
-                )
-            put = _put if place.is_fully_addressable else jax.make_array_from_process_local_data
-            try:
-                sent[name] = put(place, values)
-            except ValueError as error:
-                raise ArgumentError(
-                    f"A batch of shape {values.shape} cannot be cut as the sharding says. Use a batch_size that the "
-                    'devices divide, with last_batch="pad" or "drop".'
-                ) from error
-        return sent
+        return {name: self._shard(values) for name, values in batch.items()}
+
+    def _shard(self, values: Array) -> Any:
+        sharding = _for_axes(self._sharding, values.ndim)
+        try:
+            if sharding.is_fully_addressable:
+                return jax.device_put(values, sharding)
+            # Left to infer the shape, JAX would take the rows for a part of their columns where those are sharded.
+            global_shape = (self._shares * len(values), *values.shape[1:])
+            return jax.make_array_from_process_local_data(sharding, values, global_shape)
+        except ValueError as error:
+            raise ArgumentError(
+                f"A batch of shape {values.shape} cannot be cut as the sharding says. Use a batch_size that the "
+                'devices divide, with last_batch="pad" or "drop".'
+            ) from error
 
 
-def _put(sharding: Any, values: Any) -> Any:
-    return jax.device_put(values, sharding)
-
-
-def _placement(place: Any) -> Any:
-    if place is None or isinstance(place, jax.sharding.Sharding):
-        return place
+def _as_sharding(target: Any) -> Any:
+    """A sharding from a sharding, a device or the name of a platform. None stays None."""
+    if target is None or isinstance(target, Sharding):
+        return target
     try:
-        device = jax.local_devices(backend=place)[0] if isinstance(place, str) else place
+        device = jax.local_devices(backend=target)[0] if isinstance(target, str) else target
     except RuntimeError:
         device = None
     if not isinstance(device, jax.Device):
-        raise ArgumentError(f"Expected a sharding or one of {jax.local_devices()}, found {place!r}.")
-    return jax.sharding.SingleDeviceSharding(device)
+        raise ArgumentError(f"Expected a sharding or one of {jax.local_devices()}, found {target!r}.")
+    return SingleDeviceSharding(device)
 
 
-def expand(expansion: Expansion, packed: Arrays) -> Any:
+def _for_axes(sharding: Any, axes: int) -> Any:
+    """The sharding without the axes that an array lacks, so that one sharding serves fields of any shape."""
+    if isinstance(sharding, NamedSharding) and len(sharding.spec) > axes:
+        spec = PartitionSpec(*tuple(sharding.spec)[:axes])
+        return NamedSharding(sharding.mesh, spec, memory_kind=sharding.memory_kind)
+    return sharding
+
+
+def _count_shares(sharding: Any, rank: int, world_size: int) -> int:
+    """How many different sets of rows the processes of a sharding hold. Raises if the loader's ranks do not match.
+
+    JAX trusts processes that hold the same rows of a global array to supply the same values, and does not check.
+    """
+    first_rows = defaultdict(set)
+    for device, (rows,) in _for_axes(sharding, 1).devices_indices_map((len(sharding.device_set),)).items():
+        first_rows[device.process_index].add(rows.start or 0)
+    shares = sorted({tuple(sorted(rows)) for rows in first_rows.values()})
+    if sum(map(len, shares)) > len(set().union(*shares)):
+        raise ArgumentError(
+            "The sharding gives two processes some of the same rows, but not all. Order the mesh so that the devices "
+            "of each process are side by side."
+        )
+    if len(shares) < len(first_rows):
+        own_share = shares.index(tuple(sorted(first_rows[jax.process_index()])))
+        if (rank, world_size) != (own_share, len(shares)):
+            raise ArgumentError(
+                f"The sharding gives several processes the same rows, so they must read the same batches, but this "
+                f"loader is rank {rank} of {world_size}. In this process, make it with rank={own_share}, "
+                f"world_size={len(shares)}."
+            )
+    elif world_size < len(shares):
+        warn(
+            f"The sharding joins the batches of {len(shares)} processes, but the loader has world_size={world_size}. "
+            "Unless each process has a dataset of its own, global batches repeat rows. Make the loader after "
+            "jax.distributed.initialize(), and leave out rank and world_size."
+        )
+    return len(shares)
+
+
+def _splits_only_rows(sharding: Any) -> bool:
+    """Whether only the first axis is sharded, so that packed rows can be placed like the rows that they become."""
+    if isinstance(sharding, NamedSharding):
+        return all(axis is None for axis in tuple(sharding.spec)[1:])
+    return sharding is None or len(sharding.device_set) == 1
+
+
+def _keeps_precision(expansion: Expansion) -> bool:
+    """Whether JAX holds the packed arrays and the result in their own dtypes, and so gives the host's values."""
+    dtypes = [expansion.type.dtype, *(part.dtype for part in packed_schema(expansion).values())]
+    return all(jax.dtypes.canonicalize_dtype(dtype) == dtype for dtype in dtypes)
+
+
+def _jit_expand(expansion: Expansion, sharding: Any) -> Callable[[DeviceBatch], Any]:
+    # As a static argument of one function, an expansion is compiled once, however often `Loader.jax` is called.
+    compiled = jax.jit(_expand, static_argnums=0, out_shardings=_for_axes(sharding, 1 + len(expansion.type.shape)))
+    return functools.partial(compiled, expansion)
+
+
+def _expand(expansion: Expansion, packed: DeviceBatch) -> Any:
     """`Expansion.fill` for `jit`. Comparing and joining needs no scatter, and so suits every device and sharding."""
     dtype = expansion.type.dtype
-    parts = {at: packed["dense"][:, :, first : first + width] for at, first, width in expansion.runs}
-    for index, (products, at, _) in enumerate(expansion.products):
-        previous = factors = packed[f"factors{index}"]
-        for parents, last in products.levels:
-            previous = previous[:, :, parents] * factors[:, :, last]
-            parts[at] = previous.astype(dtype)
-            at += len(last)
-    edges = sorted({*parts, *(at for _, at in expansion.hot), expansion.width})
-    for index, (_, at) in enumerate(expansion.hot):
-        end = edges[edges.index(at) + 1] if at < expansion.width else at
-        if all(later != at for _, later in expansion.hot[index + 1 :]) and at not in parts:
-            parts[at] = (packed["hot"][:, :, index : index + 1] == np.arange(at, end, dtype=np.int32)).astype(dtype)
-    out = jnp.concatenate([parts[at] for at in sorted(parts)], axis=2)
-    return out.reshape(len(out), *expansion.type.shape)
+    columns = {}  # Runs of the output's last axis, by the index at which each starts.
+    for start, packed_start, width in expansion.runs:
+        columns[start] = packed["dense"][:, :, packed_start : packed_start + width]
+    for index, (products, start, _) in enumerate(expansion.products):
+        level = factors = packed[f"factors{index}"]
+        for parents, last_factors in products.levels:
+            level = level[:, :, parents] * factors[:, :, last_factors]
+            columns[start] = level.astype(dtype)
+            start += len(last_factors)
+
+    # A one-hot reaches to whatever starts next. One with no categories starts where that does, and is left out.
+    one_hots = {start: index for index, (_, start) in enumerate(expansion.hot) if start not in columns}
+    for start, stop in itertools.pairwise(sorted({*columns, *one_hots, expansion.width})):
+        if start in one_hots:
+            codes = packed["hot"][:, :, one_hots[start], None]
+            columns[start] = (codes == np.arange(start, stop, dtype=np.int32)).astype(dtype)
+
+    expanded = jnp.concatenate([columns[start] for start in sorted(columns)], axis=2)
+    return expanded.reshape(len(expanded), *expansion.type.shape)

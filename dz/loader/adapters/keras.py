@@ -1,4 +1,4 @@
-"""Keras, on any back end."""
+"""A loader as a Keras `PyDataset`, on any backend."""
 
 import threading
 from collections.abc import Generator, Mapping
@@ -7,140 +7,188 @@ from typing import Any
 import keras
 import numpy as np
 
+from dz.core.arguments import check_int
 from dz.core.schema import Batch
 from dz.errors import ArgumentError
-from dz.loader import options
-from dz.loader.adapters.common import Choice, narrowed
+from dz.loader.adapters.common import FieldSelection, cast_for_jax, refuse_keras_sharding
 from dz.loader.passes import Passes
 from dz.loader.schedule import Position
 
 
 class KerasBatches(keras.utils.PyDataset):  # type: ignore[misc]
-    """Keras asks for batches by index, in an order of its own, and first looks at a few to learn their shapes.
+    """A loader's batches for `fit`, `evaluate` and `predict`, made by `Loader.keras`.
 
-    A shuffled loader serves its next batch whatever the index; any other serves the batch asked for. A *sweep* is
-    one pass over the indices. Keras says that it will begin anew by asking for the length and then ending the epoch,
-    or by ending one that it never began. A sweep that only started since the last such hook was a probe, and is undone.
+    Keras asks for batches by index, in an order of its own. A shuffled loader serves its next batch whatever the
+    index; any other serves the batch asked for.
+
+    Examples
+    --------
+    >>> dataset = dz.from_numpy({"x": np.arange(5), "y": np.arange(5) % 2}).dataset()
+    >>> batches = dataset.loader(2).keras("x", "y")
+    >>> len(batches)
+    3
+    >>> [values.tolist() for values in batches[1]]
+    [[2, 3], [0, 1]]
     """
+
+    # A *sweep* is one pass over the indices, and uses one epoch of the loader. Before the first real sweep, Keras
+    # *probes* a few batches to learn their shapes, and neither of its hooks counts epochs. It shows that it will start
+    # over by asking for `num_batches` and then ending the epoch, or by ending one that it never began. A sweep that
+    # started since the last hook was then a probe, and the loader is put back to where that started.
 
     def __init__(self, passes: Passes, x: Any, y: Any, sample_weight: Any) -> None:
         super().__init__()
         if x is None or (y is None and sample_weight is not None):
             raise ArgumentError("Keras takes x alone, x and y, or x, y and sample_weight. Name y too.")
-        distribution = keras.distribution.distribution()
-        if passes.cursor.batching.world_size > 1 and getattr(distribution, "auto_shard_dataset", False):
-            raise ArgumentError(
-                "The loader gives each rank its share, and Keras would take only a share of that. Make the "
-                "distribution with auto_shard_dataset=False."
-            )
-        self._layout = tuple(names for names in (x, y, sample_weight) if names is not None)
-        self._passes, self._choice = passes, Choice(passes, _names(self._layout), "Keras")
-        self._weights = set(_names(sample_weight or ()))
-        self._narrows = keras.backend.backend() == "jax"
+        refuse_keras_sharding(passes.cursor.batching.world_size)
+        self._passes = passes
+        self._data_structure = (x,) if y is None else (x, y)
+        self._weight_structure = () if sample_weight is None else (sample_weight,)
+        self._selection = FieldSelection(passes, _flatten(self._data_structure + self._weight_structure), "Keras")
         self._lock = threading.RLock()
+
+        # The present sweep.
+        self._start: Position | None = None
+        self._length = 0
+        self._served_indices: set[int] = set()
         self._stream: Generator[Any] | None = None
-        self._start: Position | None = None  # Of the present sweep.
-        self._seen: set[int] = set()
-        self._next = self._count = 0
-        self._in_epoch = self._fresh = self._asked_length = self._served = False
+        self._streamed = 0
+
+        # What Keras has done.
+        self._in_epoch = False
+        self._sweep_began_since_hook = False
+        self._asked_length_since_batch = False
+        self._served_in_epoch = False
 
     def __len__(self) -> int:
+        """The batches in a whole epoch."""
         return len(self._passes)
 
     @property
     def num_batches(self) -> int:
+        """The batches that Keras is to ask for: fewer than `len` in an epoch that is resumed."""
         with self._lock:
-            self._asked_length = True
+            self._asked_length_since_batch = True
+            cursor = self._passes.cursor
             # Keras asks again as each epoch begins. Only then may it learn that a resumed one is shorter.
-            if self._in_epoch and not self._served and (pending := self._passes.cursor.pending):
-                return self._passes.cursor.batches_from(pending) or len(self)
+            if self._in_epoch and not self._served_in_epoch and cursor.pending:
+                return cursor.batches_from(cursor.pending) or len(self)
             return len(self)
 
     def on_epoch_begin(self) -> None:
+        """Called by Keras before an epoch."""
         with self._lock:
-            self._in_epoch, self._fresh, self._asked_length, self._served = True, False, False, False
+            self._in_epoch = True
+            self._sweep_began_since_hook = False
+            self._asked_length_since_batch = False
+            self._served_in_epoch = False
 
     def on_epoch_end(self) -> None:
+        """Called by Keras after an epoch, and after it has probed some batches."""
         with self._lock:
-            finished = len(self._seen) == self._count
-            anew = not self._in_epoch or (self._asked_length and not finished)
-            if self._start and anew and (self._fresh or not finished):
-                self._abandon(self._start if self._fresh else None)
-            self._in_epoch = self._fresh = False
+            finished = self._sweep_finished
+            starts_over = not self._in_epoch or (self._asked_length_since_batch and not finished)
+            if self._start and starts_over:
+                if self._sweep_began_since_hook:
+                    self._abandon_sweep(back_to=self._start)
+                elif not finished:
+                    self._abandon_sweep(back_to=None)
+            self._in_epoch = False
+            self._sweep_began_since_hook = False
 
     def __getitem__(self, index: int) -> Any:
-        if not -len(self) <= options.whole(index, "index", None) < len(self):
+        """One batch, as a tuple of `x` and, where they were named, `y` and `sample_weight`."""
+        if not -len(self) <= check_int(index, "index") < len(self):
             raise IndexError(f"Batch {index:,} is out of range: an epoch has {len(self):,}.")
         index %= len(self)
+        cursor = self._passes.cursor
         with self._lock:
-            if index in self._seen and len(self._seen) < self._count and not self._passes.cursor.pending:
-                self._abandon(None)
-            if self._start is None or len(self._seen) == self._count or self._passes.cursor.pending:
-                self._begin()
-            self._served, self._asked_length = True, False
+            if index in self._served_indices and not self._sweep_finished and not cursor.pending:
+                self._abandon_sweep(back_to=None)
+            if self._start is None or self._sweep_finished or cursor.pending:
+                self._begin_sweep()
+            self._served_in_epoch = True
+            self._asked_length_since_batch = False
             try:
-                batch = self._batch(index)
+                batch = self._read(index % self._length)
             except BaseException:
-                self._abandon(self._start)
+                self._abandon_sweep(back_to=self._start)
                 raise
-            self._seen.add(index)
-            if len(self._seen) == self._count:
-                self._finish()
+            self._served_indices.add(index)
+            if self._sweep_finished:
+                self._finish_sweep()
             return batch
 
-    def _begin(self) -> None:
+    @property
+    def _sweep_finished(self) -> bool:
+        return len(self._served_indices) == self._length
+
+    def _begin_sweep(self) -> None:
         cursor = self._passes.cursor
-        self._close()
+        self._close_stream()
         if not cursor.batches_from(cursor.upcoming()):
             cursor.move(Position(cursor.upcoming().epoch + 1))
-        self._stream = self._passes.epoch(self._choice.names, self._arrange)
-        self._start, self._count = cursor.progress.start, cursor.progress.batches
-        self._seen, self._next, self._fresh = set(), 0, True
+        self._stream = self._passes.epoch(self._selection.names, self._convert)
+        self._streamed = 0
+        self._start = cursor.progress.start
+        self._length = cursor.progress.batches
+        self._served_indices = set()
+        self._sweep_began_since_hook = True
 
-    def _batch(self, index: int) -> Any:
-        passes, index = self._passes, index % self._count
-        if self._stream and (passes.order.shuffle or index == self._next):
-            self._next += 1
+    def _read(self, index: int) -> Any:
+        if self._stream and (self._passes.order.shuffle or index == self._streamed):
+            self._streamed += 1
             return next(self._stream)
-        (batch,) = passes.read(self._start or Position(), slice(index, index + 1), self._choice.names, self._arrange)
+        start = self._start or Position()
+        (batch,) = self._passes.read(start, slice(index, index + 1), self._selection.names, self._convert)
         return batch
 
-    def _finish(self) -> None:
-        if self._stream and self._next == self._count:
+    def _finish_sweep(self) -> None:
+        if self._stream and self._streamed == self._length:
             next(self._stream, None)
         progress = self._passes.cursor.progress
-        progress.handed, progress.ended = progress.batches, True
-        self._close()
+        progress.handed = progress.batches
+        progress.ended = True
+        self._close_stream()
 
-    def _abandon(self, back_to: Position | None) -> None:
+    def _abandon_sweep(self, back_to: Position | None) -> None:
+        """Have the next sweep start at `back_to`, or else at the next epoch, unless the user has moved the loader."""
         cursor = self._passes.cursor
-        self._close()
-        self._start, self._seen, self._count = None, set(), 0
+        self._close_stream()
+        self._start = None
+        self._length = 0
+        self._served_indices = set()
         cursor.move(cursor.pending or back_to or cursor.upcoming())
 
-    def _close(self) -> None:
+    def _close_stream(self) -> None:
         if self._stream:
             self._stream.close()
         self._stream = None
 
-    def _arrange(self, batch: Batch) -> tuple[Any, ...]:
-        arrays = self._choice.arrays(batch)
-        if self._narrows:
+    def _convert(self, batch: Batch) -> tuple[Any, ...]:
+        arrays = self._selection.select(batch)
+        if keras.backend.backend() == "jax":
             import jax
 
-            arrays = {n: narrowed(n, v, np.dtype(jax.dtypes.canonicalize_dtype(v.dtype))) for n, v in arrays.items()}
-        inputs = [_fill(names, arrays) for names in self._layout[:2]]
-        weights = {name: arrays[name].astype(keras.backend.floatx()) for name in self._weights}
-        return (*inputs, *(_fill(names, weights) for names in self._layout[2:]))
+            for name, values in arrays.items():
+                arrays[name] = cast_for_jax(name, values, np.dtype(jax.dtypes.canonicalize_dtype(values.dtype)))
+        weights = {name: arrays[name].astype(keras.backend.floatx()) for name in _flatten(self._weight_structure)}
+        return (*_unflatten(self._data_structure, arrays), *_unflatten(self._weight_structure, weights))
 
 
-def _names(layout: Any) -> list[Any]:
-    if isinstance(layout, Mapping | list | tuple):
-        return [name for item in (layout.values() if isinstance(layout, Mapping) else layout) for name in _names(item)]
-    return [layout]
+def _flatten(structure: Any) -> list[Any]:
+    """The names of fields in nested dicts, lists and tuples."""
+    if isinstance(structure, Mapping):
+        structure = list(structure.values())
+    if isinstance(structure, list | tuple):
+        return [name for item in structure for name in _flatten(item)]
+    return [structure]
 
 
-def _fill(layout: Any, arrays: Batch) -> Any:
-    if isinstance(layout, Mapping):
-        return {key: _fill(item, arrays) for key, item in layout.items()}
-    return arrays[layout] if isinstance(layout, str) else tuple(_fill(item, arrays) for item in layout)
+def _unflatten(structure: Any, arrays: Batch) -> Any:
+    """The same nesting, with each name replaced by its array and each list by a tuple."""
+    if isinstance(structure, str):
+        return arrays[structure]
+    if isinstance(structure, Mapping):
+        return {key: _unflatten(item, arrays) for key, item in structure.items()}
+    return tuple(_unflatten(item, arrays) for item in structure)

@@ -1,51 +1,141 @@
-"""tf.data."""
+"""A loader as a `tf.data.Dataset`."""
 
 import contextlib
-from collections.abc import Generator, Iterator, Sequence
-from typing import Any
+import logging
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
 
-import numpy as np
 import tensorflow as tf
 
-from dz.core.schema import Field, Schema
-from dz.errors import ArgumentError
-from dz.loader.adapters.common import DEVICE_BATCHES, Choice
+from dz.core.schema import Batch
+from dz.core.units import ceil_div
+from dz.errors import ArgumentError, listed, quoted
+from dz.loader import options
+from dz.loader.adapters.common import PREFETCH_BATCHES, FieldSelection, refuse_keras_sharding
 from dz.loader.passes import MASK, Passes
+from dz.loader.schedule import Position
+
+logger = logging.getLogger(__name__)
+
+RowShapes: TypeAlias = Mapping[str, Sequence[int | None]]
+
+SAMPLE_BATCHES = 8  # From these the shapes that a transform returns are learned.
 
 
-def dataset(passes: Passes, fields: Sequence[str]) -> Any:
-    choice = Choice(passes, fields, "TensorFlow")
-    schema = _schema(passes, choice)
-    fixed = passes.cursor.batching.last_batch != "keep" and not passes.transform
-    rows = passes.cursor.batching.batch_size if fixed else None
-    signature = choice.arrange({name: tf.TensorSpec([rows, *f.shape], f.dtype) for name, f in schema.items()})
+def dataset(passes: Passes, fields: Sequence[str], device: Any = None, shapes: RowShapes | None = None) -> Any:
+    """The dataset that `Loader.tensorflow` returns. Each pass over it is the loader's next epoch."""
+    world_size = passes.cursor.batching.world_size
+    refuse_keras_sharding(world_size)
+    selection = FieldSelection(passes, fields, "TensorFlow")
+    specs = _sampled_specs(passes, selection) if passes.transform else _stored_specs(passes, selection)
+    if shapes is not None:
+        specs = _with_row_shapes(specs, shapes)
+    logger.info("The signature of the tf.data.Dataset is %s.", specs)
 
-    def batches() -> Iterator[Any]:
-        made: Generator[Any] = passes.epoch(choice.names, lambda batch: choice.arrange(choice.arrays(batch)))
-        with contextlib.closing(made):
+    def convert(batch: Batch) -> Any:
+        arrays = selection.select(batch)
+        if passes.transform:
+            _require_shapes(arrays, specs)
+        return selection.arrange(arrays)
+
+    def epoch() -> Iterator[Any]:
+        batches: Generator[Any] = passes.epoch(selection.names, convert)
+        with contextlib.closing(batches):
             progress = passes.cursor.progress
-            for batch in made:
+            for batch in batches:
                 if progress.handed == progress.batches:
-                    next(made, None)  # TensorFlow will not ask again, and the epoch must count as ended.
+                    next(batches, None)  # TensorFlow will not ask again, and the epoch must count as ended.
                 yield batch
 
-    data = tf.data.Dataset.from_generator(batches, output_signature=signature)
-    # An asserted cardinality would fail on the shorter epoch after a resume. Nothing, repeated for ever, makes the
-    # length count as infinite and yet ends at once; the first batches of that have the length of a whole epoch.
-    data = data.concatenate(data.take(0).filter(lambda *_: True).repeat()).take(len(passes))
+    data = tf.data.Dataset.from_generator(epoch, output_signature=selection.arrange(specs))
+    data = _with_length(data, len(passes))
+
+    data_options = tf.data.Options()
     # The end of an epoch would wait for the tuner's thread to wake, which can take as long again as the epoch did.
-    options = tf.data.Options()
-    options.autotune.enabled = False
-    data = data.with_options(options)
-    if gpus := tf.config.list_logical_devices("GPU"):
-        return data.apply(tf.data.experimental.prefetch_to_device(gpus[0].name, DEVICE_BATCHES))
+    data_options.autotune.enabled = False
+    if world_size > 1:
+        # These rows are one rank's share already. A loader of all rows is left for tf.distribute to shard.
+        data_options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
+    data = data.with_options(data_options)
+
+    if device is not None:
+        data = data.apply(tf.data.experimental.prefetch_to_device(_device_name(device), PREFETCH_BATCHES))
     return data
 
 
-def _schema(passes: Passes, choice: Choice) -> Schema:
-    if passes.transform is None:
-        schema = {**passes.fields, **({MASK: Field(np.dtype(bool))} if passes.padded else {})}
-        return {name: schema[name] for name in choice.names}
-    for batch in passes.sample(choice.names, choice.arrays):
-        return {name: Field(values.dtype, values.shape[1:]) for name, values in batch.items()}
-    raise ArgumentError("The loader has no batch from which to learn what its transform returns. Check batch_size.")
+def _with_length(data: Any, length: int) -> Any:
+    """The same batches, with `length` as their cardinality, even if a pass turns out to have fewer.
+
+    `assert_cardinality` would fail on the shorter epoch after a resume. An empty dataset that is repeated for ever
+    counts as infinite and yet ends at once, and the first `length` batches of an infinite dataset count as `length`.
+    """
+    endless_nothing = data.take(0).filter(lambda *_: True).repeat()
+    return data.concatenate(endless_nothing).take(length)
+
+
+def _stored_specs(passes: Passes, selection: FieldSelection) -> dict[str, Any]:
+    batching = passes.cursor.batching
+    rows = None if batching.last_batch == "keep" else batching.batch_size
+    specs = {}
+    for name in selection.names:
+        if passes.padded and name == MASK:
+            specs[name] = tf.TensorSpec([rows], tf.bool)
+        else:
+            specs[name] = tf.TensorSpec([rows, *passes.fields[name].shape], passes.fields[name].dtype)
+    return specs
+
+
+def _sampled_specs(passes: Passes, selection: FieldSelection) -> dict[str, Any]:
+    """The types that a transform returns. An axis whose length differs among a few batches is left unknown."""
+    # The first batches of a shuffle are a fair sample. Rows in their stored order may be sorted by length.
+    stride = 1 if passes.order.shuffle else max(1, ceil_div(len(passes), SAMPLE_BATCHES))
+    steps = slice(0, stride * SAMPLE_BATCHES, stride)
+    specs: dict[str, Any] = {}
+    for batch in passes.read(Position(), steps, selection.names, selection.select):
+        for name, values in batch.items():
+            shape = tf.TensorShape([None, *values.shape[1:]])
+            if name in specs:
+                shape = shape.most_specific_compatible_shape(specs[name].shape)
+            specs[name] = tf.TensorSpec(shape, values.dtype)
+    if not specs:
+        raise ArgumentError("The loader has no batch from which to learn what its transform returns. Check batch_size.")
+    return specs
+
+
+def _with_row_shapes(specs: dict[str, Any], shapes: RowShapes) -> dict[str, Any]:
+    if not isinstance(shapes, Mapping):
+        raise ArgumentError(f'shapes: expected a dict such as {{"tokens": (None,)}}, found {shapes!r}.')
+    options.known(shapes, specs)
+    specs = dict(specs)
+    for name, row_shape in shapes.items():
+        found = specs[name]
+        try:
+            specs[name] = tf.TensorSpec([found.shape[0], *row_shape], found.dtype)
+            found.shape.assert_is_compatible_with(specs[name].shape)
+        except (TypeError, ValueError):
+            raise ArgumentError(
+                f"shapes: the rows of field {quoted(name)} have the shape {found.shape[1:]}, not {row_shape!r}. Give "
+                "the length of each axis of a row, or None where it varies."
+            ) from None
+    return specs
+
+
+def _require_shapes(batch: Batch, specs: dict[str, Any]) -> None:
+    for name, values in batch.items():
+        if name in specs and not specs[name].shape.is_compatible_with(values.shape):
+            relaxed = specs[name].shape.most_specific_compatible_shape(values.shape)
+            way_out = f"Pass shapes={{{quoted(name)}: {relaxed[1:]}}}." if relaxed.rank else "Keep the number of axes."
+            raise ArgumentError(
+                f"The transform gave field {quoted(name)} rows of shape {values.shape[1:]}, where the dataset's "
+                f"signature has {specs[name].shape[1:]}. {way_out}"
+            )
+
+
+def _device_name(device: Any) -> str:
+    """The full name of a logical device, given as itself or by a name such as "/GPU:0"."""
+    names = [str(logical.name) for logical in tf.config.list_logical_devices()]
+    wanted = str(getattr(device, "name", device)).lstrip("/").upper()
+    for name in names:
+        if name.upper().endswith((f":{wanted}", f"/{wanted}", f":{wanted}:0")):
+            return name
+    raise ArgumentError(f"device={device!r} is not a TensorFlow device here. The choices are {listed(names)}.")

@@ -1,9 +1,11 @@
 """TensorFlow, JAX and Keras. Each back end gets its own process: Keras has one for life, and none is safe to fork."""
 
+import doctest
 import functools
 import importlib.util
 import multiprocessing
 import os
+import shutil
 from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
@@ -15,11 +17,17 @@ from tests.loader.stores import ids, numbered, series, table
 from tests.support import everything
 
 ALL = list(range(3001))
-BACKENDS = ("tensorflow", "jax", "torch")
+BACKENDS = ("tensorflow", "jax", "jax-gpu", "torch")
 
 
 def configure(backend):
-    os.environ.update(KERAS_BACKEND=backend, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="4", TF_CPP_MIN_LOG_LEVEL="2")
+    """JAX gets four CPU devices, or as "jax-gpu" a GPU. The others use a GPU if there is one."""
+    os.environ.update(KERAS_BACKEND=backend.removesuffix("-gpu"), TF_CPP_MIN_LOG_LEVEL="2")
+    if backend == "jax-gpu":
+        os.environ.update(JAX_PLATFORMS="cuda", XLA_PYTHON_CLIENT_PREALLOCATE="false")
+        os.environ.update(JAX_DEFAULT_MATMUL_PRECISION="highest")
+    else:
+        os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="4")
 
 
 @pytest.fixture(scope="module")
@@ -40,9 +48,11 @@ def on(*backends):
     def decorate(body):
         @pytest.mark.parametrize("backend", backends)
         def test(backend, processes, _numbers, tmp_path):
-            for module in (backend, "keras"):
+            for module in (backend.removesuffix("-gpu"), "keras"):
                 if importlib.util.find_spec(module) is None:
                     pytest.skip(f"{module} is not installed")
+            if backend == "jax-gpu" and not (importlib.util.find_spec("jax_plugins") and shutil.which("nvidia-smi")):
+                pytest.skip("JAX has no CUDA device")
             if backend not in processes:
                 context = multiprocessing.get_context("spawn")
                 processes[backend] = ProcessPoolExecutor(1, context, functools.partial(configure, backend))
@@ -107,6 +117,63 @@ def test_a_failed_read_does_not_end_a_tf_data_epoch_in_silence(numbers, folder):
         list(dataset.loader(10).tensorflow())
 
 
+@on("tensorflow")
+def test_tf_distribute_shards_a_loader_of_all_rows_but_not_a_ranks_share(numbers, folder):
+    # What a strategy of two workers does to a dataset. A real one would listen on every interface.
+    from tensorflow.python.distribute.input_ops import auto_shard_dataset
+
+    for world_size in (1, 2):
+        seen = []
+        for worker in range(2):
+            loader = numbers.loader(100, shuffle=True, rank=worker % world_size, world_size=world_size)
+            seen += ids(auto_shard_dataset(loader.tensorflow(), 2, worker))
+        assert sorted(seen) == ALL
+
+
+@on("tensorflow")
+def test_tf_data_prefetches_to_a_device_only_when_asked(numbers, folder):
+    import tensorflow as tf
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(tf.config, "list_logical_devices", lambda *_: [tf.config.LogicalDevice("/device:GPU:0", "GPU")])
+        data = numbers.loader(1000).tensorflow()
+    assert (
+        len(data) == 4 and ids(tf.distribute.MirroredStrategy(["/CPU:0"]).experimental_distribute_dataset(data)) == ALL
+    )
+    for device in ("cpu", "/CPU:0", "/device:CPU:0", tf.config.list_logical_devices("CPU")[0]):
+        assert ids(numbers.loader(1000).tensorflow(device=device)) == ALL
+    with pytest.raises(ArgumentError, match=r"GPU:99.*/device:CPU:0"):
+        numbers.loader(1000).tensorflow(device="/GPU:99")
+
+
+def trimmed(batch, rng):
+    """As padding to the longest row does, this gives each batch a length of its own."""
+    return {**batch, "tokens": batch["sparse"][:, : 1 + batch["id"].max() // 100]}
+
+
+@on("tensorflow")
+def test_tf_data_takes_a_transform_that_gives_each_batch_its_own_length(numbers, folder):
+    for shuffle in (False, True):
+        loader, reference = (numbers.loader(10, shuffle=shuffle, transform=trimmed) for _ in range(2))
+        data = loader.tensorflow("tokens", "x")
+        assert [spec.shape.as_list() for spec in data.element_spec] == [[None, None], [None, 24]]
+        for (tokens, _), expected in zip(data, reference, strict=True):
+            np.testing.assert_array_equal(tokens, expected["tokens"], strict=True)
+
+
+@on("tensorflow")
+def test_tf_data_says_how_to_declare_a_length_that_seldom_varies(numbers, folder):
+    import tensorflow as tf
+
+    loader = numbers.loader(100, transform=lambda batch, rng: {"x": batch["x"][:, : len(batch["x"])]})
+    with pytest.raises(tf.errors.OpError, match=r'shapes=\{"x": \(None,\)\}'):
+        list(loader.tensorflow())
+    assert [batch["x"].shape[1] for batch in loader.tensorflow(shapes={"x": (None,)})] == [24] * 30 + [1]
+    for shapes in ({"x": (5,)}, {"x": None}, {"x": "long"}, ["x"]):
+        with pytest.raises(ArgumentError, match="shapes"):
+            loader.tensorflow(shapes=shapes)
+
+
 @on("jax")
 def test_jax_trains_a_model_on_two_whole_epochs_over_four_devices(numbers, folder):
     import jax
@@ -152,7 +219,7 @@ def test_jax_shares_the_memory_of_the_batch(numbers, folder):
         assert x.unsafe_buffer_pointer() == made[-1]["x"].ctypes.data
 
 
-@on("jax")
+@on("jax", "jax-gpu")
 def test_an_integer_that_jax_would_change_is_refused(numbers, folder):
     loader = dz.from_numpy({"user": np.array([1, 2**32]), "x": np.ones(2)}).dataset().loader(2)
     for batches in (loader.jax(), loader.keras("x", "user")):
@@ -160,15 +227,16 @@ def test_an_integer_that_jax_would_change_is_refused(numbers, folder):
             list(batches)
 
 
-@on("jax")
+@on("jax", "jax-gpu")
 def test_jax_expands_a_compact_store_on_its_devices_bit_for_bit(numbers, folder):
     import jax
 
     sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "rows"), jax.sharding.PartitionSpec("rows"))
+    more_axes = jax.NamedSharding(sharding.mesh, jax.sharding.PartitionSpec("rows", None, None, None))
     for name, pipeline in {"table": table(700), "series": series(700)}.items():
         expected = everything(pipeline.write(folder / name)["train"])["x"]
         loader = pipeline.write(folder / f"{name}-compact", compact=True)["train"].loader(96, last_batch="pad")
-        for place in ({"device": jax.devices()[1]}, {"sharding": sharding}):
+        for place in ({"device": jax.devices()[-1]}, {"sharding": sharding}, {"sharding": more_axes}):
             with pytest.MonkeyPatch.context() as patch:
                 patch.delattr("dz.steps.expand.Expansion.fill")
                 batches = list(loader.jax("x", "mask", **place))
@@ -177,12 +245,35 @@ def test_jax_expands_a_compact_store_on_its_devices_bit_for_bit(numbers, folder)
             assert x[mask].tobytes() == expected.tobytes() and not x[~mask].any()
 
 
+@on("jax-gpu")
+def test_jax_on_a_gpu_that_lags_behind_the_loop_reads_the_right_rows(numbers, folder):
+    import jax
+
+    expected = everything(table(200_000).write(folder / "expected")["train"])["x"]
+    square = jax.numpy.ones((4096, 4096))
+    for compact in (False, True):
+        dataset = table(200_000).write(folder / f"compact-{compact}", compact=compact)["train"]
+        found = jax.numpy.full(expected.shape, np.nan)
+        for x, number in dataset.loader(2000, shuffle=True).jax("x", "id"):
+            square = square @ square / 4096
+            found = found.at[number].set(x * square[0, 0])
+        assert found.device.platform == "gpu" and np.asarray(found).tobytes() == expected.tobytes()
+
+
 @on("jax")
 def test_keras_may_not_share_out_what_is_shared_out_already(numbers, folder):
     import keras
 
-    with keras.distribution.DataParallel().scope(), pytest.raises(ArgumentError, match="auto_shard_dataset=False"):
-        numbers.loader(8, rank=0, world_size=2).keras("x")
+    for adapter in ("keras", "tensorflow") if importlib.util.find_spec("tensorflow") else ("keras",):
+        with keras.distribution.DataParallel().scope(), pytest.raises(ArgumentError, match="auto_shard_dataset=False"):
+            getattr(numbers.loader(8, rank=0, world_size=2), adapter)("x")
+
+
+@on("jax")
+def test_the_adapters_docstring_examples_run(numbers, folder):
+    for framework in filter(importlib.util.find_spec, ("jax", "keras", "torch")):
+        result = doctest.testmod(importlib.import_module(f"dz.loader.adapters.{framework}"), globs={"dz": dz, "np": np})
+        assert result.attempted and not result.failed
 
 
 def spied(batches):

@@ -2,14 +2,15 @@ import itertools
 import json
 import subprocess
 import sys
+import warnings
 
 import numpy as np
 import pytest
 
 import dz
-from dz.errors import ArgumentError, UnknownNameError
+from dz.errors import ArgumentError, DzWarning, UnknownNameError
 from tests.loader.stores import ids, loader_threads, series, table
-from tests.support import everything
+from tests.support import assert_same_batch, everything
 
 torch = pytest.importorskip("torch")
 DataLoader = torch.utils.data.DataLoader
@@ -60,6 +61,91 @@ def test_a_compact_store_is_expanded_on_the_device_bit_for_bit(small, build, pip
     assert x[mask].tobytes() == expected.tobytes() and x.shape[1:] == expected.shape[1:] and not x[~mask].any()
 
 
+@devices
+@pytest.mark.filterwarnings("ignore:NaN was joined")
+def test_products_of_float64_and_missing_values_are_expanded_as_on_the_host(build, device):
+    columns = {"a": np.array([1e200, np.nan, 1e-21, -0.0, np.inf, 1 / 3]), "b": np.arange(6) / 7}
+    pipeline = dz.from_numpy(columns).polynomial(["a", "b"], 3).select(x=["b", "polynomial"])
+    ((x,),) = build(pipeline, compact=True)["train"].loader(6).torch("x", device=device)
+    np.testing.assert_array_equal(x.cpu().numpy(), everything(build(pipeline)["train"])["x"], strict=True)
+
+
+@devices
+def test_every_kind_of_number_arrives_unchanged(device):
+    columns = {dtype: np.arange(6).astype(dtype) for dtype in ("?", "u1", "u2", "u8", "i1", "i8", "f2", "f8", "c8")}
+    dataset = dz.from_numpy(columns).dataset()
+    (batch,) = dataset.loader(6).torch(device=device)
+    assert_same_batch({name: tensor.cpu().numpy() for name, tensor in batch.items()}, everything(dataset))
+
+
+@pytest.mark.parametrize("default", ["meta", pytest.param("cuda", marks=needs_gpu)])
+def test_pytorchs_default_device_changes_nothing(build, default):
+    compact = build(table(50), compact=True)["train"]
+    with torch.device(default):
+        ((x,),) = compact.loader(50).torch("x", device="cpu")
+    np.testing.assert_array_equal(x, everything(compact)["x"])
+
+
+def test_copies_to_a_device_other_than_cuda_block(build, monkeypatch):
+    """As for "mps", where a copy that does not block may read a temporary after it is freed."""
+    copies, to = [], torch.Tensor.to
+
+    def noted(tensor, *args, **options):
+        copies.append(options.get("non_blocking", False))
+        return to(tensor, *args, **options)
+
+    compact = build(table(50), compact=True)["train"]
+    monkeypatch.setattr(torch.Tensor, "to", noted)
+    ((x,),) = compact.loader(50).torch("x", device="meta")
+    assert x.is_meta and copies and not any(copies)
+
+
+def test_products_of_float64_are_left_to_the_host_for_apples_gpus(build, caplog):
+    pipeline = dz.from_numpy({"single": np.ones(3, "f4"), "double": np.ones(3) / 3})
+    with caplog.at_level("INFO", "dz.loader.adapters"):
+        for column in ("single", "double"):
+            store = build(pipeline.polynomial([column], 2).select(**{f"of_{column}": ["polynomial"]}), compact=True)
+            store["train"].loader(3).torch(device="mps")
+    assert [line for line in caplog.messages if "expands" in line] == ['PyTorch expands "of_single" on mps.']
+
+
+def keep_busy():
+    """Queue some milliseconds of work on the current stream."""
+    square = torch.ones(4096, 4096, device="cuda")
+    square @ square
+
+
+@needs_gpu
+@pytest.mark.parametrize("compact", [False, True])
+@pytest.mark.parametrize("own_stream", [False, True])
+def test_a_gpu_that_lags_behind_the_loop_reads_the_right_rows(small, build, compact, own_stream):
+    expected = everything(build(table(6000))["train"])["x"]
+    batches = build(table(6000), compact=compact)["train"].loader(50, shuffle=True).torch("x", "id", device="cuda")
+    with torch.cuda.stream(torch.cuda.Stream() if own_stream else None):
+        found = torch.full(expected.shape, np.nan, device="cuda")
+        for x, number in batches:
+            keep_busy()
+            found[number] = x
+        assert found.cpu().numpy().tobytes() == expected.tobytes()
+
+
+@needs_gpu
+def test_a_gpu_that_is_ahead_of_the_copies_waits_for_them():
+    values = np.arange(24 << 22, dtype="i4").reshape(24, -1)
+    batches = dz.from_numpy({"x": values}).dataset().loader(2).torch("x", device="cuda")
+    assert torch.cat([x[:, -1].clone() for (x,) in batches]).tolist() == values[:, -1].tolist()
+
+
+@needs_gpu
+def test_batches_do_not_pile_up_on_a_gpu_that_lags_behind_the_loop():
+    batches = dz.from_numpy({"x": np.ones((100, 1 << 20), "u1")}).dataset().loader(1).torch("x", device="cuda")
+    addresses = set()
+    for (x,) in batches:
+        keep_busy()
+        addresses.add(x.data_ptr())
+    assert len(addresses) <= 16
+
+
 def test_what_pytorch_cannot_take_is_refused_by_name(numbers):
     dataset = dz.from_numpy({"n": np.arange(2), "city": np.array(["a", "b"]), "at": np.zeros(2, "M8[s]")}).dataset()
     with pytest.raises(ArgumentError, match=r'"city" holds text.*encode'):
@@ -71,6 +157,23 @@ def test_what_pytorch_cannot_take_is_refused_by_name(numbers):
         numbers.loader(8, last_batch="pad").torch("x")
     with pytest.raises(ArgumentError, match="device"):
         numbers.loader(8).torch(device="gpu")
+
+
+@pytest.mark.parametrize("context", [None, "fork", "spawn"])
+def test_a_data_loader_that_would_batch_the_batches_warns_once(numbers, context, tmp_path):
+    workers = {"num_workers": 2 if context == "fork" else 1, "multiprocessing_context": context} if context else {}
+    # Through a file, since a forked worker warns in its own process.
+    with warnings.catch_warnings(), open(tmp_path / "warnings", "a") as log:
+        warnings.simplefilter("always", DzWarning)
+        warnings.showwarning = lambda message, *_: print(message, file=log, flush=True)
+        assert [x.shape for (x,) in DataLoader(numbers.loader(4000).torch("x"), **workers)] == [(1, 3001, 24)]
+    assert (tmp_path / "warnings").read_text().count("Pass batch_size=None") == 1
+
+
+@pytest.mark.parametrize("options", [{"batch_size": None}, {"collate_fn": lambda batches: batches[0]}])
+def test_a_data_loader_that_leaves_the_batches_alone_does_not_warn(numbers, options):
+    (x,) = next(iter(DataLoader(numbers.loader(8).torch("x"), **options)))
+    assert x.shape == (8, 24)
 
 
 def test_ten_rows_in_four_workers_are_five_batches(numbers):
