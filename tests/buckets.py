@@ -40,6 +40,7 @@ def serve():
             os.environ.update(
                 STORAGE_EMULATOR_HOST=f"http://127.0.0.1:{port}",
                 NO_GCE_CHECK="true",
+                FETCH_RAW_TOKEN_EXPIRY="false",
                 GCSFS_NO_TELEMETRY="1",
                 GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false",
             )
@@ -107,6 +108,10 @@ class FakeBucket(Bucket):
 
     def set_latency(self, seconds):
         self._control("latency", json.dumps(seconds))
+
+    def require(self, token=None, payer=None):
+        """Refuse requests that lack this bearer token, or that do not name this project as the one that pays."""
+        self._control("require", json.dumps([token, payer]))
 
     def fail(self, kind, count=1, *, method=None, match="", after=0):
         """Spoil `count` requests (-1: all) whose object's name the regex `match` finds, once `after` have passed.

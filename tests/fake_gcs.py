@@ -17,12 +17,13 @@ import threading
 import uuid
 from dataclasses import dataclass, field
 from pathlib import Path
-from urllib.parse import unquote
+from urllib.parse import parse_qsl, unquote
 
 import google_crc32c
 from aiohttp import web
 
 PAGE = 1000
+BATCHED_DELETE = re.compile(r"DELETE /storage/v1/b/([^/]+)/o/([^ ?]+)\??(\S*)")
 MESSAGES = {
     401: "Anonymous caller does not have storage.objects.get access to the Google Cloud Storage object.",
     403: "The caller does not have storage.objects.get access to the Google Cloud Storage object.",
@@ -53,6 +54,8 @@ class Blob:
 class Bucket:
     name: str
     latency: float = 0.0
+    token: str | None = None
+    payer: str | None = None
     blobs: dict = field(default_factory=dict)
     names: list = field(default_factory=list)  # Sorted, for listings.
     faults: list = field(default_factory=list)
@@ -133,6 +136,8 @@ class Server:
         match action:
             case "latency":
                 bucket.latency = json.loads(body)
+            case "require":
+                bucket.token, bucket.payer = json.loads(body)
             case "fault":
                 bucket.faults.append(json.loads(body))
             case "heal":
@@ -164,7 +169,7 @@ class Server:
 
     async def handle(self, request):
         body, path = await request.read(), request.raw_path.partition("?")[0]
-        batch = re.findall(r"DELETE /storage/v1/b/([^/]+)/o/([^ ?]+)", body.decode()) if "/batch/" in path[:7] else []
+        batch = BATCHED_DELETE.findall(body.decode()) if "/batch/" in path[:7] else []
         found = re.fullmatch(r"(?:/upload|/download)?/storage/v1/b/([^/]+)(/o/?)?(.*)", path)
         if not batch and not found:
             return error(400, "This stand-in does not serve that.")
@@ -173,7 +178,10 @@ class Server:
             return error(404, "The specified bucket does not exist.")
         query = request.query
         name = unquote(batch[0][1] if batch else found[3]) or query.get("name") or query.get("prefix", "")
-        if path.startswith("/upload/"):
+        source, rewrites, target = found[3].partition(f"/rewriteTo/b/{bucket.name}/o/") if found else ("", "", "")
+        if rewrites:
+            kind, name = "write", unquote(target)
+        elif path.startswith("/upload/"):
             kind = "write"
         elif batch or request.method == "DELETE":
             kind = "delete"
@@ -195,10 +203,17 @@ class Server:
             bucket.active -= 1
         if isinstance(fault, int):
             return error(fault)
+        if bucket.token and request.headers.get("Authorization") != f"Bearer {bucket.token}":
+            return error(401)
+        payers = [query.get("userProject"), *(dict(parse_qsl(call[2])).get("userProject") for call in batch)]
+        if bucket.payer and set(payers) != {bucket.payer}:
+            return error(400, "Bucket is a requester pays bucket but no user project provided.")
         if fault == "flip" and body:
             body = body[:-1] + bytes([body[-1] ^ 1])
         if batch:
-            reply = self.delete_many(bucket, [unquote(key) for _, key in batch], fault)
+            reply = self.delete_many(bucket, [unquote(key) for _, key, _ in batch], fault)
+        elif rewrites:
+            reply = self.rewrite(bucket, unquote(source), name)
         elif kind == "write":
             reply = self.upload(request, bucket, body[: len(body) // 2] if fault == "short" else body)
         elif kind == "list":
@@ -297,6 +312,12 @@ class Server:
         if reply.status != 200:
             del self.uploads[key]
         return reply
+
+    def rewrite(self, bucket, source, target):
+        if source not in bucket.blobs:
+            return error(404, f"No such object: {bucket.name}/{source}")
+        self.commit(bucket, target, self.new_blob(bucket.blobs[source].path.read_bytes()))
+        return web.json_response({"done": True, "resource": bucket.describe(target)})
 
     def delete_many(self, bucket, names, fault):
         if len(names) > 100:

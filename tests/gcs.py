@@ -42,7 +42,7 @@ class RealBucket(Bucket):
     def _needs_stand_in(self, *args, **kwargs):
         pytest.skip("a real bucket has no faults, added latency or request log")
 
-    requests = set_latency = fail = heal = _needs_stand_in
+    requests = set_latency = require = fail = heal = _needs_stand_in
 
 
 @pytest.fixture(scope="session")

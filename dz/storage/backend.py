@@ -1,12 +1,14 @@
 """What dz needs of a filesystem."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple, Protocol, TypeAlias, runtime_checkable
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol, TypeAlias
 
 from dz.storage.secrets import public
-from dz.storage.settings import Settings
 
 Buffer: TypeAlias = bytes | bytearray | memoryview
+# Flat byte buffers to fill, each with its offset in the file.
+Targets: TypeAlias = Sequence[tuple[int, memoryview]]
 
 
 class Entry(NamedTuple):
@@ -20,47 +22,63 @@ class Entry(NamedTuple):
         return f"Entry({public(self.url)!r}, {self.size}, {self.version!r})"
 
 
-class RefusedError(OSError):
-    """A request failed for good. The message holds no secret, and says what to check."""
+@dataclass(frozen=True)
+class Capabilities:
+    """What a filesystem can do beyond reading and writing.
+
+    Attributes
+    ----------
+    concurrency
+        How many requests at once suit it. It is 1 where there is no latency to hide.
+    pinned_reads
+        A read itself proves which version it gave. Without this, the version is looked up after each read.
+    conditional_puts
+        A write can be made to depend on the version that it replaces, which a writer's lease needs.
+    checksummed_uploads
+        An upload that was damaged on its way is refused.
+    """
+
+    concurrency: int = 1
+    pinned_reads: bool = False
+    conditional_puts: bool = False
+    checksummed_uploads: bool = False
+
+
+class StorageFailedError(OSError):
+    """An operation failed for good. The message holds no secret, and says what to check."""
 
 
 class ChangedError(OSError):
-    """A read was pinned to a version of a file that is no longer there."""
+    """A request named a version of a file that is no longer there."""
 
 
 class Backend(Protocol):
-    """Methods are thread-safe, and raise `OSError`: `FileNotFoundError` for what is absent."""
+    """A filesystem. Its methods are thread-safe, and raise `OSError`: `FileNotFoundError` for what is absent."""
+
+    @property
+    def capabilities(self) -> Capabilities:
+        """What this filesystem can do."""
 
     def stat(self, url: str) -> Entry | None:
-        """None if there is no file of that name, or only a folder."""
+        """The file of that name; None if there is none, or only a folder."""
 
     def walk(self, url: str, depth: int | None) -> Iterator[Entry]:
-        """The files below a folder, down to `depth` segments, in any order; nothing if it does not exist."""
+        """The files below a folder, down to `depth` levels, in any order; nothing if it does not exist."""
 
     def read(self, url: str, start: int, stop: int | None, version: str | None) -> bytes:
         """A range, short only at the end of the file. A negative `start` counts from the end."""
 
-    def read_into(self, url: str, targets: Sequence[tuple[int, memoryview]], version: str | None) -> None:
-        """Fill each flat byte buffer from its offset, or raise `EOFError`."""
+    def read_into(self, url: str, targets: Targets, version: str | None) -> None:
+        """Fill each buffer from its offset, or raise `EOFError`."""
 
-    def put(self, url: str, parts: Iterable[Buffer], sync: bool) -> None:
-        """Write a whole file or, if anything fails, nothing. A part is used up before the next is asked for."""
+    def put(self, url: str, buffers: Iterable[Buffer], sync: bool) -> None:
+        """Write a whole file or, if anything fails, nothing. A buffer is used up before the next is asked for."""
+
+    def move(self, pairs: Sequence[tuple[str, str]]) -> None:
+        """Give each file its second name. A target is replaced at once, and its source goes only after that."""
 
     def delete(self, urls: Sequence[str]) -> None:
         """Remove files; one that is absent is no error."""
 
     def delete_tree(self, url: str) -> None:
         """Remove a folder and all below it; one that is absent is no error."""
-
-
-@runtime_checkable
-class Conditional(Backend, Protocol):
-    """A filesystem that can write an object only if it is still at a given version, as a lease needs."""
-
-    settings: Settings
-
-    def swap(self, url: str, data: bytes, version: str | None) -> str:
-        """Replace `version`, or create the object if that is None. Return the new version, or raise `ChangedError`."""
-
-    def delete_version(self, url: str, version: str) -> None:
-        """Remove an object if it is still at `version`."""

@@ -2,18 +2,21 @@
 
 import contextlib
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 from dz.errors import SourceError
-from dz.storage.backend import ChangedError
+from dz.storage.backend import ChangedError, Targets
 from dz.storage.location import Location, explain
 
 
 @dataclass(frozen=True)
 class File:
-    """Every failure, and a change since the listing, is a `SourceError`. A read is never short but at the end."""
+    """An input file, with the size and version that its listing gave.
+
+    Every failure, and a change since the listing, is a `SourceError`. A read is never short but at the end.
+    """
 
     location: Location
     size: int
@@ -33,14 +36,14 @@ class File:
                 raise EOFError
             return data
 
-    def read_into(self, targets: Sequence[tuple[int, memoryview]]) -> None:
+    def read_into(self, targets: Targets) -> None:
         """Fill each flat byte buffer from its offset; in a bucket, by requests made at once."""
         with self._failing():
             self.location.backend.read_into(self.location.url, targets, self.version)
 
     def open(self, buffer_size: int = 1 << 20) -> BinaryIO:
         """A seekable binary file that reads `buffer_size` bytes ahead."""
-        return io.BufferedReader(_Reader(self), max(1, min(buffer_size, self.size)))
+        return io.BufferedReader(_RawFileReader(self), max(1, min(buffer_size, self.size)))
 
     @contextlib.contextmanager
     def _failing(self) -> Iterator[None]:
@@ -54,7 +57,7 @@ class File:
             raise SourceError(f"Cannot read {self}: {explain(error)}.") from None
 
 
-class _Reader(io.RawIOBase):
+class _RawFileReader(io.RawIOBase):
     def __init__(self, file: File) -> None:
         self.file, self.position = file, 0
         self.name = file.location.public_url

@@ -15,22 +15,26 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from dz.errors import StoreError
-from dz.storage.backend import ChangedError, Conditional
+from dz.storage.backend import ChangedError
 from dz.storage.location import Location
+from dz.storage.remote import RemoteBackend
 
 LEASE_NAME = ".dz/lock"
 
 
-class _Claim(NamedTuple):
+class _LeaseRecord(NamedTuple):
+    """The lease's object as it was read: its version, who holds it, and for how long after each renewal."""
+
     version: str
     writer: str
     seconds: float
 
 
 @contextlib.contextmanager
-def leased(store: Location, backend: Conditional, on_wait: Callable[[], None]) -> Iterator["Lease"]:
+def leased(store: Location, backend: RemoteBackend, on_wait: Callable[[], None]) -> Iterator["Lease"]:
+    """Wait for the lease of `store`, and renew it in a thread until the block ends."""
     lease, pid, done = Lease(store, backend), os.getpid(), threading.Event()
-    heartbeat = threading.Thread(target=lease.beat_until, args=(done,), name="dz-lease", daemon=True)
+    heartbeat = threading.Thread(target=lease.renew_until, args=(done,), name="dz-lease", daemon=True)
     with store.failing("lock"):
         lease.acquire(on_wait)
     try:
@@ -43,11 +47,13 @@ def leased(store: Location, backend: Conditional, on_wait: Callable[[], None]) -
 
 
 class Lease:
-    def __init__(self, store: Location, backend: Conditional) -> None:
+    """One writer's side of the lease. It is a `Hold`."""
+
+    def __init__(self, store: Location, backend: RemoteBackend) -> None:
         self.store, self.backend, self.url = store, backend, (store / LEASE_NAME).url
         self.writer, self.seconds = uuid.uuid4().hex, backend.settings.lease_seconds
         self.version: str | None = None  # None while the lease is not held.
-        self.renewed = (0.0, 0.0)
+        self.renewed = (0.0, 0.0)  # When the last renewal began, by the monotonic and the wall clock.
         self.writing = threading.Lock()
 
     def acquire(self, on_wait: Callable[[], None]) -> None:
@@ -66,7 +72,7 @@ class Lease:
                 on_wait()
                 time.sleep(min(1.0, self.seconds / 10))
 
-    def beat_until(self, done: threading.Event) -> None:
+    def renew_until(self, done: threading.Event) -> None:
         while not done.wait(self.seconds / 6):
             # A failure here is not yet a loss; `check` reports it if it lasts.
             with contextlib.suppress(OSError), self.writing:
@@ -88,11 +94,12 @@ class Lease:
         with contextlib.suppress(OSError), self.writing:
             version, self.version = self.version, None
             if version is not None:
-                self.backend.delete_version(self.url, version)
+                self.backend.delete_if(self.url, version)
 
     def _is_fresh(self) -> bool:
         # The monotonic clock stands still while a machine sleeps, and the wall clock can be set back.
-        return max(time.monotonic() - self.renewed[0], time.time() - self.renewed[1]) < self.seconds / 2
+        monotonic, wall = self.renewed
+        return max(time.monotonic() - monotonic, time.time() - wall) < self.seconds / 2
 
     def _renew(self) -> None:
         if self.version is not None and not self._write(self.version):
@@ -102,7 +109,7 @@ class Lease:
         began = time.monotonic(), time.time()
         data = json.dumps({"writer": self.writer, "seconds": self.seconds}).encode()
         try:
-            self.version = self.backend.swap(self.url, data, replacing)
+            self.version = self.backend.put_if(self.url, data, replacing)
         except ChangedError:
             # After a lost reply, the write that is in the way is this writer's own, of an unknown age.
             claim = self._read()
@@ -110,13 +117,13 @@ class Lease:
         self.renewed = began
         return True
 
-    def _read(self) -> _Claim | None:
+    def _read(self) -> _LeaseRecord | None:
         while entry := self.backend.stat(self.url):
             try:
                 record = json.loads(self.backend.read(self.url, 0, 1024, entry.version))
-                return _Claim(entry.version, str(record["writer"]), float(record["seconds"]))
+                return _LeaseRecord(entry.version, str(record["writer"]), float(record["seconds"]))
             except (ChangedError, FileNotFoundError):
                 continue
             except (ValueError, KeyError, TypeError):
-                return _Claim(entry.version, "", self.seconds)
+                return _LeaseRecord(entry.version, "", self.seconds)
         return None

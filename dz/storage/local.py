@@ -8,13 +8,19 @@ import stat
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
 
-from dz.storage.backend import Buffer, ChangedError, Entry, RefusedError
+from dz.storage.backend import Buffer, Capabilities, ChangedError, Entry, StorageFailedError, Targets
 
 PARTIAL = ".dz-partial"
-_MOST_BUFFERS = 1024  # IOV_MAX on Linux and macOS.
+_MAX_BUFFERS = 1024  # IOV_MAX on Linux and macOS.
+# How SMB, FUSE and WSL mounts say that they do not open or sync a folder. A failing disk says EIO.
+_CANNOT_SYNC = {errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EBADF, errno.EACCES, errno.EPERM}
 
 
 class LocalBackend:
+    """A `Backend` on local paths. The version of a file is its time of change."""
+
+    capabilities = Capabilities()
+
     def stat(self, url: str) -> Entry | None:
         try:
             status = os.stat(url)
@@ -23,10 +29,11 @@ class LocalBackend:
         if stat.S_ISDIR(status.st_mode):
             return None
         if not stat.S_ISREG(status.st_mode):
-            raise RefusedError("it is a pipe or a device, which cannot be read twice. Save it to a file first")
+            raise StorageFailedError("it is a pipe or a device, which cannot be read twice. Save it to a file first")
         return Entry(url, status.st_size, str(status.st_mtime_ns))
 
     def walk(self, url: str, depth: int | None, above: tuple[str, ...] = ()) -> Iterator[Entry]:
+        """`above` has the real paths of the folders that led here, so that links in a circle end."""
         real = os.path.realpath(url)
         if real in above or depth == 0:
             return
@@ -53,19 +60,19 @@ class LocalBackend:
             start = max(0, size + start) if start < 0 else start
             return pread(fd, start, size if stop is None else min(stop, size))
 
-    def read_into(self, url: str, targets: Sequence[tuple[int, memoryview]], version: str | None) -> None:
+    def read_into(self, url: str, targets: Targets, version: str | None) -> None:
         with _reading(url, version) as fd:
             for offset, buffers in _adjoining(targets):
                 _fill(fd, offset, buffers)
 
-    def put(self, url: str, parts: Iterable[Buffer], sync: bool) -> None:
+    def put(self, url: str, buffers: Iterable[Buffer], sync: bool) -> None:
         folder = os.path.dirname(url)
         make_folders(folder, sync)
         partial = os.path.join(folder, f".{uuid.uuid4().hex}{PARTIAL}")
         try:
             with open(partial, "xb", buffering=1 << 18) as file:
-                for part in parts:
-                    file.write(part)
+                for buffer in buffers:
+                    file.write(buffer)
                 if sync:
                     file.flush()
                     os.fsync(file.fileno())
@@ -75,6 +82,13 @@ class LocalBackend:
                 os.unlink(partial)
             raise
         if sync:
+            _sync_folder(folder)
+
+    def move(self, pairs: Sequence[tuple[str, str]]) -> None:
+        for source, target in pairs:
+            make_folders(os.path.dirname(target), sync=True)
+            os.replace(source, target)
+        for folder in {os.path.dirname(url) for pair in pairs for url in pair}:
             _sync_folder(folder)
 
     def delete(self, urls: Sequence[str]) -> None:
@@ -112,12 +126,12 @@ def _reading(url: str, version: str | None) -> Iterator[int]:
             raise ChangedError(url)
 
 
-def _adjoining(targets: Sequence[tuple[int, memoryview]]) -> list[tuple[int, list[memoryview]]]:
+def _adjoining(targets: Targets) -> list[tuple[int, list[memoryview]]]:
     """Targets that follow each other share a system call, since after each one the GIL must be won back."""
     calls: list[tuple[int, list[memoryview]]] = []
     end = -1
     for offset, buffer in targets:
-        if offset != end or len(calls[-1][1]) == _MOST_BUFFERS:
+        if offset != end or len(calls[-1][1]) == _MAX_BUFFERS:
             calls.append((offset, []))
         calls[-1][1].append(buffer)
         end = offset + len(buffer)
@@ -125,6 +139,7 @@ def _adjoining(targets: Sequence[tuple[int, memoryview]]) -> list[tuple[int, lis
 
 
 def _fill(fd: int, offset: int, buffers: list[memoryview]) -> None:
+    """Fill buffers that follow each other in the file, however little each system call gives."""
     count = 0
     while True:
         while buffers and count >= len(buffers[0]):
@@ -138,6 +153,7 @@ def _fill(fd: int, offset: int, buffers: list[memoryview]) -> None:
 
 
 def pread(fd: int, start: int, stop: int) -> bytes:
+    """A range of an open file, short only at its end."""
     data = os.pread(fd, max(0, stop - start), start)
     while len(data) < stop - start and (more := os.pread(fd, stop - start - len(data), start + len(data))):
         data += more
@@ -159,8 +175,13 @@ def make_folders(folder: str, sync: bool) -> list[str]:
 
 
 def _sync_folder(folder: str) -> None:
-    fd = os.open(folder, os.O_RDONLY)
+    """Make the names in a folder survive a power cut, on the mounts that offer this."""
     try:
-        os.fsync(fd)
-    finally:
-        os.close(fd)
+        fd = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(fd)
+        finally:
+            os.close(fd)
+    except OSError as error:
+        if error.errno not in _CANNOT_SYNC:
+            raise

@@ -11,7 +11,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from dz.errors import ArgumentError, StoreError, printable
-from dz.storage.backend import Backend, Buffer, ChangedError, Entry
+from dz.storage import urls
+from dz.storage.backend import Backend, Buffer, Capabilities, ChangedError, Entry, Targets
 from dz.storage.local import LocalBackend
 from dz.storage.remote import backend_for
 from dz.storage.secrets import public
@@ -21,7 +22,7 @@ StorageOptions: TypeAlias = Mapping[str, Any] | None
 
 _LOCAL = LocalBackend()
 _SCHEME = re.compile(r"^[a-zA-Z][\w+.-]*(://|::)")
-_SAME = {"file://": "", "local://": "", "gcs://": "gs://"}
+_ALIASES = {"file://": "", "local://": "", "gcs://": "gs://"}
 _RESUME = ", then run the same build again: it resumes, and keeps the finished shards"
 _ADVICE: dict[int | None, str] = {
     errno.ENOSPC: f". The disk is full. Free some space{_RESUME}",
@@ -45,12 +46,12 @@ class Location:
 
     @staticmethod
     def of(path: PathLike, storage_options: StorageOptions = None) -> "Location":
-        """From what a user passed."""
+        """The location of a path or URL that a user passed, in its one spelling."""
         if not isinstance(path, str | os.PathLike) or not os.fspath(path):
             raise ArgumentError(f"Expected a path or a URL, found {path!r}.")
         url = os.fsdecode(path)
         if "://" in url:
-            url = _SCHEME.sub(lambda found: _SAME.get(found[0].lower(), found[0].lower()), url)
+            url = _SCHEME.sub(lambda found: _ALIASES.get(found[0].lower(), found[0].lower()), url)
         if "://" not in url or not _SCHEME.match(url):
             return Location(os.path.abspath(os.path.expanduser(url)))
         if not isinstance(storage_options, Mapping | None):
@@ -62,8 +63,7 @@ class Location:
         return Location(url if ends_in_query else url.rstrip("/"), dict(storage_options or {}))
 
     def __truediv__(self, name: str) -> "Location":
-        path, mark, query = self.url.partition("?") if self.url.startswith("http") else (self.url, "", "")
-        return Location(f"{path.rstrip('/')}/{name}{mark}{query}", self.options)
+        return Location(urls.join(self.url, name), self.options)
 
     def __repr__(self) -> str:
         return f"Location({self.public_url!r})"
@@ -77,6 +77,22 @@ class Location:
         return public(self.url)
 
     @property
+    def path(self) -> str:
+        """The URL without the archive that holds it: `zip://d/*.csv` for `zip://d/*.csv::all.zip`."""
+        return urls.split_archive(self.url)[0]
+
+    def with_path(self, path: str) -> "Location":
+        """Another path with the same options, and in the same archive if there is one."""
+        archive = urls.split_archive(self.url)[1]
+        is_root = archive and path.endswith(":/")
+        return Location(f"{path}/{archive}" if is_root else path + archive, self.options)
+
+    def name_of(self, url: str) -> str:
+        """The name below this folder of a file that `walk` gave."""
+        folder = urls.split_archive(urls.join(self.url, ""))[0]
+        return urls.split_archive(url)[0][len(folder) :]
+
+    @property
     def is_local(self) -> bool:
         return self.url.startswith("/") or "://" not in self.url
 
@@ -86,12 +102,24 @@ class Location:
             return _LOCAL
         return backend_for(self.url, self.options)
 
+    @property
+    def capabilities(self) -> Capabilities:
+        """What the filesystem can do. Asking makes no request."""
+        with self.failing("open"):
+            return self.backend.capabilities
+
+    @property
+    def concurrency(self) -> int:
+        """How many requests at once suit the filesystem; 1 where there is no latency to hide."""
+        return self.capabilities.concurrency
+
     def stat(self) -> Entry | None:
+        """The file here; None if there is none, or only a folder."""
         with self.failing("look up"):
             return self.backend.stat(self.url)
 
     def walk(self, depth: int | None = None) -> Iterator[Entry]:
-        """The files below this folder, in any order. Each `url` starts with this one's."""
+        """The files below this folder, in any order. `name_of` gives their names."""
         with self.failing("list"):
             yield from self.backend.walk(self.url, depth)
 
@@ -108,7 +136,7 @@ class Location:
         self.read_into(targets)
         return [buffer for _, buffer in targets]
 
-    def read_into(self, targets: Sequence[tuple[int, memoryview]]) -> None:
+    def read_into(self, targets: Targets) -> None:
         """Fill each flat byte buffer from its offset, or raise `EOFError`."""
         try:
             self.backend.read_into(self.url, targets, None)
@@ -122,7 +150,7 @@ class Location:
         """
         raised: list[OSError] = []
 
-        def parts() -> Iterator[Buffer]:
+        def buffers() -> Iterator[Buffer]:
             try:
                 yield from [data] if isinstance(data, bytes | bytearray | memoryview) else data
             except OSError as error:
@@ -130,11 +158,19 @@ class Location:
                 raise
 
         try:
-            self.backend.put(self.url, parts(), sync)
+            self.backend.put(self.url, buffers(), sync)
         except OSError as error:
             if error in raised:
                 raise
             raise self._failure("write", error) from None
+
+    def move(self, pairs: Sequence[tuple[str, str]]) -> None:
+        """Move objects below this folder, each from the first URL of a pair to the second.
+
+        Each target is replaced at once. After a failure a source may still be there beside its target.
+        """
+        with self.failing("move files in"):
+            self.backend.move(pairs)
 
     def delete(self, urls: Sequence[str] | None = None) -> None:
         """Remove this object, or the given ones below this folder."""
@@ -142,6 +178,7 @@ class Location:
             self.backend.delete([self.url] if urls is None else urls)
 
     def delete_tree(self) -> None:
+        """Remove this folder and all below it."""
         with self.failing("delete"):
             self.backend.delete_tree(self.url)
 

@@ -10,15 +10,17 @@ from collections.abc import Callable, Iterator
 from typing import Protocol
 
 from dz.errors import StoreError, warn
-from dz.storage.backend import Conditional
 from dz.storage.lease import leased
 from dz.storage.local import make_folders
 from dz.storage.location import Location
+from dz.storage.remote import RemoteBackend
 
 _NO_LOCKS = {errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EBADF, errno.EINVAL}
 
 
 class Hold(Protocol):
+    """A writer's hold on a store."""
+
     def check(self) -> None:
         """Raise `StoreError` if the claim was lost. It makes no request while the claim is known to be good."""
 
@@ -32,7 +34,7 @@ def exclusive(store: Location, on_wait: Callable[[], None]) -> Iterator[Hold]:
     if store.is_local:
         with _locked_folder(store, on_wait) as folder:
             yield folder
-    elif isinstance(backend, Conditional):
+    elif isinstance(backend, RemoteBackend) and backend.capabilities.conditional_puts:
         with leased(store, backend, on_wait) as lease:
             yield lease
     else:
@@ -45,16 +47,20 @@ def _warn_unguarded(store: Location, reason: str) -> None:
 
 
 class _Unguarded:
+    """The hold where no writer can be kept out."""
+
     def check(self) -> None:
         pass
 
 
 # A forked child shares its parent's locks, and would keep them alive after the parent's death. It closes its copies.
-_open_folders: set["_Folder"] = set()
+_open_folders: set["_FolderLock"] = set()
 _forking = threading.RLock()
 
 
-class _Folder:
+class _FolderLock:
+    """The kernel's lock on a local folder, which ends with its process."""
+
     def __init__(self, store: Location) -> None:
         self.store = store
         with _forking:
@@ -100,7 +106,7 @@ os.register_at_fork(before=_forking.acquire, after_in_parent=_forking.release, a
 
 
 @contextlib.contextmanager
-def _locked_folder(store: Location, on_wait: Callable[[], None]) -> Iterator[_Folder]:
+def _locked_folder(store: Location, on_wait: Callable[[], None]) -> Iterator[_FolderLock]:
     made: list[str] = []
     misses = 0
     while True:
@@ -109,7 +115,7 @@ def _locked_folder(store: Location, on_wait: Callable[[], None]) -> Iterator[_Fo
                 raise StoreError(f"{store} is a file, and a store is a folder. Choose another path.")
             try:
                 made += make_folders(store.url, sync=True)
-                folder = _Folder(store)
+                folder = _FolderLock(store)
             except FileNotFoundError:
                 # Another writer is removing the empty folders that it made, unless this keeps happening.
                 misses += 1

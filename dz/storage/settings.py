@@ -10,8 +10,11 @@ from dz.errors import ArgumentError
 
 
 @dataclass(frozen=True)
-class Settings:
-    """`retry_delay` is the first pause in seconds; each later one is twice as long, up to 32 times the first."""
+class StorageSettings:
+    """How often a request is tried, and how long a silent writer keeps its lease.
+
+    `retry_delay` is the first pause in seconds. Each later one is twice as long, up to 32 times the first.
+    """
 
     retry_attempts: int = 8
     retry_delay: float = 0.5
@@ -24,11 +27,11 @@ class Settings:
             yield self.retry_delay * 2 ** min(attempt, 5) * spread.uniform(0.75, 1.25)
 
 
-def split_options(options: Mapping[str, Any]) -> tuple[Settings, dict[str, Any]]:
+def split_options(options: Mapping[str, Any]) -> tuple[StorageSettings, dict[str, Any]]:
     """dz's own settings, and the rest for the filesystem."""
     rest = dict(options)
     own: dict[str, Any] = {}
-    for name, default in asdict(Settings()).items():
+    for name, default in asdict(StorageSettings()).items():
         value = rest.pop(name, default)
         try:
             own[name] = type(default)(value)
@@ -36,4 +39,4 @@ def split_options(options: Mapping[str, Any]) -> tuple[Settings, dict[str, Any]]
             own[name] = 0
         if not 0 < own[name] < math.inf:
             raise ArgumentError(f'storage_options["{name}"]: expected a number above 0, found {value!r}.')
-    return Settings(**own), rest
+    return StorageSettings(**own), rest

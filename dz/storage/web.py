@@ -1,6 +1,7 @@
-"""Files on a web server, read only.
+"""Files on a web server, read only, through the session of fsspec's HTTP filesystem.
 
-A server that cannot serve ranges of a known version is read whole, once in each process, into a temporary file.
+Its own methods fall short: they log a URL with its secrets, take a whole file for the range that was asked for, and
+take any failure of `info` for a missing file.
 """
 
 import asyncio
@@ -11,50 +12,43 @@ import os
 import re
 import tempfile
 import weakref
-from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import AsyncIterator
+from typing import Any, NoReturn
 from urllib.parse import urljoin, urlsplit
 
 import aiohttp
+from fsspec.asyn import sync
 from fsspec.implementations.http import HTTPFileSystem
 
-from dz.storage.backend import Buffer, ChangedError, Entry, RefusedError
+from dz.storage.backend import Capabilities, ChangedError, Entry, StorageFailedError
+from dz.storage.http import TRANSIENT_STATUSES, HttpService, checked_range, object_size, range_header
 from dz.storage.local import pread
-from dz.storage.transport import (
-    TRANSIENT_STATUSES,
-    TransientError,
-    Transport,
-    at_once,
-    range_header,
-    read_range,
-    total_size,
-)
+from dz.storage.service import ListingPage, TransientError
 
 _LINK = re.compile(r"""<a\s[^>]*?href=["']([^"'?#]+)["']""", re.IGNORECASE)
 _BY_CONTENT = "sha256:"
-_COPIES = 16
-_SMALL = 1 << 16
-_DEEPEST = 32  # Only a server whose folders link in a circle gets this far.
+_MAX_DOWNLOADS = 16
+_SMALL_BYTES = 1 << 16
 
 
-class _Copy:
-    """A whole file, on local disk until nothing refers to it."""
+class _Download:
+    """A whole file from a server that gives no ranges of a known version. It is on disk while anything refers to it."""
 
     def __init__(self) -> None:
-        self.fd, path = tempfile.mkstemp(prefix="dz-download-")
+        self.descriptor, path = tempfile.mkstemp(prefix="dz-download-")
         os.unlink(path)
-        weakref.finalize(self, os.close, self.fd)
+        weakref.finalize(self, os.close, self.descriptor)
         self.size, self.version = 0, ""
 
-    async def download(self, reply: Any) -> "_Copy":
+    async def receive(self, reply: Any) -> "_Download":
         digest = hashlib.sha256()
         async for data in reply.content.iter_any():
             digest.update(data)
             try:
-                with open(self.fd, "ab", closefd=False) as file:
+                with open(self.descriptor, "ab", closefd=False) as file:
                     self.size += file.write(data)
             except OSError as error:
-                raise RefusedError(
+                raise StorageFailedError(
                     f"the server does not serve ranges, and a whole copy cannot be kept in {tempfile.gettempdir()} "
                     f"({error.strerror}). Set TMPDIR to a folder with room"
                 ) from None
@@ -63,15 +57,19 @@ class _Copy:
 
     def read(self, start: int, stop: int | None) -> bytes:
         wanted = range(self.size)[start:stop]
-        return pread(self.fd, wanted.start, wanted.stop)
+        return pread(self.descriptor, wanted.start, wanted.stop)
 
 
-class WebBackend(Transport):
+class WebService(HttpService):
+    """One web server. The version of a file is its ETag or time of change with its size, or else its content's hash."""
+
+    capabilities = Capabilities(concurrency=16, pinned_reads=True)
+
     def connect(self) -> None:
         own = {"loop": self.loop, "asynchronous": True, "skip_instance_cache": True}
-        self.fs = HTTPFileSystem(**{**self.options, **own})
-        self.copies: dict[tuple[str, str], _Copy] = {}
-        self.copying: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
+        self.filesystem = HTTPFileSystem(**{**self.options, **own})
+        self.downloads: dict[tuple[str, str | None], _Download] = {}  # By URL and version, oldest first.
+        self.downloading: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
         self.has_answered = False
 
     def is_transient(self, error: Exception, failures: int) -> bool:
@@ -79,113 +77,111 @@ class WebBackend(Transport):
         return (self.has_answered or failures < 3) and super().is_transient(error, failures)
 
     def stat(self, url: str) -> Entry | None:
-        return self.run(url, self.retrying(self._stat, url))
+        try:
+            entry: Entry | None = sync(self.loop, self._stat, url)
+        except FileNotFoundError:
+            if "=" in url.partition("?")[2]:
+                raise StorageFailedError("the server has no such file (404). Check the URL") from None
+            raise
+        return entry
 
-    def walk(self, url: str, depth: int | None) -> Iterator[Entry]:
-        """Follows the links of index pages."""
-        folders = [url.rstrip("/") + "/"]
-        for _ in range(_DEEPEST if depth is None else depth):
-            pages = self.run(url, at_once(lambda folder: self.retrying(self._links, folder), folders))
-            folders = [link for page in pages for link in page if link.endswith("/")]
-            files = [link for page in pages for link in page if not link.endswith("/")]
-            entries = self.run(url, at_once(lambda file: self.retrying(self._stat, file), files))
-            yield from filter(None, entries)
+    def list_folder(self, url: str, depth: int | None, token: str | None) -> ListingPage:
+        """What the folder's index page links to."""
+        folder = url.rstrip("/") + "/"
+        here = urlsplit(folder)
+        page = sync(self.loop, self._index_page, folder)
+        links = (urlsplit(urljoin(folder, html.unescape(link))) for link in _LINK.findall(page))
+        paths = {link.path for link in links if link.hostname == here.hostname and link.path.startswith(here.path)}
+        names = sorted(path.removeprefix(here.path) for path in paths)
+        files = [folder + name for name in names if re.fullmatch("[^/]+", name)]
+        return ListingPage(files, [folder + name for name in names if re.fullmatch("[^/]+/", name)])
 
-    async def get(self, url: str, start: int, stop: int | None, version: str | None) -> bytes:
-        if copy := self.copies.get((url, version or "")):
-            return copy.read(start, stop)
-        if not (version or "").startswith(_BY_CONTENT):
-            async with self._open(url, range_header(start, stop)) as reply:
-                if reply.status == 416:
-                    return b""
-                if version is not None and _version(reply) != version:
-                    raise ChangedError
-                size = total_size(reply)
-                all_wanted = not start and (stop is None or (size is not None and stop >= size))
-                if reply.status == 206 or all_wanted or (size is not None and size <= _SMALL):
-                    return await read_range(reply, start, stop)
-                if version is None:
-                    return (await _Copy().download(reply)).read(start, stop)
-        async with self.copying.setdefault(url, asyncio.Lock()):
-            copy = self.copies.get((url, version or "")) or await self._copy(url)
-        if copy.version != version:
-            raise ChangedError
-        return copy.read(start, stop)
+    def read(self, url: str, start: int, stop: int | None, version: str | None) -> bytes:
+        found: bytes | _Download = self.downloads.get((url, version)) or sync(
+            self.loop, self._read, url, start, stop, version
+        )
+        return found.read(start, stop) if isinstance(found, _Download) else found
 
-    def put(self, url: str, parts: Iterable[Buffer], sync: bool) -> None:
-        raise _read_only()
+    def _refuse(self, *arguments: Any, **keywords: Any) -> NoReturn:
+        raise StorageFailedError("a web server can only be read. Write to a local path or a bucket")
 
-    def delete(self, urls: Sequence[str]) -> None:
-        raise _read_only()
-
-    def delete_tree(self, url: str) -> None:
-        raise _read_only()
+    put = begin_upload = copy = delete = _refuse
 
     async def _stat(self, url: str) -> Entry | None:
         """By a GET, since a URL that is signed for GET refuses HEAD."""
-        try:
-            async with self._open(url, range_header(0, 1)) as reply:
-                if reply.content_type == "text/html" and reply.url.path.endswith("/"):
-                    return None
-                size, version = total_size(reply), _version(reply)
-                if size is not None and version is not None:
-                    return Entry(url, size, version)
-            copy = await self._copy(url)
-        except FileNotFoundError:
-            if "=" in url.partition("?")[2]:
-                raise RefusedError("the server has no such file (404). Check the URL") from None
-            return None
-        return Entry(url, copy.size, copy.version)
+        async with self._get(url, range_header(0, 1)) as reply:
+            if reply.content_type == "text/html" and reply.url.path.endswith("/"):
+                return None
+            size, version = object_size(reply.headers), _version(reply)
+            if size is not None and version is not None:
+                return Entry(url, size, version)
+        download = await self._download(url)
+        return Entry(url, download.size, download.version)
 
-    async def _copy(self, url: str) -> _Copy:
-        async with self._open(url, {}) as reply:
-            copy = await _Copy().download(reply)
-        self.copies[url, copy.version] = copy
-        if len(self.copies) > _COPIES:
-            del self.copies[next(iter(self.copies))]
-        return copy
+    async def _read(self, url: str, start: int, stop: int | None, version: str | None) -> bytes | _Download:
+        if not (version or "").startswith(_BY_CONTENT):
+            async with self._get(url, range_header(start, stop)) as reply:
+                if reply.status == 416:
+                    return b""
+                if version not in (None, _version(reply)):
+                    raise ChangedError
+                size = object_size(reply.headers)
+                is_cheap = size is not None and (size <= _SMALL_BYTES or len(range(size)[start:stop]) == size)
+                if reply.status == 206 or (is_cheap and _is_plain(reply)):
+                    return checked_range(reply.headers, await reply.read(), start, stop)
+                if version is None:
+                    return await _Download().receive(reply)
+        async with self.downloading.setdefault(url, asyncio.Lock()):
+            download = self.downloads.get((url, version)) or await self._download(url)
+        if download.version != version:
+            raise ChangedError
+        return download
 
-    async def _links(self, folder: str) -> list[str]:
-        try:
-            async with self._open(folder, {}) as reply:
-                page = await reply.text(errors="replace") if reply.content_type == "text/html" else ""
-        except FileNotFoundError:
-            return []
-        here = urlsplit(folder)
-        links = (urlsplit(urljoin(folder, html.unescape(link))) for link in _LINK.findall(page))
-        inside = (link.path for link in links if link.hostname == here.hostname and link.path.startswith(here.path))
-        names = {path.removeprefix(here.path) for path in inside}
-        return [folder + name for name in sorted(names) if name and "/" not in name[:-1]]
+    async def _download(self, url: str) -> _Download:
+        async with self._get(url, {}) as reply:
+            download = await _Download().receive(reply)
+        self.downloads[url, download.version] = download
+        if len(self.downloads) > _MAX_DOWNLOADS:
+            del self.downloads[next(iter(self.downloads))]
+        return download
+
+    async def _index_page(self, folder: str) -> str:
+        with contextlib.suppress(FileNotFoundError):
+            async with self._get(folder, {}) as reply:
+                if reply.content_type == "text/html":
+                    return str(await reply.text(errors="replace"))
+        return ""
 
     @contextlib.asynccontextmanager
-    async def _open(self, url: str, headers: dict[str, str]) -> AsyncIterator[aiohttp.ClientResponse]:
-        self.session = self.session or await self.fs.set_session()
-        options = {**self.fs.kwargs}
+    async def _get(self, url: str, headers: dict[str, str]) -> AsyncIterator[Any]:
+        self.session = await self.filesystem.set_session()
+        options = dict(self.filesystem.kwargs)
         options["headers"] = {**options.get("headers", {}), "Accept-Encoding": "identity", **headers}
-        if "timeout" not in self.fs.client_kwargs:
+        if "timeout" not in self.filesystem.client_kwargs:
             options.setdefault("timeout", aiohttp.ClientTimeout(sock_connect=30, sock_read=60))
-        async with self.session.get(self.fs.encode_url(url), **options) as reply:
+        async with self.session.get(self.filesystem.encode_url(url), **options) as reply:
             self.has_answered = True
             if reply.status in TRANSIENT_STATUSES:
                 raise TransientError(f"status {reply.status}")
             if reply.status in (404, 410):
                 raise FileNotFoundError
             if reply.status in (401, 403):
-                raise RefusedError(
+                raise StorageFailedError(
                     f"the server refused access ({reply.status}). Check the credentials in the URL or in "
                     "storage_options, and that a signed URL has not expired"
                 )
-            if reply.status != 200 and not (headers and reply.status in (206, 416)):
-                raise RefusedError(f"the server answered with status {reply.status}. Check the URL")
+            is_partial = reply.status == 416 or (reply.status == 206 and "Content-Range" in reply.headers)
+            if reply.status != 200 and not (headers and is_partial):
+                raise StorageFailedError(f"the server answered with status {reply.status}. Check the URL")
             yield reply
 
 
+def _is_plain(reply: Any) -> bool:
+    """Whether the size in a reply's headers is that of the bytes that it decodes to."""
+    return bool(reply.headers.get("Content-Encoding", "identity") == "identity")
+
+
 def _version(reply: Any) -> str | None:
-    """None unless the reply names both the version and the size of the bytes that it decodes to."""
-    tag, size = reply.headers.get("ETag") or reply.headers.get("Last-Modified"), total_size(reply)
-    plain = reply.headers.get("Content-Encoding", "identity") == "identity"
-    return f"{tag} {size}" if tag and size is not None and plain and reply.status != 416 else None
-
-
-def _read_only() -> RefusedError:
-    return RefusedError("a web server can only be read. Write to a local path or a bucket")
+    """The version of the file in a reply, if that names both a tag and the file's size."""
+    tag, size = reply.headers.get("ETag") or reply.headers.get("Last-Modified"), object_size(reply.headers)
+    return f"{tag} {size}" if tag and size is not None and _is_plain(reply) and reply.status != 416 else None

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import dz
-from dz.storage import File, Location, pieces, spans
+from dz.storage import File, Location, remote, transfers
 from tests.support import python
 
 DATA = np.random.default_rng(0).bytes(700_000)
@@ -22,8 +22,8 @@ def root(bucket):
 
 
 @pytest.fixture
-def small_pieces(monkeypatch):
-    monkeypatch.setattr(pieces, "PIECE", 256 << 10)
+def small_segments(monkeypatch):
+    monkeypatch.setattr(transfers, "SEGMENT_BYTES", 256 << 10)
 
 
 def test_gcsfs_and_dz_read_what_the_other_wrote(bucket, root):
@@ -79,20 +79,20 @@ def test_a_spoiled_upload_is_retried(bucket, root, fault):
 
 @pytest.mark.parametrize("fault", [503, "cut", "lost_reply", "short"])
 @pytest.mark.parametrize("after", range(4))
-def test_an_upload_in_pieces_survives_a_fault_at_every_step(bucket, root, small_pieces, fault, after):
+def test_an_upload_in_segments_survives_a_fault_at_every_step(bucket, root, small_segments, fault, after):
     bucket.fail(fault, 2, after=after)
     (root / "a").put(DATA)
     assert bucket.get("a") == DATA
 
 
 @pytest.mark.parametrize("size", [(256 << 10) - 1, 256 << 10, (256 << 10) + 1, 512 << 10])
-def test_an_upload_may_end_at_the_edge_of_a_piece(bucket, root, small_pieces, size):
+def test_an_upload_may_end_at_the_edge_of_a_segment(bucket, root, small_segments, size):
     (root / "a").put(DATA[:size])
     assert bucket.get("a") == DATA[:size]
 
 
 @pytest.mark.parametrize("size", [1000, len(DATA)])
-def test_a_damaged_upload_never_replaces_an_object(bucket, root, small_pieces, size):
+def test_a_damaged_upload_never_replaces_an_object(bucket, root, small_segments, size):
     bucket.put("a", b"old")
     bucket.fail("flip", -1)
     with pytest.raises(dz.StoreError, match=r"damaged|CRC32C"):
@@ -115,7 +115,7 @@ def test_near_ranges_share_a_request_and_far_ones_go_out_together(bucket, root):
 
 
 def test_a_large_range_is_split(bucket, root, monkeypatch):
-    monkeypatch.setattr(spans, "SPAN", 100_000)
+    monkeypatch.setattr(transfers, "MAX_RANGE_BYTES", 100_000)
     bucket.put("a", DATA)
     assert (root / "a").read_ranges([(0, len(DATA))])[0] == DATA
     assert [request.sent for request in bucket.requests()] == [100_000] * 7
@@ -151,6 +151,15 @@ def test_a_batch_that_partly_fails_is_finished(bucket, root, fault):
     bucket.fail(fault)
     root.delete(urls)
     assert bucket.names() == []
+
+
+@pytest.mark.parametrize("fault", [503, "lost_reply", "cut"])
+def test_a_spoiled_move_is_finished_and_downloads_nothing(bucket, root, fault):
+    pairs = [(bucket.put(f"new/{name}", name.encode()), bucket / name) for name in "ab"]
+    bucket.fail(fault, 2)
+    root.move(pairs)
+    assert {name: bucket.get(name) for name in bucket.names()} == {"a": b"a", "b": b"b"}
+    assert {request.kind for request in bucket.requests()} == {"write", "delete"}
 
 
 def test_folder_placeholders_are_no_files(bucket, root):
@@ -236,3 +245,92 @@ for _ in range(2):
 """
     env = {"PYTHONWARNINGS": "ignore::DeprecationWarning"}
     assert python(code, bucket.put("a", b"x"), json.dumps(bucket.options), env=env, timeout=50) == "xxxx"
+
+
+@pytest.fixture
+def login(bucket, monkeypatch):
+    """Stands in for `gcloud auth application-default login`: once called, gcsfs finds credentials of project "mine"."""
+    import google.auth
+    from gcsfs.credentials import GoogleCredentials
+    from google.oauth2.credentials import Credentials
+
+    tokens = []
+
+    def default(**options):
+        if not tokens:
+            raise google.auth.exceptions.DefaultCredentialsError
+        return Credentials(tokens[-1]), "mine"
+
+    bucket.heal()
+    monkeypatch.setattr(google.auth, "default", default)
+    monkeypatch.setattr(GoogleCredentials, "tokens", {})
+    monkeypatch.setattr(remote, "_backends", {})
+    del bucket.options["token"]
+    return tokens.append
+
+
+def test_a_login_after_a_refusal_counts_in_the_same_process(bucket, login):
+    location = Location.of(bucket.put("a", b"1"), bucket.options)
+    bucket.require(token="first")
+    with pytest.raises(dz.StoreError, match=r"without credentials.*gcloud auth"):
+        location.read()
+    login("first")
+    assert location.read() == b"1"
+    bucket.require(token="second")
+    login("second")
+    assert location.read_ranges([(0, 1)]) == [b"1"]
+
+
+@pytest.mark.parametrize("operation", OPERATIONS)
+def test_one_401_is_survived_and_a_second_is_final(bucket, login, operation):
+    login("token")
+    location = Location.of(bucket.put("a", b"1"), bucket.options)
+    bucket.fail(401)
+    OPERATIONS[operation](location)
+    assert len(bucket.requests()) == 2
+    bucket.fail(401, -1)
+    with pytest.raises(dz.StoreError, match="credentials were not accepted"):
+        OPERATIONS[operation](location)
+    assert len(bucket.requests()) == 2
+
+
+def test_credentials_that_cannot_be_refreshed_fail_at_once(bucket):
+    from google.auth.credentials import Credentials
+    from google.auth.exceptions import RefreshError
+
+    class Revoked(Credentials):
+        def refresh(self, request):
+            raise RefreshError("s3cr3t")
+
+    with pytest.raises(dz.StoreError, match="expired or were revoked") as caught:
+        Location.of(bucket / "a", {**bucket.options, "token": Revoked()}).read()
+    assert "s3cr3t" not in "".join(traceback.format_exception(caught.value))
+
+
+@pytest.mark.parametrize(("requester_pays", "payer"), [("other", "other"), (True, "mine")])
+def test_every_request_names_the_project_that_pays(bucket, login, small_segments, requester_pays, payer):
+    login("token")
+    bucket.require(token="token", payer=payer)
+    with pytest.raises(dz.StoreError, match=r'reader pays.*\{"requester_pays": "PROJECT"\}'):
+        Location.of(bucket / "d/a", bucket.options).stat()
+    folder = Location.of(bucket / "d", {**bucket.options, "requester_pays": requester_pays})
+    (folder / "a").put(DATA)
+    (folder / "b").put(b"1")
+    assert (folder / "a").read() == DATA
+    folder.delete_tree()
+    assert bucket.names() == []
+
+
+def test_a_project_that_makes_gcsfs_drop_the_credentials_is_named_as_the_cause(bucket, login):
+    login("token")
+    bucket.require(token="token", payer="other")
+    with pytest.raises(dz.StoreError, match=r'drops your credentials if "project".*\{"requester_pays": "PROJECT"\}'):
+        Location.of(bucket / "a", {**bucket.options, "project": "other", "requester_pays": True}).stat()
+
+
+def test_the_address_of_an_upload_is_in_no_log(bucket, root, small_segments, caplog):
+    caplog.set_level(logging.DEBUG)
+    bucket.fail(503, after=2)
+    (root / "a").put(DATA)
+    assert "Trying gs://" in caplog.text
+    assert "upload_id" not in caplog.text

@@ -1,7 +1,11 @@
 """What every filesystem must do alike."""
 
+import errno
+import io
 import os
 import pickle
+import stat
+import tarfile
 import zipfile
 
 import numpy as np
@@ -10,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dz
-from dz.storage import File, Location, pieces, spans
+from dz.storage import Capabilities, File, Location, transfers
 from tests.support import python
 
 DATA = np.random.default_rng(0).bytes(300_000)
@@ -54,12 +58,12 @@ def test_adjoining_ranges_are_whole_when_the_system_reads_a_little_at_a_time(tmp
 
 
 @given(st.lists(st.tuples(st.integers(0, 200), st.integers(0, 80)), max_size=12))
-def test_spans_fill_every_target_and_stay_small(ranges):
+def test_coalesced_ranges_fill_every_target_and_stay_small(ranges):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(spans, "GAP", 5)
-        patch.setattr(spans, "SPAN", 32)
+        patch.setattr(transfers, "MAX_GAP_BYTES", 5)
+        patch.setattr(transfers, "MAX_RANGE_BYTES", 32)
         targets = [(start, memoryview(bytearray(size))) for start, size in ranges]
-        for span in spans.plan_spans(targets):
+        for span in transfers.coalesce(targets):
             assert 0 < span.stop - span.start <= 32
             span.fill(DATA[span.start : span.stop])
     assert [bytes(buffer) for _, buffer in targets] == [DATA[start : start + size] for start, size in ranges]
@@ -95,8 +99,19 @@ def test_a_listing_keeps_to_its_depth_and_agrees_with_stat(folder):
         assert sorted(folder.walk(depth)) == [(folder / name).stat() for name in names[:depth]]
 
 
+def test_a_move_replaces_its_targets_and_makes_their_folders(folder):
+    for name in ("new/a [1]#2", "new/b", "b"):
+        (folder / name).put(name.encode())
+    folder.move([((folder / f"new/{name}").url, (folder / to).url) for name, to in [("a [1]#2", "c/0/a"), ("b", "b")]])
+    moved = {folder.name_of(entry.url): Location(entry.url, folder.options).read() for entry in folder.walk()}
+    assert moved == {"c/0/a": b"new/a [1]#2", "b": b"new/b"}
+    with pytest.raises(dz.StoreError, match="Cannot move"):
+        folder.move([((folder / "new/b").url, (folder / "b").url)])
+    assert (folder / "b").read() == b"new/b"
+
+
 def test_a_supplier_may_reuse_its_buffer(folder, monkeypatch):
-    monkeypatch.setattr(pieces, "PIECE", 256 << 10)
+    monkeypatch.setattr(transfers, "SEGMENT_BYTES", 256 << 10)
 
     def parts():
         buffer = bytearray()
@@ -110,7 +125,7 @@ def test_a_supplier_may_reuse_its_buffer(folder, monkeypatch):
 
 @pytest.mark.parametrize("error", [ValueError("x"), FileNotFoundError("x"), ConnectionError("x"), KeyboardInterrupt()])
 def test_a_suppliers_error_comes_out_as_itself_and_leaves_the_old_object(folder, monkeypatch, error):
-    monkeypatch.setattr(pieces, "PIECE", 256 << 10)
+    monkeypatch.setattr(transfers, "SEGMENT_BYTES", 256 << 10)
 
     def parts():
         yield DATA
@@ -191,3 +206,71 @@ def test_files_inside_an_archive_are_listed_and_read(tmp_path):
         archive.writestr("d/one", DATA)
     (entry,) = Location.of(f"zip://d::{tmp_path}/a.zip").walk()
     assert File(Location(entry.url), entry.size, entry.version).read(5, 50) == DATA[5:50]
+
+
+def write_archive(path, members):
+    if path.suffix == ".zip":
+        with zipfile.ZipFile(path, "w") as archive:
+            for name, data in members.items():
+                archive.writestr(name, data)
+        return
+    with tarfile.open(path, "w") as archive:
+        for name, data in members.items():
+            member = tarfile.TarInfo(name)
+            member.size, member.mtime = len(data), len(data)
+            archive.addfile(member, io.BytesIO(data))
+
+
+@pytest.mark.parametrize("kind", ["zip", "tar"])
+def test_the_folder_of_a_wildcard_in_an_archive_lists_its_members(tmp_path, kind):
+    members = {"a.csv": b"1", "d/b.csv": b"22"}
+    write_archive(tmp_path / f"all.{kind}", members)
+    pattern = Location.of(f"{kind}://*.csv::{tmp_path}/all.{kind}")
+    root = pattern.with_path(pattern.path.rpartition("/")[0])
+    assert {root.name_of(entry.url): Location(entry.url).read() for entry in root.walk()} == members
+    assert list(root.walk(1)) == [(root / "a.csv").stat()]
+    assert [(root / "d").name_of(entry.url) for entry in (root / "d").walk()] == ["b.csv"]
+
+
+def test_an_archive_in_a_bucket_is_listed(tmp_path, bucket):
+    write_archive(tmp_path / "all.zip", {"a.csv": DATA})
+    root = Location.of(f"zip://::{bucket.upload(tmp_path / 'all.zip')}", {"gs": bucket.options})
+    assert [(root.name_of(entry.url), entry.size) for entry in root.walk()] == [("a.csv", len(DATA))]
+    assert (root / "a.csv").read(5, 50) == DATA[5:50]
+
+
+@pytest.mark.parametrize("kind", ["zip", "tar"])
+def test_an_archive_that_was_replaced_is_opened_again(tmp_path, kind):
+    path = tmp_path / f"all.{kind}"
+    write_archive(path, {"a": b"old"})
+    here, on_a_worker = (Location.of(f"{kind}://a::{path}", {"retry_attempts": count}) for count in (1, 2))
+    old = pinned(here)
+    assert File(on_a_worker, old.size, old.version).read() == b"old"
+    path.unlink()
+    write_archive(path, {"a": b"newer"})
+    new = pinned(here)
+    assert new.read() == File(on_a_worker, new.size, new.version).read() == b"newer"
+    with pytest.raises(dz.SourceError, match="changed"):
+        old.read()
+
+
+def test_a_filesystem_says_what_it_can_do_without_a_request(tmp_path, bucket):
+    remote = Location.of(bucket.url, bucket.options)
+    assert remote.capabilities == Capabilities(32, pinned_reads=True, conditional_puts=True, checksummed_uploads=True)
+    assert bucket.requests() == []
+    assert Location.of(tmp_path).concurrency == Location.of("memory://a").concurrency == 1
+
+
+@pytest.mark.parametrize("number", [errno.EINVAL, errno.ENOTSUP, errno.EACCES, errno.EIO])
+def test_a_mount_that_cannot_sync_a_folder_is_written_to_but_a_failing_disk_is_not(tmp_path, monkeypatch, number):
+    def fsync(descriptor):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise OSError(number, os.strerror(number))
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    pipeline = dz.from_numpy({"x": np.arange(5)})
+    if number == errno.EIO:
+        with pytest.raises(dz.StoreError, match="Input/output error"):
+            pipeline.write(tmp_path / "new" / "s")
+    else:
+        assert pipeline.write(tmp_path / "new" / "s")["train"][:]["x"].tolist() == [0, 1, 2, 3, 4]
