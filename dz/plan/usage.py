@@ -37,6 +37,9 @@ class StepUsage:
 
     steps: Sequence[Step]
 
+    def preceded_by(self, steps: Sequence[Step]) -> "StepUsage":
+        return StepUsage([*steps, *self.steps])
+
     def names(self, column: str) -> bool:
         for step in self.steps:
             if any(column in mentioned(cols) for cols in _columns_of(step)):

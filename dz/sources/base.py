@@ -8,6 +8,7 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 from dz.core.rows import Rows
 from dz.core.schema import Field, Json, Schema
 from dz.core.table import Table
+from dz.steps.base import Step
 from dz.storage import File, Location
 
 Item = TypeVar("Item")
@@ -45,6 +46,8 @@ class Sample(NamedTuple):
     table: Table
     rows: int
     staged: bool  # Whether a build copies the source to scratch.
+    counts: Sequence[int] = ()  # How many of the table's rows came from each of the first parts.
+    path_columns: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -67,12 +70,15 @@ class OpenedSource:
         What `on_error="skip"` left out: dicts with `file`, `reason`, and for a row its `line`.
     notes
         JSON that comes back as `SourceState.notes` in an append.
+    path_columns
+        The columns that are there only because the paths give them and a step names them.
     """
 
     rows: Rows
     counts: Sequence[int]
     skipped: list[dict[str, Any]] = field(default_factory=list)
     notes: Json = None
+    path_columns: Sequence[str] = ()
 
 
 class TaskOutput(NamedTuple, Generic[Result]):
@@ -122,6 +128,9 @@ class ColumnUsage(Protocol):
 
         A column that is not needed stays in the schema, since a step may name it, but its values are never asked for.
         """
+
+    def preceded_by(self, steps: Sequence[Step]) -> "ColumnUsage":
+        """The usage if these steps came first."""
 
 
 class Source(ABC):

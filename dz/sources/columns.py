@@ -1,40 +1,56 @@
-"""From the arrays that a file holds to named columns of one length."""
+"""From the arrays that an input holds to named columns of one length."""
 
 import collections
 import datetime
 import decimal
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import enum
+import unicodedata
+import uuid
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from dz.core import table as tables
-from dz.core.column_types import Values, objects
+from dz.core.column_types import Array, Values, objects
 from dz.core.schema import Schema
 from dz.core.table import Table
-from dz.errors import ArgumentError, SourceError, listed, quoted, suggest
+from dz.errors import ArgumentError, DzWarning, SourceError, listed, quoted, suggest
 
-# What a block's values cannot tell about a column. The column's type is settled from the marks of all blocks.
-ABSENT = "absent"  # Every value is missing, so the block has no say in the type.
-GAPS = "gaps"  # Whole numbers with gaps: float64 here, or text if that would change one.
+MAX_EXACT_INTEGER = 2**53  # float64 holds every whole number up to this one.
+
+# What Python holds as objects, and NumPy has a dtype for.
+_OBJECT_DTYPES: dict[str, tuple[type, ...]] = {
+    "datetime64": (datetime.date, np.datetime64),
+    "timedelta64": (datetime.timedelta, np.timedelta64),
+    "float64": (decimal.Decimal,),
+    "object": (uuid.UUID,),
+}
+
+
+class Missing(enum.Enum):
+    """How missing values have hidden a column's own type."""
+
+    ALL = "all"  # Every value is missing, so these rows have no say in the type.
+    AMONG_INTEGERS = "among integers"  # The rest are whole numbers: float64 here, or text if that would change one.
 
 
 @dataclass(frozen=True)
-class Block:
-    """Some rows of an input, in types of their own, and warnings that they gave rise to."""
+class InputTable:
+    """Some rows of an input before its types are unified, and the warnings that they gave rise to."""
 
     table: Table
-    marks: dict[str, str] = field(default_factory=dict)
-    warnings: tuple[str, ...] = ()
+    missing: Mapping[str, Missing] = field(default_factory=dict)
+    warnings: Sequence[DzWarning] = ()
 
 
-def name_list(names: str | Sequence[str] | None, argument: str) -> tuple[str, ...] | None:
+def check_name_list(names: str | Sequence[str] | None, argument: str) -> tuple[str, ...] | None:
     """Check an argument that is a name or a list of names."""
     if names is None:
         return None
-    many = list(names) if isinstance(names, Iterable) and not isinstance(names, str | bytes) else [names]
-    texts = tuple(map(column_name, many))
+    labels = list(names) if isinstance(names, Iterable) and not isinstance(names, str | bytes) else [names]
+    texts = tuple(map(column_name, labels))
     if not texts or len(set(texts)) < len(texts):
         raise ArgumentError(f"{argument}={names!r} cannot work. Pass one or more names, each of them once.")
     return texts
@@ -48,7 +64,7 @@ def column_name(label: object) -> str:
     return "\\x00" + name[1:] if name.startswith("\0") else name
 
 
-def by_name(items: Iterable[tuple[object, Any]], place: object) -> dict[str, Any]:
+def by_column_name(items: Iterable[tuple[object, Any]], place: object) -> dict[str, Any]:
     """A mapping from column names, none of which may come twice."""
     pairs = [(column_name(label), value) for label, value in items]
     named = dict(pairs)
@@ -58,12 +74,30 @@ def by_name(items: Iterable[tuple[object, Any]], place: object) -> dict[str, Any
     return named
 
 
+def respell(names: Collection[str], expected: Collection[str]) -> dict[str, str]:
+    """Each of `names` as `expected` spells it, where only case or spacing differs and no other name could be meant."""
+
+    def unmatched(own: Collection[str], other: Collection[str]) -> dict[str, list[str]]:
+        by_folded = collections.defaultdict(list)
+        for name in set(own).difference(other):
+            by_folded[" ".join(unicodedata.normalize("NFC", name).casefold().split())].append(name)
+        return by_folded
+
+    spelling = {name: name for name in names}
+    wanted = unmatched(expected, names)
+    for folded, found in unmatched(names, expected).items():
+        if len(found) == len(wanted[folded]) == 1:
+            spelling[found[0]] = wanted[folded][0]
+    return spelling
+
+
 def split_members(name: str | None, array: Any) -> Iterator[tuple[str, Any]]:
     """An array as columns. A structured one gives a column for each member; a plain one with no name is `x`."""
     members = array.dtype.names if isinstance(array, np.ndarray | np.void) else None
     if members is None:
         yield "x" if name is None else name, array
-    for member in members or ():
+        return
+    for member in members:
         yield from split_members(member if name is None else f"{name}.{member}", array[member])
 
 
@@ -72,85 +106,81 @@ def values_of(data: Any, name: str, place: object) -> Values:
     # Through an object array, since NumPy would turn a list of numbers and text into text.
     data = objects(data) if isinstance(data, list | tuple) else data
     try:
-        return tables.as_values(_scalars(data) if isinstance(data, np.ndarray) and data.dtype.kind == "O" else data)
+        return tables.as_values(_from_objects(data) if isinstance(data, np.ndarray) and data.dtype == object else data)
     except (TypeError, ValueError, OverflowError, SystemError) as error:
         raise SourceError(f"{place}: the column {quoted(name)} holds {error}.") from None
 
 
-def _scalars(array: Any) -> Any:
-    """Times and decimals, which Python holds as objects, in NumPy's types."""
+def _from_objects(array: Array) -> Array:
     first = next((item for item in array.flat if item is not None), None)
-    for kinds, dtype in (
-        ((datetime.date, np.datetime64), "M8"),
-        ((datetime.timedelta, np.timedelta64), "m8"),
-        (decimal.Decimal, "f8"),
-    ):
-        if isinstance(first, kinds) and all(item is None or isinstance(item, kinds) for item in array.flat):
-            return np.array([_scalar(item) for item in array.flat], dtype).reshape(array.shape)
+    for dtype, classes in _OBJECT_DTYPES.items():
+        if isinstance(first, classes) and all(item is None or isinstance(item, classes) for item in array.flat):
+            return np.array([_for_numpy(item) for item in array.flat], dtype).reshape(array.shape)
     return array
 
 
-def _scalar(item: Any) -> Any:
+def _for_numpy(item: Any) -> Any:
     if hasattr(item, "asm8"):  # pandas' times, which are finer than Python's.
         return item.asm8
     if isinstance(item, datetime.datetime) and item.tzinfo:
         return item.astimezone(datetime.UTC).replace(tzinfo=None)
-    return item
+    return str(item) if isinstance(item, uuid.UUID) else item
 
 
 def table_of(items: Iterable[tuple[str | None, Any]], place: object) -> Table:
     """Named arrays as columns. Their lengths are the caller's to check."""
-    columns = by_name((pair for name, array in items for pair in split_members(name, array)), place)
+    columns = by_column_name((pair for name, array in items for pair in split_members(name, array)), place)
     return {name: values_of(data, name, place) for name, data in columns.items()}
 
 
-def schema_for(name: str | None, dtype: np.dtype[Any], row: tuple[int, ...], place: object) -> Schema:
+def schema_for(name: str | None, dtype: np.dtype[Any], row_shape: tuple[int, ...], place: object) -> Schema:
     """The columns that an array of this type gives."""
-    schema = tables.schema_of(table_of([(name, np.empty((0, *row), dtype))], place))
+    schema = tables.schema_of(table_of([(name, np.empty((0, *row_shape), dtype))], place))
     if not schema:
         raise SourceError(f"{place} is a structured array with no members, so it has no columns.")
     return schema
 
 
-def choose(available: Iterable[str], keys: Sequence[str] | None, place: object) -> list[str]:
+def select_names(available: Iterable[str], keys: Sequence[str] | None, place: object) -> list[str]:
     """The names that were asked for, in that order, or else all."""
-    names = list(available)
-    known = set(names)
+    names = dict.fromkeys(available)
     for key in keys or ():
-        if key not in known:
+        if key not in names:
             raise SourceError(f"{place} holds nothing named {quoted(key)}. {suggest(key, names)}")
     if not names:
         raise SourceError(f"{place} holds no arrays.")
     return list(keys or names)
 
 
-def with_rows(
-    shapes: Mapping[str, tuple[int, ...]],
-    place: object,
-    *,
-    asked: bool,
-    way_out: str = "Pass keys= to choose among them.",
-) -> tuple[list[str], tuple[str, ...]]:
-    """The members that have rows, as many each, and a warning about single values that nobody asked for."""
+def check_row_counts(
+    shapes: Mapping[str, tuple[int, ...]], place: object, *, asked: bool, remedy: str | None = None
+) -> tuple[list[str], tuple[DzWarning, ...]]:
+    """The arrays that have rows, as many each, and a warning about single values that nobody asked for."""
     counts = {name: shape[0] for name, shape in shapes.items() if shape}
     singles = [name for name in shapes if name not in counts]
     if singles and (asked or not counts):
         raise SourceError(
             f"{place}: expected an array with an axis of rows, found a single value under {listed(singles)}. "
-            "Use dz.read_files if each file is one sample."
+            "Use dz.read_files if each file is one sample.",
+            hint={"per_file": True},
         )
     if len(set(counts.values())) > 1:
-        found = ", ".join(f"{quoted(name)} has {count:,}" for name, count in list(counts.items())[:20])
-        found += ", …" * (len(counts) > 20)
-        raise SourceError(f"{place}: columns must have the same number of rows, but {found}. {way_out}")
+        found = [f"{quoted(name)} has {count:,}" for name, count in counts.items()]
+        shown = ", ".join(found if len(found) <= 20 else [*found[:20], "…"])
+        problem = f"{place}: columns must have the same number of rows, but {shown}."
+        if remedy:
+            raise SourceError(f"{problem} {remedy}")
+        raise SourceError(f"{problem} Pass keys= to choose among them.", hint={"keys": ...})
     for name, count in counts.items():
         if count and 0 in shapes[name]:
             raise SourceError(f"{place}: {quoted(name)} has the shape {shapes[name]}, so its rows hold no values.")
+    if not singles:
+        return list(counts), ()
     left_out = f"{place}: left out {listed(singles)}, for being single values. Pass keys= to name what to read."
-    return list(counts), (left_out,) if singles else ()
+    return list(counts), (DzWarning(left_out, hint={"keys": ...}),)
 
 
-def named(
+def name_items(
     items: Mapping[str, Any] | Sequence[Any], names: Sequence[str] | None, place: object
 ) -> list[tuple[str | None, Any]]:
     """A file's items under `names`, or else their own. A lone item without one has None."""
@@ -162,6 +192,16 @@ def named(
     if names is None or len(names) != len(values):
         given = "they have no names" if names is None else f"names= has {len(names):,}"
         raise SourceError(
-            f'{place} holds {len(values):,} items, and {given}. Pass a name for each, as in names=["image", "label"].'
+            f'{place} holds {len(values):,} items, and {given}. Pass a name for each, as in names=["image", "label"].',
+            hint={"names": ...},
         )
     return list(zip(names, values, strict=True))
+
+
+# The former names, until the sources of arrays have moved.
+Block, name_list, by_name, choose, named = InputTable, check_name_list, by_column_name, select_names, name_items
+InputTable.marks = property(lambda self: self.missing)  # type: ignore[attr-defined]
+
+
+def with_rows(shapes: Any, place: object, *, asked: bool, way_out: str | None = None) -> Any:
+    return check_row_counts(shapes, place, asked=asked, remedy=way_out)

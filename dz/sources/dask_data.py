@@ -13,180 +13,184 @@ from dask.tokenize import TokenizationError, tokenize
 
 from dz.core import table as tables
 from dz.core.column_types import objects
-from dz.core.rows import Rows
+from dz.core.rows import Rows, Zipped
 from dz.core.schema import Field, Json
-from dz.errors import ArgumentError, SourceError, quoted
+from dz.errors import ArgumentError, SourceError, printable, quoted
 from dz.sources.base import Listing, OpenedSource, Part, Sample, Source, SourceState, StageRunner, TaskOutput
-from dz.sources.columns import Block, by_name, table_of, with_rows
-from dz.sources.raw import side_by_side
-from dz.sources.settle import Piece, conformed, opened, piece_of, sampled, settle
-from dz.sources.staging import stage_blocks, staged_pieces
+from dz.sources.columns import InputTable, by_column_name, check_row_counts, table_of
+from dz.sources.dask_files import files_digest
+from dz.sources.staging import StagedTables, read_segments, stage_tables
 from dz.sources.tiles import Mosaic
+from dz.sources.unify import PartStart, Segment, open_segments, sample_parts, unify
 from dz.storage import Location
 
 _PLACE = "from_dask"
 _UNEQUAL = "Pass arrays that share their first axis."
 
 
-def dask_source(data: Any) -> Source:
-    frames = sys.modules.get("dask.dataframe")
-    if frames is not None and isinstance(data, frames.DataFrame | frames.Series):
-        return _FrameSource(data)
+def dask_source(data: Any, decode: bool) -> Source:
+    dataframes = sys.modules.get("dask.dataframe")
+    if dataframes is not None and isinstance(data, dataframes.DataFrame | dataframes.Series):
+        return _DaskFrameSource(data, [data], decode)
+    arrays: dict[str | None, Any] = {}
     if isinstance(data, da.Array):
-        return _ArraySource({None: data})
-    if not isinstance(data, Mapping) or not data:
+        arrays[None] = data
+    elif isinstance(data, Mapping) and data:
+        for name, value in by_column_name(data.items(), _PLACE).items():
+            try:
+                arrays[name] = value.to_dask_array() if hasattr(value, "to_dask_array") else da.asarray(value)
+            except (TypeError, ValueError, NotImplementedError) as error:
+                raise ArgumentError(f"from_dask: {quoted(name)} is not an array ({printable(error)}).") from None
+    else:
         raise ArgumentError(
             f"from_dask takes a Dask DataFrame, a Dask array or a mapping of arrays, found {type(data).__name__}. See "
             "also from_numpy and from_pandas."
         )
-    arrays: dict[str | None, Any] = {}
-    for name, value in by_name(data.items(), _PLACE).items():
-        arrays[name] = value.to_dask_array() if hasattr(value, "to_dask_array") else da.asarray(value)
-    return _ArraySource(arrays)
+    known = {name or "x": array.shape[:1] for name, array in arrays.items() if not np.isnan(array.shape[:1]).any()}
+    if known:
+        check_row_counts(known, _PLACE, asked=True, remedy=_UNEQUAL)
+    return _DaskArraySource([*arrays.items()], [*arrays.values()], decode)
 
 
 class _DaskSource(Source):
-    def __init__(self, data: Any) -> None:
-        self.data = data
+    """One part, which is named by the token of `data` and tagged by the files that its `collections` read."""
+
+    def __init__(self, data: Any, collections: Sequence[Any], decode: bool) -> None:
+        self.data, self.collections, self.decode = data, collections, decode
         try:
             self.token = tokenize(data, ensure_deterministic=True)
         except TokenizationError:
             self.token = uuid.uuid4().hex
 
     def describe(self) -> dict[str, Json]:
-        return {"kind": _PLACE}
+        return {"kind": _PLACE, "decode": True} if self.decode else {"kind": _PLACE}
 
     def list(self) -> Listing:
-        return Listing("", [Part(f"memory:{self.token}")])
+        files = files_digest(self.collections)
+        return Listing("", [Part(f"memory:{self.token}", (), files and {"files": files})])
 
 
-class _FrameSource(_DaskSource):
+class _DaskFrameSource(_DaskSource):
     def sample(self, parts: Sequence[Part], rows: int) -> Sample:
-        partitions, lengths = self.data.to_delayed(), []
+        partitions = self.data.to_delayed()
 
-        def pieces() -> Iterator[Piece]:
-            for number, partition in enumerate(partitions):
-                length, block = dask.delayed(_frame_head)(partition, number, rows).compute()
-                lengths.append(length)
-                yield piece_of(block, _partition(number))
+        def read_start(partition: Part) -> PartStart:
+            length, head = dask.delayed(_frame_head)(
+                partitions[partition.tag], partition.name, rows, self.decode
+            ).compute()
+            return PartStart([Segment.of(head, partition.name)], length)
 
-        table = sampled(pieces(), rows)
-        return Sample(table, sum(lengths) * len(partitions) // len(lengths), True)
+        numbered = [Part(_partition_name(number), (), number) for number in range(len(partitions))]
+        sample = sample_parts(numbered, rows, read_start, staged=True)
+        return sample._replace(counts=[sum(sample.counts)])
 
     def open(self, parts: Sequence[Part], context: StageRunner, settled: SourceState | None = None) -> OpenedSource:
         partitions = self.data.to_delayed()
-        items = [dask.delayed(_pair)(number, partition) for number, partition in enumerate(partitions)]
-        places = [*map(_partition, range(len(items)))]
-        pieces = staged_pieces(context.compute("Computing", _stage_frame, items), places)
-        return opened([[piece for partition in pieces for piece in partition]], settled)
+        items = [dask.delayed(_tuple)(number, frame, self.decode) for number, frame in enumerate(partitions)]
+        outputs = context.compute("Computing", _stage_frame, items, returns=StagedTables)
+        by_partition = read_segments(outputs, [_partition_name(number) for number in range(len(items))])
+        return open_segments([[segment for segments in by_partition for segment in segments]], settled)
 
 
-def _pair(first: Any, second: Any) -> tuple[Any, Any]:
-    return first, second
+def _tuple(*items: Any) -> tuple[Any, ...]:
+    return items
 
 
-def _partition(number: int) -> str:
+def _partition_name(number: int) -> str:
     return f"{_PLACE}, partition {number:,}"
 
 
-def _frame_block(frame: Any, number: int) -> Block:
+def _frame_head(frame: Any, place: str, rows: int, decode: bool) -> tuple[int, InputTable]:
     from dz.sources.frames import from_frame
 
-    return from_frame(frame, _partition(number))
+    return len(frame), from_frame(frame.iloc[:rows], place, decode=decode)
 
 
-def _frame_head(frame: Any, number: int, rows: int) -> tuple[int, Block]:
-    return len(frame), _frame_block(frame.iloc[:rows], number)
+def _stage_frame(item: tuple[int, Any, bool], out: Location) -> StagedTables:
+    number, frame, decode = item
+    _, table = _frame_head(frame, _partition_name(number), len(frame), decode)
+    return stage_tables(out, [(number, table)])
 
 
-def _stage_frame(item: tuple[int, Any], out: Location) -> Json:
-    number, frame = item
-    return stage_blocks(out, [(number, _frame_block(frame, number))])
-
-
-class _ArraySource(_DaskSource):
-    """`data` maps each column's name, or None for the default, to its array."""
-
-    def __init__(self, data: dict[str | None, Any]) -> None:
-        known = {name or "x": array.shape[:1] for name, array in data.items() if not np.isnan(array.shape[:1]).any()}
-        if known:
-            with_rows(known, _PLACE, asked=True, way_out=_UNEQUAL)
-        super().__init__([*data.items()])
+class _DaskArraySource(_DaskSource):
+    """`data` lists each column's name, or None for the default, with its array."""
 
     def sample(self, parts: Sequence[Part], rows: int) -> Sample:
-        heads, estimates = [], []
-        for name, array in self.data:
-            lengths: list[int] = []
-            heads.append(sampled(_bands(name, array, rows, lengths), rows))
-            guess = sum(lengths) * array.numblocks[0] // len(lengths)
-            estimates.append(guess if np.isnan(array.shape[0]) else array.shape[0])
-        count = min(map(tables.length, heads))
-        table = by_name((pair for head in heads for pair in tables.cut(head, 0, count).items()), _PLACE)
-        return Sample(table, max(estimates), True)
+        samples = [_sample_array(name, array, rows) for name, array in self.data]
+        count = min(tables.length(sample.table) for sample in samples)
+        columns = (pair for sample in samples for pair in tables.cut(sample.table, 0, count).items())
+        return Sample(by_column_name(columns, _PLACE), max(sample.rows for sample in samples), True, [count])
 
     def open(self, parts: Sequence[Part], context: StageRunner, settled: SourceState | None = None) -> OpenedSource:
         # Optimising fuses the tasks that several arrays share into each of them, and they would then run twice.
         items = [
-            dask.delayed(_pair)(name, chunk)
+            dask.delayed(_tuple)(name, chunk)
             for name, array in self.data
             for chunk in array.to_delayed(optimize_graph=len(self.data) == 1).flat
         ]
-        done = iter(context.compute("Computing", _stage_chunk, items))
-        columns = {name or "x": _assemble(name or "x", array.numblocks, done) for name, array in self.data}
-        with_rows({name: (len(rows),) for name, rows in columns.items()}, _PLACE, asked=True, way_out=_UNEQUAL)
-        by_name((pair for rows in columns.values() for pair in rows.schema.items()), _PLACE)
-        return opened([[Piece(_PLACE, side_by_side([*columns.values()]))]], settled)
+        outputs = iter(context.compute("Computing", _stage_chunk, items, returns=StagedTables))
+        columns = {name or "x": _assemble(name or "x", array.numblocks, outputs) for name, array in self.data}
+        check_row_counts({name: (len(rows),) for name, rows in columns.items()}, _PLACE, asked=True, remedy=_UNEQUAL)
+        by_column_name((pair for rows in columns.values() for pair in rows.schema.items()), _PLACE)
+        return open_segments([[Segment(_PLACE, Zipped([*columns.values()]))]], settled)
 
 
-def _bands(name: str | None, array: Any, rows: int, lengths: list[int]) -> Iterator[Piece]:
-    """The first rows of each band of chunks, computed only when asked for."""
-    for number in range(array.numblocks[0]):
-        chunks = array.blocks[number].to_delayed()
-        heads = dask.compute(*(dask.delayed(_chunk_head)(chunk, rows) for chunk in chunks.flat))
-        lengths.append(heads[0][0])
-        grid = objects(head for _, head in heads).reshape(chunks.shape)
-        band = heads[0][1] if len(heads) == 1 else np.block(grid.tolist())
-        yield piece_of(Block(table_of([(name, band)], _PLACE)), _PLACE)
+def _sample_array(name: str | None, array: Any, rows: int) -> Sample:
+    """A band is the chunks that hold the same rows. Only as many are computed as it takes."""
+
+    def read_start(band: Part) -> PartStart:
+        chunks = array.blocks[band.tag].to_delayed()
+        lengths, heads = zip(
+            *dask.compute(*(dask.delayed(_chunk_head)(chunk, rows) for chunk in chunks.flat)), strict=True
+        )
+        head = heads[0] if len(heads) == 1 else np.block(objects(heads).reshape(chunks.shape).tolist())
+        return PartStart([Segment.of(InputTable(table_of([(name, head)], _PLACE)), _PLACE)], lengths[0])
+
+    sample = sample_parts([Part(_PLACE, (), band) for band in range(array.numblocks[0])], rows, read_start, staged=True)
+    return sample if np.isnan(array.shape[0]) else sample._replace(rows=array.shape[0])
 
 
 def _chunk_head(chunk: Any, rows: int) -> tuple[int, Any]:
     return len(chunk), chunk[:rows].copy()
 
 
-def _stage_chunk(item: tuple[str | None, Any], out: Location) -> Json:
-    return stage_blocks(out, [(0, Block(table_of([item], _PLACE)))])
+def _stage_chunk(item: tuple[str | None, Any], out: Location) -> StagedTables:
+    return stage_tables(out, [(0, InputTable(table_of([item], _PLACE)))])
 
 
-def _assemble(name: str, counts: tuple[int, ...], done: Iterator[TaskOutput]) -> Rows:
-    """An array from its staged chunks, each placed by the shapes that they turned out to have."""
+def _assemble(name: str, counts: tuple[int, ...], outputs: Iterator[TaskOutput[StagedTables]]) -> Rows:
+    """An array from its staged chunks, of which it has `counts` along its axes."""
+    positions = list(itertools.product(*map(range, counts[1:])))
     bands = []
     for number in range(counts[0]):
         place = f"{_PLACE}, chunk {number:,} of {quoted(name)}"
-        positions = list(itertools.product(*map(range, counts[1:])))
-        chunks = {position: staged_pieces([next(done)], [place])[0][0].rows for position in positions}
-        bands.append(Piece(place, chunks[positions[0]] if len(chunks) == 1 else _band(chunks, counts[1:], place)))
-    return conformed(bands, settle(bands, None)[0])
+        chunks = {}
+        for position in positions:
+            ((segment,),) = read_segments([next(outputs)], [place])
+            chunks[position] = segment.rows
+        bands.append(Segment(place, segment.rows if len(chunks) == 1 else _join_band(chunks, counts[1:], place)))
+    rows, _ = unify(bands, None)
+    return rows
 
 
-def _band(chunks: dict[tuple[int, ...], Rows], counts: tuple[int, ...], place: str) -> Rows:
+def _join_band(chunks: dict[tuple[int, ...], Rows], counts: tuple[int, ...], place: str) -> Rows:
+    """Chunks that hold the same rows, each placed by the shapes that they turned out to have."""
     first = next(iter(chunks.values()))
-    column = next(iter(first.schema))
-    shapes = {position: rows.schema[column].shape[: len(counts)] for position, rows in chunks.items()}
-    uneven = SourceError(
-        f"{place}: the chunks beside each other do not fit together in shape or type. Check the graph."
-    )
-    if any(len(shape) < len(counts) for shape in shapes.values()):
+    column, axes = next(iter(first.schema)), len(counts)
+    shapes = {position: rows.schema[column].shape[:axes] for position, rows in chunks.items()}
+    uneven = SourceError(f"{place}: the chunks beside each other differ in shape or type. Check the graph.")
+    if any(len(shape) < axes for shape in shapes.values()):
         raise uneven
     edges = []
-    for axis, count in enumerate(counts):
-        along = (tuple(n if a == axis else 0 for a in range(len(counts))) for n in range(count))
-        edges.append([0, *itertools.accumulate(shapes[position][axis] for position in along)])
+    for axis in range(axes):
+        lengths = {position[axis]: shape[axis] for position, shape in shapes.items()}
+        edges.append([0, *itertools.accumulate(lengths.values())])
     boxes = []
     for position, rows in chunks.items():
-        box = tuple(slice(edge[n], edge[n + 1]) for edge, n in zip(edges, position, strict=True))
-        same_types = all(field.dtype == first.schema[name].dtype for name, field in rows.schema.items())
-        if len(rows) != len(first) or shapes[position] != tuple(s.stop - s.start for s in box) or not same_types:
+        box = tuple(slice(edge[index], edge[index + 1]) for edge, index in zip(edges, position, strict=True))
+        fits = len(rows) == len(first) and shapes[position] == tuple(side.stop - side.start for side in box)
+        if not fits or any(field.dtype != first.schema[name].dtype for name, field in rows.schema.items()):
             raise uneven
         boxes.append((box, rows))
-    whole = tuple(edge[-1] for edge in edges)
-    return Mosaic({name: Field(f.dtype, whole + f.shape[len(counts) :]) for name, f in first.schema.items()}, boxes)
+    shape = tuple(edge[-1] for edge in edges)
+    return Mosaic({name: Field(field.dtype, shape + field.shape[axes:]) for name, field in first.schema.items()}, boxes)

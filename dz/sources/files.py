@@ -1,32 +1,38 @@
-"""One row from each of many small files."""
+"""The source `read_files`: one row from each of many small files."""
 
 import collections
 import io
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import logging
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
+import msgspec
 import numpy as np
 
 from dz.core import table as tables
 from dz.core.rows import SCAN_BYTES, Concat
-from dz.core.schema import Array, Field, Json, Schema, row_bytes
+from dz.core.schema import Array, Field, Json, Schema
 from dz.core.table import Table
 from dz.errors import ArgumentError, SourceError, listed, printable, quoted
 from dz.sources import listing, pickles
 from dz.sources.archive import unpack
-from dz.sources.base import Listing, OpenedSource, Part, Sample, Source, SourceState, StageRunner
-from dz.sources.columns import by_name, named, table_of
+from dz.sources.base import Listing, OpenedSource, Part, Sample, SourceState, StageRunner
+from dz.sources.columns import by_column_name, name_items, respell, table_of
 from dz.sources.members import Inside
 from dz.sources.npy_header import read_header
-from dz.sources.settle import SAMPLE_BYTES, check_names
-from dz.sources.staging import grouped, staged_rows
-from dz.sources.threads import ahead, readers
+from dz.sources.paths import FileSource
+from dz.sources.staging import group_by_size
+from dz.sources.threads import map_ahead, reader_threads
+from dz.sources.unify import SAMPLE_BYTES, check_same_columns
 from dz.sources.unpickle import load_all, load_array
 from dz.steps.identity import identify
 from dz.storage import File, Location
-from dz.storage.scratch import stage, staged
+from dz.storage.scratch import Frame, stage, staged
+
+logger = logging.getLogger(__name__)
 
 FILES_PER_TASK = 2_000
 # The first so many readable files vote on the schema, so that an odd first file is the one that is named or skipped.
@@ -34,16 +40,15 @@ VOTERS = 15
 
 _SUFFIXES = {"npy": (".npy",), "npz": (".npz",), "pickle": tuple(pickles.SUFFIXES)}
 _READ_AHEAD_BYTES = 32 << 20
-_BURST = 256
-_READY = frozenset(map(np.dtype, "?bBhHiIlLqQefd"))  # Types that are stored as they are.
+_FILES_PER_BURST = 256
+_STORED_AS_THEY_ARE = frozenset(map(np.dtype, "?bBhHiIlLqQefd"))
 
-# A file, and the text of its placeholders.
-_Input = tuple[File, Mapping[str, str]]
+_Input = tuple[File, Mapping[str, str]]  # A file, and the text of its placeholders.
 _Row = dict[str, Array]
 
 
 @dataclass(frozen=True)
-class Reader:
+class RowDecoder:
     """From the bytes of one file to one row."""
 
     read: Callable[[BinaryIO], Any] | None = None
@@ -53,7 +58,7 @@ class Reader:
     trusted: bool = False
 
     def __post_init__(self) -> None:
-        if self.format is not None and self.format not in _SUFFIXES:
+        if self.format not in (None, *_SUFFIXES):
             raise ArgumentError(f"format={self.format!r} is not known. Pass one of {listed(_SUFFIXES)}, or read=.")
         if self.read is not None and (self.format is not None or not callable(self.read)):
             raise ArgumentError("read= takes a function of a binary file, and takes the place of format=.")
@@ -63,14 +68,14 @@ class Reader:
         if isinstance(loaded, np.ndarray) and loaded.dtype.kind == "O" and not loaded.ndim:
             loaded = loaded[()]
         if isinstance(loaded, Mapping):
-            items: Mapping[str, Any] | Sequence[Any] = by_name(loaded.items(), file)
+            items: Mapping[str, Any] | Sequence[Any] = by_column_name(loaded.items(), file)
         elif isinstance(loaded, tuple) or (isinstance(loaded, list) and self._is_several(loaded)):
             items = loaded
         else:
             items = [loaded]
         if loaded is None or not items:
             raise SourceError(f"{file} gives no values. Leave it out.")
-        row = _arrays(named(items, self.names, file), file)
+        row = _arrays(name_items(items, self.names, file), file)
         if self.squeeze:
             row = {name: array[0, ...] if array.shape[:1] == (1,) else array for name, array in row.items()}
         for name, text in labels.items():
@@ -115,7 +120,7 @@ class Reader:
 
 
 def _arrays(items: Sequence[tuple[str | None, Any]], file: File) -> _Row:
-    if all(type(array) is np.ndarray and array.dtype in _READY for _, array in items):
+    if all(type(array) is np.ndarray and array.dtype in _STORED_AS_THEY_ARE for _, array in items):
         return {"x" if name is None else name: array for name, array in items}
     return {name: np.asarray(tables.plain(values), values.dtype) for name, values in table_of(items, file).items()}
 
@@ -127,89 +132,106 @@ def _format_of(file: File) -> str:
             return kind
     raise SourceError(
         f'{file}: its extension does not say what it holds. Pass format="npy", "npz" or "pickle", or read= a function '
-        "of your own."
+        "of your own.",
+        hint={"format": ...},
     )
 
 
+class _StagedFiles(msgspec.Struct):
+    rows: int
+    frames: list[Frame]
+    skipped: list[tuple[int, str]]  # The number in the task of each file that was left out, and the reason.
+
+
 @dataclass(frozen=True)
-class FilesSource(Source):
+class RowPerFileSource(FileSource):
     locations: tuple[Location, ...]
-    reader: Reader
+    decoder: RowDecoder
     on_error: str = "raise"
+    version: str | None = None
 
     def __post_init__(self) -> None:
         if self.on_error not in ("raise", "skip"):
             raise ArgumentError(f'on_error={self.on_error!r} cannot work. Pass "raise" or "skip".')
+        if self.version is not None and self.decoder.read is None:
+            raise ArgumentError("version= stands for the code of read=. Pass both, or leave version= out.")
 
     def describe(self) -> dict[str, Json]:
-        reader = self.reader
+        decoder = self.decoder
+        code = {"read": decoder.read and identify(decoder.read)} if self.version is None else {"version": self.version}
         return {
             "kind": "read_files",
-            "read": None if reader.read is None else identify(reader.read),
-            "format": reader.format,
-            "names": reader.names and [*reader.names],
-            "squeeze": reader.squeeze,
+            **code,
+            "format": decoder.format,
+            "names": decoder.names and [*decoder.names],
+            "squeeze": decoder.squeeze,
             "on_error": self.on_error,
         }
 
     def __str__(self) -> str:
-        return listing.call("read_files", self.locations)
+        return listing.call("read_files", self.locations)  # Describing it would look through the function.
 
     def list(self) -> Listing:
-        # With format= or read=, the extension may be anything.
-        known = self.reader.read is None and self.reader.format is None
-        suffixes = sum(_SUFFIXES.values(), ()) if known else _SUFFIXES.get(self.reader.format or "", ())
-        return listing.list_parts(self.locations, suffixes)
+        if self.decoder.read is not None:
+            return listing.list_parts(self.locations)
+        formats = [self.decoder.format] if self.decoder.format else _SUFFIXES
+        return listing.list_parts(self.locations, [suffix for kind in formats for suffix in _SUFFIXES[kind]])
 
     def sample(self, parts: Sequence[Part], rows: int) -> Sample:
-        job = self._job(parts, None)
-        count = min(rows, max(1, SAMPLE_BYTES // row_bytes(job.schema)))
-        found = [*itertools.islice(job.rows(_inputs(parts), []), count)]
-        return Sample(_stacked(found, job.schema), len(parts), True)
+        reader = self._reader(parts, None)
+        skipped: dict[int, str] = {}
+        first_rows = itertools.islice(reader.rows(_inputs(parts), skipped), rows)
+        table = next(_stacked(first_rows, reader.schema, SAMPLE_BYTES), tables.empty(reader.schema))
+        counts = [int(number not in skipped) for number in range(tables.length(table) + len(skipped))]
+        return Sample(table, len(parts), True, counts)
 
     def open(self, parts: Sequence[Part], context: StageRunner, settled: SourceState | None = None) -> OpenedSource:
-        job, inputs = self._job(parts, settled), _inputs(parts)
-        groups = grouped((file.size for file, _ in inputs), FILES_PER_TASK)
-        done = context.run(
-            "Reading", _stage, [(job, inputs[group.start : group.stop]) for group in groups], staged_rows
-        )
+        reader, inputs = self._reader(parts, settled), _inputs(parts)
+        groups = group_by_size((file.size for file, _ in inputs), FILES_PER_TASK)
+        logger.info("Reading %d files in %d tasks, with the types of %s", len(parts), len(groups), reader.owner)
+        items = [(reader, inputs[group.start : group.stop]) for group in groups]
+        outputs = context.run("Reading", _stage, items, lambda result: result.rows, returns=_StagedFiles)
         counts, skipped = [1] * len(parts), []
-        for group, (_, result) in zip(groups, done, strict=True):
-            for number, reason in result["skipped"]:
+        for group, output in zip(groups, outputs, strict=True):
+            for number, reason in output.result.skipped:
                 counts[group[number]] = 0
                 skipped.append({"file": parts[group[number]].name, "reason": reason})
-        rows = Concat(job.schema, [staged(out, result["frames"], job.schema) for out, result in done])
+        rows = Concat(reader.schema, [staged(out, result.frames, reader.schema) for out, result in outputs])
         return OpenedSource(rows, counts, skipped)
 
-    def _job(self, parts: Sequence[Part], settled: SourceState | None) -> "_Job":
+    def _reader(self, parts: Sequence[Part], state: SourceState | None) -> "_RowReader":
         skip = self.on_error == "skip"
-        if settled:
-            return _Job(self.reader, settled.schema, "the store", skip)
-        votes: dict[frozenset[tuple[str, Field]], tuple[Schema, str]] = {}
-        tally: collections.Counter[frozenset[tuple[str, Field]]] = collections.Counter()
-        failure = None
+        if state:
+            return _RowReader(self.decoder, state.schema, "the store", skip)
+        candidates: dict[frozenset[tuple[str, Field]], _RowReader] = {}
+        votes: collections.Counter[frozenset[tuple[str, Field]]] = collections.Counter()
+        first_error = None
         for part in parts:
             (file,) = part.files
             data = file.read()
             try:
-                row = self.reader.row(file, data, part.tag or {})
+                row = self.decoder.row(file, data, part.tag or {})
             except SourceError as error:
                 if not skip:
-                    raise _with_hint(error) from error.__cause__
-                failure = failure or error
+                    raise _offering_skip(error) from error.__cause__
+                first_error = first_error or error
                 continue
             schema = {name: Field(array.dtype, array.shape) for name, array in row.items()}
-            votes.setdefault(frozenset(schema.items()), (schema, str(file)))
-            tally[frozenset(schema.items())] += 1
-            if max(tally.values()) > VOTERS // 2 or tally.total() >= VOTERS:
+            key = frozenset(schema.items())
+            candidates.setdefault(key, _RowReader(self.decoder, schema, str(file), skip))
+            votes[key] += 1
+            if votes[key] > VOTERS // 2 or votes.total() >= VOTERS:
                 break
-        if not tally:
-            raise SourceError(f"None of the {len(parts):,} files can be read. The first: {failure}")
-        return _Job(self.reader, *votes[tally.most_common(1)[0][0]], skip)
+        if not votes:
+            message = f"None of the {len(parts):,} files can be read. The first: {first_error}"
+            raise SourceError(message, hint=first_error.hint if first_error else None)
+        ((winner, _),) = votes.most_common(1)
+        return candidates[winner]
 
 
-def _with_hint(error: SourceError) -> SourceError:
-    return SourceError(f'{error} To leave such files out, pass on_error="skip".')
+def _offering_skip(error: SourceError) -> SourceError:
+    message = f'{error} To leave such files out, pass on_error="skip".'
+    return SourceError(message, hint={**error.hint, "on_error": "skip"})
 
 
 def _inputs(parts: Sequence[Part]) -> list[_Input]:
@@ -217,31 +239,31 @@ def _inputs(parts: Sequence[Part]) -> list[_Input]:
 
 
 @dataclass(frozen=True)
-class _Job:
-    """`schema` is what every file must give, and `owner` where it was seen."""
+class _RowReader:
+    """Reads files that must all give `schema`, which was seen in `owner`."""
 
-    reader: Reader
+    decoder: RowDecoder
     schema: Schema
     owner: str
     skip: bool
 
-    def rows(self, inputs: Sequence[_Input], skipped: list[tuple[int, str]]) -> Iterator[_Row]:
-        files = [file for file, _ in inputs]
+    def rows(self, inputs: Sequence[_Input], skipped: dict[int, str]) -> Iterator[_Row]:
         # A failure to fetch a file says nothing about its content, so it is never skipped.
-        for number, data in enumerate(_fetched(files)):
+        for number, data in enumerate(_fetched([file for file, _ in inputs])):
             file, labels = inputs[number]
             try:
-                row = self._checked(self.reader.row(file, data, labels), file)
+                row = self._checked(self.decoder.row(file, data, labels), file)
             except SourceError as error:
                 if not self.skip:
-                    raise _with_hint(error) from error.__cause__
-                skipped.append((number, str(error)))
+                    raise _offering_skip(error) from error.__cause__
+                skipped[number] = str(error)
             else:
                 yield row
 
     def _checked(self, row: _Row, file: File) -> _Row:
         if row.keys() != self.schema.keys():
-            check_names(row, self.schema, file, self.owner)
+            row = {spelled: row[name] for name, spelled in respell(row, self.schema).items()}
+            check_same_columns(row, self.schema, file, self.owner)
         for name, field in self.schema.items():
             array = row[name]
             if array.shape != field.shape or array.dtype != field.dtype:
@@ -253,16 +275,32 @@ class _Job:
 
 
 def _fetched(files: Sequence[File]) -> Iterator[bytes]:
-    room = max(1, _READ_AHEAD_BYTES // max(1, *(file.size for file in files)))
-    if (threads := readers(files)) > 1:
-        yield from ahead(File.read, files, min(threads, room))
+    most_files = max(1, _READ_AHEAD_BYTES // max(1, *(file.size for file in files)))
+    if (threads := reader_threads(files)) > 1:
+        yield from map_ahead(File.read, files, min(threads, most_files))
         return
     # In bursts: between files, each system call would hand the GIL to another task, and wait to get it back.
-    for start in range(0, len(files), burst := min(room, _BURST)):
+    burst = min(most_files, _FILES_PER_BURST)
+    for start in range(0, len(files), burst):
         yield from [file.read() for file in files[start : start + burst]]
 
 
-def _stacked(rows: Sequence[_Row], schema: Schema) -> Table:
+def _stacked(rows: Iterable[_Row], schema: Schema, table_bytes: int) -> Iterator[Table]:
+    """Rows as tables that measure about `table_bytes` each."""
+    fixed_bytes = sum(field.size * field.dtype.itemsize for field in schema.values())
+    varying = [name for name, field in schema.items() if not field.column_type.fixed_size]
+    held, size = [], 0
+    for row in rows:
+        held.append(row)
+        size += fixed_bytes + sum(sys.getsizeof(item) for name in varying for item in row[name].flat)
+        if size >= table_bytes:
+            yield _table_of_rows(held, schema)
+            held, size = [], 0
+    if held:
+        yield _table_of_rows(held, schema)
+
+
+def _table_of_rows(rows: Sequence[_Row], schema: Schema) -> Table:
     table = {}
     for name, field in schema.items():
         array = np.empty((len(rows), *field.shape), field.dtype)
@@ -272,11 +310,8 @@ def _stacked(rows: Sequence[_Row], schema: Schema) -> Table:
     return table
 
 
-def _stage(item: tuple[_Job, Sequence[_Input]], out: Location) -> Json:
-    job, inputs = item
-    skipped: list[tuple[int, str]] = []
-    rows = job.rows(inputs, skipped)
-    step = max(1, SCAN_BYTES // 2 // row_bytes(job.schema))
-    batches = iter(lambda: list(itertools.islice(rows, step)), [])
-    frames = stage(out, (_stacked(batch, job.schema) for batch in batches))
-    return {"rows": len(inputs) - len(skipped), "frames": frames, "skipped": skipped}
+def _stage(item: tuple[_RowReader, Sequence[_Input]], out: Location) -> _StagedFiles:
+    reader, inputs = item
+    skipped: dict[int, str] = {}
+    frames = stage(out, _stacked(reader.rows(inputs, skipped), reader.schema, SCAN_BYTES // 2))
+    return _StagedFiles(len(inputs) - len(skipped), frames, [*skipped.items()])

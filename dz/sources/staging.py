@@ -1,70 +1,122 @@
-"""Blocks of rows through scratch: written by a task, and read back as pieces."""
+"""Copying an input's tables to scratch in a task, and reading them back as segments."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
+import msgspec
+
+from dz.core import records
 from dz.core import table as tables
 from dz.core.rows import SCAN_BYTES
 from dz.core.schema import Json, Schema, schema_from_json, schema_to_json
 from dz.core.table import Table
+from dz.errors import DzWarning
 from dz.sources.base import TaskOutput
-from dz.sources.columns import Block
-from dz.sources.settle import Piece, large_columns
+from dz.sources.columns import InputTable, Missing
+from dz.sources.unify import Segment, extreme_columns
 from dz.storage import Location
-from dz.storage.scratch import staged, write_frames
+from dz.storage.scratch import Frame, staged, write_frames
 
 # A task that reads several small inputs stops at about this many bytes of them.
 TASK_INPUT_BYTES = 64 << 20
 
 
-def stage_blocks(out: Location, blocks: Iterable[tuple[int, Block]]) -> Json:
-    """Write blocks, each under the number of the input that it came from, and describe them for `staged_pieces`."""
-    runs: list[dict[str, Json]] = []
-    owners: list[dict[str, Json]] = []
+class StagedWarning(msgspec.Struct):
+    message: str
+    hint: dict[str, object]  # None stands for `...`, which JSON lacks.
+
+    @staticmethod
+    def of(warning: DzWarning) -> "StagedWarning":
+        hint = {name: None if value is ... else value for name, value in getattr(warning, "hint", {}).items()}
+        return StagedWarning(str(warning), hint)
+
+    def restored(self) -> DzWarning:
+        return DzWarning(
+            self.message, hint={name: ... if value is None else value for name, value in self.hint.items()}
+        )
+
+
+class StagedSegment(msgspec.Struct):
+    """A `Segment` in scratch."""
+
+    input_number: int
+    schema_number: int
+    missing: dict[str, Missing]
+    extreme: list[str]
+    warnings: list[StagedWarning]
+    frames: list[Frame] = []
+
+
+class StagedTables(msgspec.Struct):
+    """What one task staged. Its segments share their schemas, which may be long."""
+
+    rows: int
+    schemas: list[Json]
+    segments: list[StagedSegment]
+
+
+def stage_tables(out: Location, inputs: Iterable[tuple[int, InputTable]]) -> StagedTables:
+    """Write tables, each under the number of the input that it came from, in frames of a bounded size."""
     schemas: list[Schema] = []
+    segments: list[StagedSegment] = []
+    frame_owners: list[StagedSegment] = []
+    rows = 0
 
     def frames() -> Iterator[Table]:
-        for number, block in blocks:
-            schema = tables.schema_of(block.table)
-            if schema not in schemas:
+        nonlocal rows
+        for number, read in inputs:
+            if (schema := tables.schema_of(read.table)) not in schemas:
                 schemas.append(schema)
-            run = {"input": number, "schema": schemas.index(schema), "marks": block.marks}
-            run |= {"large": large_columns(block.table), "warnings": list(block.warnings)}
-            if not runs or runs[-1] != run:
-                runs.append(run)
-            count = tables.length(block.table)
-            for table in tables.pieces(block.table, max(1, count * SCAN_BYTES // max(1, tables.nbytes(block.table)))):
-                owners.append(runs[-1])
+            warnings = [StagedWarning.of(warning) for warning in read.warnings]
+            extreme = extreme_columns(read.table)
+            segment = StagedSegment(number, schemas.index(schema), dict(read.missing), extreme, warnings)
+            if not segments or segments[-1] != segment:
+                segments.append(segment)
+            rows += tables.length(read.table)
+            for table in tables.bounded_pieces(read.table, SCAN_BYTES):
+                frame_owners.append(segments[-1])
                 yield table
 
     written = write_frames(out, frames())
-    for run, frame in zip(owners, written, strict=True):
-        run.setdefault("frames", []).append(frame)
-    return {"rows": sum(frame[0] for frame in written), "schemas": list(map(schema_to_json, schemas)), "runs": runs}
+    for owner, frame in zip(frame_owners, written, strict=True):
+        owner.frames.append(frame)
+    return StagedTables(rows, [schema_to_json(schema) for schema in schemas], segments)
 
 
-def staged_rows(result: Json) -> int:
-    return int(result["rows"])
+def count_rows(result: StagedTables) -> int:
+    return result.rows
 
 
-def staged_pieces(done: Iterable[TaskOutput[Json]], places: list[str]) -> list[list[Piece]]:
-    """The pieces of each input, in order."""
-    pieces: list[list[Piece]] = [[] for _ in places]
-    for out, result in done:
-        schemas = list(map(schema_from_json, result["schemas"]))
-        for run in result["runs"]:
-            rows = staged(out, run.get("frames", []), schemas[run["schema"]])
-            pieces[run["input"]].append(Piece(places[run["input"]], rows, run["marks"], run["large"], run["warnings"]))
-    return pieces
+def read_segments(outputs: Iterable[TaskOutput[StagedTables]], places: Sequence[str]) -> list[list[Segment]]:
+    """The segments of each input, in order. `places` names the inputs."""
+    segments: list[list[Segment]] = [[] for _ in places]
+    for out, result in outputs:
+        result = records.from_plain(result, StagedTables) if isinstance(result, dict) else result
+        schemas = [schema_from_json(schema) for schema in result.schemas]
+        for found in result.segments:
+            rows = staged(out, found.frames, schemas[found.schema_number])
+            warnings = [warning.restored() for warning in found.warnings]
+            segment = Segment(places[found.input_number], rows, found.missing, found.extreme, warnings)
+            segments[found.input_number].append(segment)
+    return segments
 
 
-def grouped(sizes: Iterable[int], most: int) -> list[range]:
-    """Neighbouring inputs that make one task: up to `most` of them, and about `TASK_INPUT_BYTES`."""
+def group_by_size(sizes: Iterable[int], most_inputs: int) -> list[range]:
+    """Neighbouring inputs that make one task: up to `most_inputs` of them, and about `TASK_INPUT_BYTES`."""
     groups: list[range] = []
     total = 0
     for index, size in enumerate(sizes):
-        if groups and len(groups[-1]) < most and total + size <= TASK_INPUT_BYTES:
-            groups[-1], total = range(groups[-1].start, index + 1), total + size
+        if groups and len(groups[-1]) < most_inputs and total + size <= TASK_INPUT_BYTES:
+            groups[-1] = range(groups[-1].start, index + 1)
+            total += size
         else:
             groups.append(range(index, index + 1))
             total = size
     return groups
+
+
+# The former names, until the sources of arrays have moved.
+stage_blocks, staged_pieces, grouped = stage_tables, read_segments, group_by_size
+
+
+def staged_rows(result: Json) -> int:
+    return int(result["rows"])

@@ -10,16 +10,14 @@ from dz.storage import File
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-# Requests to a bucket that are in flight at a time.
-REMOTE_READS = 32
 
-
-def readers(files: Sequence[File]) -> int:
+def reader_threads(files: Sequence[File]) -> int:
     """How many threads to read small files with. On local disk, more than one only wait for each other."""
-    return 1 if all(file.location.is_local for file in files) else min(REMOTE_READS, len(files))
+    remote = next((file.location for file in files if not file.location.is_local), None)
+    return min(remote.concurrency, len(files)) if remote else 1
 
 
-def ahead(function: Callable[[Item], Result], items: Iterable[Item], threads: int) -> Iterator[Result]:
+def map_ahead(function: Callable[[Item], Result], items: Iterable[Item], threads: int) -> Iterator[Result]:
     """`map`, with up to `threads` calls made ahead of their turn. The first item to fail raises."""
     if threads <= 1:
         yield from map(function, items)
@@ -32,3 +30,7 @@ def ahead(function: Callable[[Item], Result], items: Iterable[Item], threads: in
                 yield waiting.popleft().result()
         while waiting:
             yield waiting.popleft().result()
+
+
+# The former names, until the sources of arrays have moved.
+readers, ahead = reader_threads, map_ahead

@@ -13,9 +13,9 @@ def rows(build):
 def small_pieces(monkeypatch):
     """Tasks, scans and tiles of a few kilobytes, so that a small input has many of each."""
     from dz.core import rows
-    from dz.sources import files, parquet, raw, staging, tiles
+    from dz.sources import files, parquet, parquet_file, raw, staging, tiles
 
-    for module in (rows, parquet, raw, staging, files):
+    for module in (rows, parquet_file, raw, staging, files):
         monkeypatch.setattr(module, "SCAN_BYTES", 1000)
     for module in (staging, parquet):
         monkeypatch.setattr(module, "TASK_INPUT_BYTES", 2000)

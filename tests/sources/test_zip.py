@@ -14,13 +14,22 @@ def data(tmp_path):
     return dz.read_npy(tmp_path / "x*.npy")
 
 
-@pytest.mark.parametrize("cuts", [[], [5]])
+@pytest.mark.parametrize("cuts", [[], [3], [2, 7]])
 def test_rows_line_up_however_the_files_divide_them(data, tmp_path, rows, cuts):
     for number, labels in enumerate(np.split(Y, cuts)):
         np.save(tmp_path / f"y{number}.npy", labels)
     pipeline = dz.zip(data, dz.read_npy(tmp_path / "y*.npy").rename({"x": "y"}))
     assert_same_batch(rows(pipeline), {"x": X, "y": Y})
     assert_same_batch(pipeline.dataset()[[9, 0, 4]], {"x": X[[9, 0, 4]], "y": Y[[9, 0, 4]]})
+
+
+def test_paired_files_of_other_lengths_are_named_in_a_warning(data, tmp_path, rows):
+    np.save(tmp_path / "y1.npy", Y[:5])
+    np.save(tmp_path / "y2.npy", Y[5:])
+    pipeline = dz.zip(data, dz.read_npy(tmp_path / "y*.npy").rename({"x": "y"}))
+    for read in (rows, lambda pipeline: pipeline.dataset()[:]):
+        with pytest.warns(dz.DzWarning, match=r"2 of 2 pairs.*x1\.npy has 3, \S*y1\.npy has 5"):
+            assert_same_batch(read(pipeline), {"x": X, "y": Y})
 
 
 def test_a_shared_name_must_be_renamed_or_dropped(data):
