@@ -6,6 +6,7 @@ import importlib.util
 import multiprocessing
 import os
 import shutil
+import unittest
 from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
@@ -264,6 +265,8 @@ def test_jax_on_a_gpu_that_lags_behind_the_loop_reads_the_right_rows(numbers, fo
 def test_keras_may_not_share_out_what_is_shared_out_already(numbers, folder):
     import keras
 
+    if not hasattr(keras.distribution.DataParallel, "auto_shard_dataset"):
+        raise unittest.SkipTest("Keras before 3.11 does not show whether it shards")  # pytest's own does not pickle.
     for adapter in ("keras", "tensorflow") if importlib.util.find_spec("tensorflow") else ("keras",):
         with keras.distribution.DataParallel().scope(), pytest.raises(ArgumentError, match="auto_shard_dataset=False"):
             getattr(numbers.loader(8, rank=0, world_size=2), adapter)("x")
