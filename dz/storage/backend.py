@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeAlias
 
+from dz.errors import Hint
 from dz.storage.secrets import public
 
 Buffer: TypeAlias = bytes | bytearray | memoryview
@@ -46,6 +47,10 @@ class Capabilities:
 
 class StorageFailedError(OSError):
     """An operation failed for good. The message holds no secret, and says what to check."""
+
+    def __init__(self, message: str, *, hint: Hint | None = None) -> None:
+        super().__init__(message)
+        self.hint = hint
 
 
 class ChangedError(OSError):

@@ -54,7 +54,7 @@ class File:
                 f"{self} changed or went away while it was being read. Run again once nothing writes to it."
             ) from None
         except OSError as error:
-            raise SourceError(f"Cannot read {self}: {explain(error)}.") from None
+            raise SourceError(f"Cannot read {self}: {explain(error)}.", hint=getattr(error, "hint", None)) from None
 
 
 class _RawFileReader(io.RawIOBase):

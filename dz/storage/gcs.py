@@ -26,14 +26,17 @@ from dz.storage.transfers import UploadSegment
 _UPLOAD_SECONDS = 600  # For one segment. aiohttp has no time limit of its own for a write that is stuck.
 _LOST_UPLOAD = "the upload was damaged on its way, or GCS gave it up. Run again; finished work is kept"
 _REQUESTER_PAYS = 'storage_options={"requester_pays": "PROJECT"}'
-_LOG_IN = (
-    "Run `gcloud auth application-default login`, set GOOGLE_APPLICATION_CREDENTIALS, or pass "
-    'storage_options={"token": ...}; on a cluster, every worker needs credentials too'
-)
 
 
 class _NotLoggedInError(StorageFailedError):
     """GCS wants credentials, or other ones."""
+
+    def __init__(self, problem: str) -> None:
+        super().__init__(
+            f"{problem}. Run `gcloud auth application-default login`, set GOOGLE_APPLICATION_CREDENTIALS, or pass "
+            'storage_options={"token": ...}; on a cluster, every worker needs credentials too',
+            hint={"storage_options": {"token": ...}},
+        )
 
 
 class _RefreshFailedError(_NotLoggedInError):
@@ -230,7 +233,7 @@ class GcsService(HttpService):
             self.filesystem.credentials.maybe_refresh()
             yield
         except HttpError:
-            raise _RefreshFailedError(f"the credentials have expired or were revoked (401). {_LOG_IN}") from None
+            raise _RefreshFailedError("the credentials have expired or were revoked (401)") from None
         except _BypassError as bypass:
             raise bypass.error or self._failure(url, bypass.status, bypass.body) from None
 
@@ -248,25 +251,26 @@ class GcsService(HttpService):
         if status in (404, 410, 412, 416):
             return {404: FileNotFoundError(), 410: FileNotFoundError(), 412: ChangedError(), 416: EOFError()}[status]
         if status in (401, 403) and self.filesystem.credentials.credentials is None:
-            return _NotLoggedInError(f"access without credentials was refused ({answer}). {self._login_advice()}")
+            return _NotLoggedInError(f"access without credentials was refused ({answer}). {self._why_anonymous()}")
         if status == 401:
-            return _NotLoggedInError(f"the credentials were not accepted ({answer}). {_LOG_IN}")
+            return _NotLoggedInError(f"the credentials were not accepted ({answer})")
         if status == 403:
             return StorageFailedError(
                 f"permission was denied ({answer}). Check which account the credentials belong to, and that it has "
                 "roles/storage.objectViewer on the bucket to read, or roles/storage.objectUser to write"
             )
         if "requester pays" in message.lower():
-            return StorageFailedError(f"the reader pays for this bucket. Pass {_REQUESTER_PAYS}")
+            hint = {"storage_options": {"requester_pays": "PROJECT"}}
+            return StorageFailedError(f"the reader pays for this bucket. Pass {_REQUESTER_PAYS}", hint=hint)
         return StorageFailedError(f"GCS refused the request ({answer})")
 
-    def _login_advice(self) -> str:
+    def _why_anonymous(self) -> str:
         if self.options.get("project") and self.options.get("token") is None:
             return (
                 'gcsfs drops your credentials if "project" in storage_options is not their own project. Leave it out; '
-                f"to name the project that pays, pass {_REQUESTER_PAYS}. If you have no credentials: {_LOG_IN}"
+                f"to name the project that pays, pass {_REQUESTER_PAYS}. Otherwise there are none"
             )
-        return f"Check permissions. {_LOG_IN}"
+        return "Check permissions"
 
 
 def _split(url: str) -> tuple[str, str]:

@@ -50,6 +50,8 @@ class Location:
         if not isinstance(path, str | os.PathLike) or not os.fspath(path):
             raise ArgumentError(f"Expected a path or a URL, found {path!r}.")
         url = os.fsdecode(path)
+        if "\0" in url:
+            raise ArgumentError(f"The path {printable(public(url))} holds a NUL character, which no path can.")
         if "://" in url:
             url = _SCHEME.sub(lambda found: _ALIASES.get(found[0].lower(), found[0].lower()), url)
         if "://" not in url or not _SCHEME.match(url):
@@ -193,7 +195,7 @@ class Location:
     def _failure(self, action: str, error: OSError) -> Exception:
         if action == "read" and isinstance(error, FileNotFoundError | NotADirectoryError):
             return FileNotFoundError(str(self))
-        return StoreError(f"Cannot {action} {self}: {explain(error)}.")
+        return StoreError(f"Cannot {action} {self}: {explain(error)}.", hint=getattr(error, "hint", None))
 
 
 def explain(error: OSError) -> str:

@@ -179,7 +179,7 @@ class RemoteBackend:
         if isinstance(error, FileNotFoundError):
             return FileNotFoundError()
         if isinstance(error, StorageFailedError):
-            return StorageFailedError(str(error))
+            return StorageFailedError(str(error), hint=error.hint)
         advice = ". Check the credentials in storage_options" if isinstance(error, PermissionError) else ""
         return StorageFailedError(self._describe(error, url) + advice)
 

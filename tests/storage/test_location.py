@@ -160,9 +160,11 @@ def test_spellings_of_one_place_are_equal(tmp_path):
     assert Location.of(f"file://{tmp_path}/a/") == Location.of(tmp_path / "a")
 
 
-@pytest.mark.parametrize(("path", "options"), [("", None), (3, None), ("gs://", None), ("gs://b/a", "anon")])
+@pytest.mark.parametrize(
+    ("path", "options"), [("", None), (3, None), ("a\0b", None), ("gs://", None), ("gs://b/a", "anon")]
+)
 def test_what_is_no_path_is_refused(path, options):
-    with pytest.raises(dz.DzError):
+    with pytest.raises(dz.ArgumentError):
         Location.of(path, options)
 
 
