@@ -1,4 +1,4 @@
-"""What a build asks of a source, and what it offers one."""
+"""The interface of a source, and what a build offers it in return."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -41,12 +41,24 @@ class Listing(NamedTuple):
 
 
 class Sample(NamedTuple):
-    """The first rows of a source, and an estimate of how many it has."""
+    """The first rows of a source.
+
+    Attributes
+    ----------
+    rows
+        An estimate of how many the whole source has.
+    staged
+        Whether a build copies the source to scratch.
+    counts
+        How many rows of `table` came from each of the first parts.
+    path_columns
+        As in `OpenedSource`.
+    """
 
     table: Table
     rows: int
-    staged: bool  # Whether a build copies the source to scratch.
-    counts: Sequence[int] = ()  # How many of the table's rows came from each of the first parts.
+    staged: bool
+    counts: Sequence[int] = ()
     path_columns: Sequence[str] = ()
 
 
@@ -149,8 +161,8 @@ class Source(ABC):
         """Up to `rows` first rows, at once, and fewer where they would pass some tens of megabytes."""
 
     @abstractmethod
-    def open(self, parts: Sequence[Part], context: StageRunner, settled: SourceState | None = None) -> OpenedSource:
-        """The rows of `parts`: all of a listing, or in an append the new ones. Warnings are issued from here."""
+    def open(self, parts: Sequence[Part], runner: StageRunner, state: SourceState | None = None, /) -> OpenedSource:
+        """The rows of `parts`: all of a listing, or in an append the new ones, with the `state` of the first build."""
 
     def for_usage(self, usage: ColumnUsage) -> "Source":
         """This source as those steps need it. Every build and preview calls this first. `describe` must not change."""
@@ -161,7 +173,7 @@ class Source(ABC):
         return None
 
     def direct(self, parts: Sequence[Part]) -> OpenedSource | None:
-        """The rows with no round and no copy, for sources that allow random access at a fair cost."""
+        """The rows with no task and no copy, for sources that allow random access at a fair cost."""
         return None
 
     def __str__(self) -> str:

@@ -17,6 +17,7 @@ from dz.core.column_types import Array, Values, objects
 from dz.core.schema import Schema
 from dz.core.table import Table
 from dz.errors import ArgumentError, DzWarning, SourceError, listed, quoted, suggest
+from dz.steps.selectors import Selector
 
 MAX_EXACT_INTEGER = 2**53  # float64 holds every whole number up to this one.
 
@@ -51,7 +52,7 @@ def check_name_list(names: str | Sequence[str] | None, argument: str) -> tuple[s
         return None
     labels = list(names) if isinstance(names, Iterable) and not isinstance(names, str | bytes) else [names]
     texts = tuple(map(column_name, labels))
-    if not texts or len(set(texts)) < len(texts):
+    if not texts or len(set(texts)) < len(texts) or any(isinstance(label, Selector) for label in labels):
         raise ArgumentError(f"{argument}={names!r} cannot work. Pass one or more names, each of them once.")
     return texts
 

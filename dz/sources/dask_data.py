@@ -84,12 +84,12 @@ class _DaskFrameSource(_DaskSource):
         sample = sample_parts(numbered, rows, read_start, staged=True)
         return sample._replace(counts=[sum(sample.counts)])
 
-    def open(self, parts: Sequence[Part], context: StageRunner, settled: SourceState | None = None) -> OpenedSource:
+    def open(self, parts: Sequence[Part], runner: StageRunner, state: SourceState | None = None) -> OpenedSource:
         partitions = self.data.to_delayed()
         items = [dask.delayed(_tuple)(number, frame, self.decode) for number, frame in enumerate(partitions)]
-        outputs = context.compute("Computing", _stage_frame, items, returns=StagedTables)
+        outputs = runner.compute("Computing", _stage_frame, items, returns=StagedTables)
         by_partition = read_segments(outputs, [_partition_name(number) for number in range(len(items))])
-        return open_segments([[segment for segments in by_partition for segment in segments]], settled)
+        return open_segments([[segment for segments in by_partition for segment in segments]], state)
 
 
 def _tuple(*items: Any) -> tuple[Any, ...]:
@@ -121,18 +121,18 @@ class _DaskArraySource(_DaskSource):
         columns = (pair for sample in samples for pair in tables.cut(sample.table, 0, count).items())
         return Sample(by_column_name(columns, _PLACE), max(sample.rows for sample in samples), True, [count])
 
-    def open(self, parts: Sequence[Part], context: StageRunner, settled: SourceState | None = None) -> OpenedSource:
+    def open(self, parts: Sequence[Part], runner: StageRunner, state: SourceState | None = None) -> OpenedSource:
         # Optimising fuses the tasks that several arrays share into each of them, and they would then run twice.
         items = [
             dask.delayed(_tuple)(name, chunk)
             for name, array in self.data
             for chunk in array.to_delayed(optimize_graph=len(self.data) == 1).flat
         ]
-        outputs = iter(context.compute("Computing", _stage_chunk, items, returns=StagedTables))
+        outputs = iter(runner.compute("Computing", _stage_chunk, items, returns=StagedTables))
         columns = {name or "x": _assemble(name or "x", array.numblocks, outputs) for name, array in self.data}
         check_row_counts({name: (len(rows),) for name, rows in columns.items()}, _PLACE, asked=True, remedy=_UNEQUAL)
         by_column_name((pair for rows in columns.values() for pair in rows.schema.items()), _PLACE)
-        return open_segments([[Segment(_PLACE, Zipped([*columns.values()]))]], settled)
+        return open_segments([[Segment(_PLACE, Zipped([*columns.values()]))]], state)
 
 
 def _sample_array(name: str | None, array: Any, rows: int) -> Sample:

@@ -1,13 +1,13 @@
 """The files that a Dask graph names. Its token covers their names, and in most cases not their content."""
 
-import io
 import os
 import sys
 import types
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import cloudpickle
+import dask.array as da
 import numpy as np
 
 from dz.core.hashing import digest
@@ -23,7 +23,7 @@ class _PathCollector(cloudpickle.Pickler):  # type: ignore[misc]
     """Pickling visits all that a task holds, down to the closures of its functions."""
 
     def __init__(self) -> None:
-        super().__init__(io.BytesIO())
+        super().__init__(types.SimpleNamespace(write=lambda data: None))
         self.texts: set[str] = set()
         self.zarr_arrays: dict[int, Any] = {}
 
@@ -37,7 +37,7 @@ class _PathCollector(cloudpickle.Pickler):  # type: ignore[misc]
             self.zarr_arrays[id(value)] = value
         elif isinstance(value, np.memmap):
             self.texts.add(str(value.filename))
-        elif not isinstance(value, _OPAQUE) and not _is_instance(value, "pandas", "DataFrame"):
+        elif not isinstance(value, _OPAQUE) and not type(value).__module__.startswith(("pandas", "pyarrow")):
             return None
         return 0
 
@@ -46,7 +46,7 @@ def files_digest(collections: Sequence[Any]) -> str | None:
     """A digest of the sizes and versions of the local files and Zarr arrays that the graphs name, if any."""
     collector = _PathCollector()
     for collection in collections:
-        for task in collection.__dask_graph__().values():
+        for task in _tasks_of(collection):
             try:
                 collector.dump(task)
             except Exception:
@@ -60,6 +60,13 @@ def files_digest(collections: Sequence[Any]) -> str | None:
         except DzError as error:
             warn(f'from_dask: a change in a Zarr array will go unnoticed, so rebuild with mode="overwrite". {error}')
     return digest(sorted([entry.size, entry.version] for entry in entries if entry)) if entries else None
+
+
+def _tasks_of(collection: Any) -> Iterable[Any]:
+    if isinstance(collection, da.Array):
+        return list(collection.__dask_graph__().values())
+    # To make a DataFrame's graph, Dask may have to compute. Its expressions hold the same arguments.
+    return [operand for expression in collection.expr.walk() for operand in expression.operands]
 
 
 def _is_instance(value: object, module: str, name: str) -> bool:

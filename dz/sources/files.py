@@ -185,12 +185,12 @@ class RowPerFileSource(FileSource):
         counts = [int(number not in skipped) for number in range(tables.length(table) + len(skipped))]
         return Sample(table, len(parts), True, counts)
 
-    def open(self, parts: Sequence[Part], context: StageRunner, settled: SourceState | None = None) -> OpenedSource:
-        reader, inputs = self._reader(parts, settled), _inputs(parts)
+    def open(self, parts: Sequence[Part], runner: StageRunner, state: SourceState | None = None) -> OpenedSource:
+        reader, inputs = self._reader(parts, state), _inputs(parts)
         groups = group_by_size((file.size for file, _ in inputs), FILES_PER_TASK)
         logger.info("Reading %d files in %d tasks, with the types of %s", len(parts), len(groups), reader.owner)
         items = [(reader, inputs[group.start : group.stop]) for group in groups]
-        outputs = context.run("Reading", _stage, items, lambda result: result.rows, returns=_StagedFiles)
+        outputs = runner.run("Reading", _stage, items, lambda result: result.rows, returns=_StagedFiles)
         counts, skipped = [1] * len(parts), []
         for group, output in zip(groups, outputs, strict=True):
             for number, reason in output.result.skipped:

@@ -30,7 +30,7 @@ _OTHER_KIND = re.compile(
     r"(?:^|/)(?:readme|licen[cs]e|notice|citation|changelog|makefile|\w*sums)\b[^/]*$"
     r"|\.(?:md|rst|pdf|html?|docx?|xlsx?|jsonl?|ya?ml|toml|xml|ini|log|lock|crc|md5|sha\d*|py|pyc|ipynb|sh|r|sql|names"
     r"|png|jpe?g|gif|svg|tiff?|wav|mp[34]|avro|pt|[ct]sv|parquet|np[yz]|h5|hdf5|pkl|pickle)$"
-    r"|\.zarr/",
+    r"|\.zarr/|version-hint\.text$",
     re.IGNORECASE,
 )
 
@@ -127,7 +127,9 @@ def _expand(location: Location, suffixes: tuple[str, ...]) -> tuple[str, list[Ma
 def _entries(folder: Location, pattern: str) -> dict[str, Entry]:
     """The files below a folder, as deep as the pattern goes. Hidden ones only if it asks for such."""
     depth = None if not pattern or "**" in pattern else pattern.count("/") + 1
-    entries = {folder.name_of(entry.url): entry for entry in folder.walk(depth)}
+    # As `folder.name_of` does, but parsing the folder's URL only once: there may be millions of files.
+    start, archive_length = len((folder / "").path), len(folder.url) - len(folder.path)
+    entries = {entry.url[start : len(entry.url) - archive_length]: entry for entry in folder.walk(depth)}
     if _HIDDEN.search(pattern):
         return entries
     return {name: entry for name, entry in entries.items() if not _HIDDEN.search(name)}

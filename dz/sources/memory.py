@@ -37,8 +37,8 @@ class MemorySource(Source):
         segment = Segment.of(self.data, self.kind)
         return sample_parts(parts, rows, lambda _: PartStart([segment], len(segment.rows)), staged=False)
 
-    def open(self, parts: Sequence[Part], context: StageRunner, settled: SourceState | None = None) -> OpenedSource:
-        return open_segments([[Segment.of(self.data, self.kind)]], settled)
+    def open(self, parts: Sequence[Part], runner: StageRunner, state: SourceState | None = None) -> OpenedSource:
+        return open_segments([[Segment.of(self.data, self.kind)]], state)
 
     def direct(self, parts: Sequence[Part]) -> OpenedSource:
         return open_segments([[Segment.of(self.data, self.kind)]], None)

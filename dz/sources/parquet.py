@@ -112,8 +112,8 @@ class ParquetSource(FileSource):
         completed = unread.added_to(InMemory(sample.table))
         return sample._replace(table=completed.read(0, len(completed), [*completed.schema]))
 
-    def open(self, parts: Sequence[Part], context: StageRunner, settled: SourceState | None = None) -> OpenedSource:
-        unread = self._unread_columns(parts, settled)
+    def open(self, parts: Sequence[Part], runner: StageRunner, state: SourceState | None = None) -> OpenedSource:
+        unread = self._unread_columns(parts, state)
         if unread.fields:
             logger.info("No step needs %s, so they are not read", listed(unread.fields))
         files = [part.files[0] for part in parts]
@@ -122,10 +122,10 @@ class ParquetSource(FileSource):
         tasks = group_by_size((block.size for block in blocks), _BLOCKS_PER_TASK)
         logger.info("Reading %d Parquet files as %d blocks, in %d tasks", len(files), len(blocks), len(tasks))
         items = [(blocks[task.start : task.stop], options) for task in tasks]
-        outputs = context.run("Reading", _stage, items, count_rows, returns=StagedTables)
-        if settled:
-            settled = replace(settled, schema={n: f for n, f in settled.schema.items() if n not in unread.fields})
-        opened = open_segments(read_segments(outputs, [str(file) for file in files]), settled)
+        outputs = runner.run("Reading", _stage, items, count_rows, returns=StagedTables)
+        if state:
+            state = replace(state, schema={n: f for n, f in state.schema.items() if n not in unread.fields})
+        opened = open_segments(read_segments(outputs, [str(file) for file in files]), state)
         return replace(opened, rows=unread.added_to(opened.rows))
 
     def _unread_columns(self, parts: Sequence[Part], state: SourceState | None) -> _UnreadColumns:

@@ -102,18 +102,18 @@ class PathColumnSource(Source):
         opened = self._reader(self._absent_from_files(parts, labels)).direct(parts)
         return opened and self._labelled(opened, parts, labels)
 
-    def open(self, parts: Sequence[Part], context: StageRunner, settled: SourceState | None = None) -> OpenedSource:
+    def open(self, parts: Sequence[Part], runner: StageRunner, state: SourceState | None = None) -> OpenedSource:
         labels = _labels_of(parts, self.source.locations)
-        if settled is None:
-            opened = self._reader(self._absent_from_files(parts, labels)).open(parts, context, None)
+        if state is None:
+            opened = self._reader(self._absent_from_files(parts, labels)).open(parts, runner, None)
             return self._labelled(opened, parts, labels)
         # An append gives what the first build gave, whatever the paths say now.
-        names = settled.notes.get(_NOTES_KEY, ()) if isinstance(settled.notes, dict) else ()
+        names = state.notes.get(_NOTES_KEY, ()) if isinstance(state.notes, dict) else ()
         if names:
-            schema = {name: field for name, field in settled.schema.items() if name not in names}
-            notes = {key: value for key, value in settled.notes.items() if key != _NOTES_KEY}
-            settled = SourceState(schema, notes or None)
-        return self._with_columns(self._reader(names).open(parts, context, settled), parts, labels, names)
+            schema = {name: field for name, field in state.schema.items() if name not in names}
+            notes = {key: value for key, value in state.notes.items() if key != _NOTES_KEY}
+            state = SourceState(schema, notes or None) if schema else None
+        return self._with_columns(self._reader(names).open(parts, runner, state), parts, labels, names)
 
     def _absent_from_files(self, parts: Sequence[Part], labels: Sequence[_Labels]) -> Sequence[str]:
         """The names in `columns=` that only the paths have."""
@@ -173,7 +173,9 @@ class PathColumnSource(Source):
         }
         rows: Rows = Zipped([opened.rows, RepeatedRows(table, np.cumsum(opened.counts))])
         if chosen := self.source.chosen_columns():
-            order = [name for name in [*chosen, *rows.schema] if name in rows.schema]
+            # Where only columns of the paths were chosen, the files were read just to count their rows.
+            others = names if set(chosen) <= set(names) else rows.schema
+            order = [name for name in [*chosen, *others] if name in rows.schema]
             rows = RenamedRows(rows, {name: name for name in order})
         return replace(opened, rows=rows, notes={**(opened.notes or {}), _NOTES_KEY: [*names]}, path_columns=names)
 

@@ -85,14 +85,14 @@ class _ZipSource(Source):
         table = joined.read(0, count, [*joined.schema])
         return Sample(table, samples[0].rows, any(sample.staged for sample in samples))
 
-    def open(self, parts: Sequence[Part], context: StageRunner, settled: SourceState | None = None) -> OpenedSource:
+    def open(self, parts: Sequence[Part], runner: StageRunner, state: SourceState | None = None) -> OpenedSource:
         opened = []
         for number, (side, own) in enumerate(zip(self.sides, _parts_by_side(parts), strict=True)):
-            state = None
-            if settled:
-                schema, notes = settled.notes[number]
-                state = SourceState(schema_from_json(schema), notes)
-            opened.append(side.source.open(own, context, state))
+            side_state = None
+            if state:
+                schema, notes = state.notes[number]
+                side_state = SourceState(schema_from_json(schema), notes)
+            opened.append(side.source.open(own, runner, side_state))
         return self._combined(parts, opened)
 
     def direct(self, parts: Sequence[Part]) -> OpenedSource | None:

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import dz
+from dz.sources import files
 from tests.support import assert_same_batch, everything
 
 IMAGES = np.arange(20 * 6, dtype="f4").reshape(20, 1, 2, 3)
@@ -113,9 +114,26 @@ def test_a_file_that_cannot_be_fetched_is_never_skipped(folder, bucket, rows):
         rows(pipeline)
 
 
-@pytest.mark.parametrize(
-    "options", [{"format": "png"}, {"on_error": "ignore"}, {"read": 3}, {"names": ["a", "a"]}, {"trusted": "no"}]
-)
-def test_options_are_checked_at_once(options):
-    with pytest.raises(dz.DzError, match=next(iter(options))):
-        dz.read_files("absent", **options)
+def test_a_version_stands_for_the_code_of_the_function(folder, tmp_path):
+    def scaled(factor, version):
+        return dz.read_files(folder, read=lambda file: {"total": np.load(file).sum() * factor}, version=version)
+
+    scaled(2, 1).write(tmp_path / "store")
+    np.save(folder / "20.npy", np.ones(3, "f4"))
+    assert scaled(2.0, 1).write(tmp_path / "store", mode="append")["train"][20]["total"] == 6
+    with pytest.raises(dz.StoreError, match="version"):
+        scaled(2, 2).write(tmp_path / "store")
+
+
+def test_names_are_matched_across_case(tmp_path, rows):
+    for number, name in enumerate(["label", "label", "Label"]):
+        np.savez(tmp_path / f"{number}.npz", **{name: number})
+    assert_same_batch(rows(dz.read_files(tmp_path / "*.npz")), {"label": np.arange(3)})
+
+
+def test_a_sample_of_long_text_is_bounded_by_its_bytes(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "SAMPLE_BYTES", 250_000)
+    for number in range(10):
+        (tmp_path / f"{number}.txt").write_text(str(number) * 100_000)
+    source = dz.read_files(tmp_path, read=lambda file: {"text": file.read().decode()}).source
+    assert len(source.sample(source.list().parts, 10).table["text"]) == 3

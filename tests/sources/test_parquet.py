@@ -1,5 +1,6 @@
 import datetime
 import decimal
+import uuid
 
 import numpy as np
 import pandas as pd
@@ -8,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import dz
-from tests.support import assert_same_batch
+from tests.support import assert_same_batch, everything, python
 
 BIG = 1582218195625938945
 
@@ -134,3 +135,128 @@ def test_a_cut_or_mislabelled_file_is_named(saved, tmp_path):
         path.write_bytes(data)
         with pytest.raises(dz.SourceError, match=f"part-0.parquet is {message}"):
             pipeline.head()
+
+
+def test_int96_times_keep_their_dates_and_their_nanoseconds(tmp_path, rows):
+    far = np.array(["2020-01-02T03:04:05.000006", "NaT", "9999-12-31", "0001-01-01", "1999-01-01"], "M8[us]")
+    near = np.arange(5).astype("M8[ns]")
+    table = pa.table({"far": far, "near": near, "nested": pa.StructArray.from_arrays([far], ["t"])})
+    for number, part in enumerate([table[:2], table[2:]]):
+        pq.write_table(part, tmp_path / f"{number}.parquet", use_deprecated_int96_timestamps=True, store_schema=False)
+    pipeline = dz.read_parquet(tmp_path / "*.parquet")
+    assert_same_batch(pipeline.head(), {"far": far, "near": near, "nested.t": far})
+    pipeline.write(tmp_path / "store")
+    pq.write_table(table[:1], tmp_path / "2.parquet", use_deprecated_int96_timestamps=True)
+    batch = everything(pipeline.write(tmp_path / "store", mode="append")["train"])
+    assert_same_batch({"far": batch["far"]}, {"far": np.append(far, far[0])})
+
+
+@pytest.mark.parametrize("group_rows", [1, 2])
+def test_nanoseconds_beside_a_far_int96_time_are_refused(tmp_path, rows, group_rows):
+    options = {"use_deprecated_int96_timestamps": True, "store_schema": False, "compression": None}
+    times = pa.table({"t": np.array(["9999-12-31", "1970-01-01T00:00:07"], "M8[us]")})
+    pq.write_table(times, tmp_path / "a.parquet", row_group_size=group_rows, **options)
+    seconds, finer = (count.to_bytes(8, "little") for count in (7 * 10**9, 7 * 10**9 + 1))
+    (tmp_path / "a.parquet").write_bytes((tmp_path / "a.parquet").read_bytes().replace(seconds, finer))
+    with pytest.raises(dz.SourceError, match=r'a\.parquet, column "t"'):
+        rows(dz.read_parquet(tmp_path / "a.parquet"))
+
+
+@pytest.mark.parametrize("encoding", ["DELTA_BYTE_ARRAY", "DELTA_LENGTH_BYTE_ARRAY", "PLAIN"])
+def test_text_is_read_in_any_encoding_and_beside_coded_text(tmp_path, rows, small_pieces, encoding):
+    words = text(*(f"wörd {number}" * (number % 5) for number in range(900)))
+    table = {"words": words, "n": np.arange(900), "coded": text(*"abc" * 300)}
+    options = {"use_dictionary": ["coded"], "column_encoding": {"words": encoding}, "row_group_size": 400}
+    pq.write_table(pa.table(table), tmp_path / "a.parquet", **options)
+    assert_same_batch(rows(dz.read_parquet(tmp_path / "a.parquet")), table)
+
+
+def test_uuid_and_json_columns_are_text(saved, rows):
+    key = uuid.UUID(int=255)
+    columns = {"id": pa.array([key.bytes, None], pa.uuid()), "doc": pa.array(['{"a": 1}', None], pa.json_())}
+    assert_same_batch(rows(saved(columns)), {"id": text(str(key), ""), "doc": text('{"a": 1}', "")})
+    assert_same_batch(dz.from_pandas(pd.DataFrame({"id": [key, None]})).head(), {"id": text(str(key), "")})
+
+
+UNUSABLE = {
+    "map": pa.array([[("k", 1)], []], pa.map_(pa.string(), pa.int8())),
+    "ragged": [["a"], ["b", "c"]],
+    "image": [b"\xff\xd8", b"\x89PNG"],
+    "records": [[{"a": 1}], []],
+}
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        lambda pipeline: pipeline.drop([*UNUSABLE]).rename({"a": "x"}),
+        lambda pipeline: pipeline.select(x="a"),
+        lambda pipeline: pipeline.shuffle(seed=0).select(x=dz.numeric()),
+        lambda pipeline: pipeline.rename({"map": "m", "a": "x"}).drop(dz.features() - "x"),
+        lambda pipeline: dz.zip(pipeline.drop("map"), dz.from_numpy({"y": [0, 0]})).select(x="a"),
+    ],
+)
+def test_a_column_that_no_step_needs_is_never_read(saved, rows, steps):
+    pipeline = steps(saved({**UNUSABLE, "a": [1.5, 2.5]}))
+    for batch in (pipeline.head(), rows(pipeline)):
+        assert list(batch) == ["x"]
+        assert sorted(batch["x"].ravel()) == [1.5, 2.5]
+
+
+def test_files_are_appended_to_a_store_that_left_columns_unread(saved, tmp_path):
+    saved({"note": ["a", "b"], "a": [1, 2], **UNUSABLE}).select(x="a").write(tmp_path / "store")
+    pq.write_table(pa.table({"A": [3, 4], "Note": [0.5, 1], **UNUSABLE}), tmp_path / "part-1.parquet")
+    store = saved().select(x="a").write(tmp_path / "store", mode="append")
+    assert_same_batch(everything(store["train"]), {"x": np.arange(1, 5)})
+
+
+def test_a_column_is_read_if_a_selector_may_pick_it_by_what_it_turns_out_to_be(saved, rows):
+    first = {"flag": [True, None], "late": pa.nulls(2, pa.string()), "note": ["a", "b"]}
+    batch = rows(
+        saved(first, {"flag": [False], "late": [7], "note": ["c"]})
+        .select(x=dz.numeric())
+        .impute("x", "constant", value=-1)
+    )
+    assert batch["x"].tolist() == [[1, -1], [-1, -1], [0, 7]]
+
+
+def test_a_column_that_turns_to_text_in_an_append_is_refused_and_not_left_unread(saved, tmp_path):
+    saved({"a": [1], "b": [2], "note": ["n"]}).select(x=dz.numeric()).write(tmp_path / "store")
+    pq.write_table(pa.table({"a": [1], "b": ["two"], "note": ["n"]}), tmp_path / "part-1.parquet")
+    with pytest.raises(dz.SourceError, match=r'part-1.*"b": expected int64'):
+        saved().select(x=dz.numeric()).write(tmp_path / "store", mode="append")
+
+
+def test_names_are_matched_across_case(saved, rows):
+    parts = {"airport_fee": [1], "b": [0]}, {"b": [0], "Airport_fee": [None]}, {"B": [0], "AIRPORT_FEE": [3]}
+    wanted = {"airport_fee": np.array([1, np.nan, 3])}
+    for pipeline in (saved(*parts).drop("b"), saved(columns="airport_fee"), saved().select(airport_fee="airport_fee")):
+        assert_same_batch(rows(pipeline), wanted)
+        assert_same_batch(pipeline.head(), wanted)
+
+
+def test_names_that_differ_by_case_within_a_file_stay_apart(saved, rows):
+    assert_same_batch(rows(saved({"a": [1], "A": [2]}, {"A": [4], "a": [3]})), {"a": np.r_[1, 3], "A": np.r_[2, 4]})
+
+
+PEAK_OF_STAGING = """
+import sys, tracemalloc, pyarrow as pa, dz
+from dz.sources.parquet_file import ParquetOptions, ParquetReader
+from dz.sources.staging import stage_tables
+from dz.storage import Location
+
+(part,) = dz.read_parquet(sys.argv[1]).source.list().parts
+tracemalloc.start()
+tables = ParquetReader(part.files[0], {}, ParquetOptions()).read()
+result = stage_tables(Location.of(sys.argv[2]), ((0, table) for table in tables))
+print(result.rows, tracemalloc.get_traced_memory()[1] + pa.default_memory_pool().max_memory())
+"""
+
+
+@pytest.mark.parametrize(("empty", "notes", "note_bytes"), [(300_000, 20_000, 10_000), (64, 2_000, 100_000)])
+def test_long_notes_that_begin_late_in_one_row_group_are_read_a_few_at_a_time(tmp_path, empty, notes, note_bytes):
+    column = pa.array([""] * empty + [f"{number:0{note_bytes}}" for number in range(notes)])
+    pq.write_table(pa.table({"note": column}), tmp_path / "a.parquet", write_batch_size=16)
+    count, peak = map(int, python(PEAK_OF_STAGING, tmp_path / "a.parquet", tmp_path / "staged").split())
+    assert count == empty + notes
+    assert peak < 128e6  # Half of the default `memory`. Held at once, the notes would take 200 MB three times.
