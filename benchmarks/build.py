@@ -15,10 +15,9 @@ from benchmarks.peers.common import THREADS
 from benchmarks.peers.runs import run
 from dz.core import compiled
 from dz.core.units import format_bytes
-from dz.sources.csv.cells import Cells
-from dz.sources.csv.decoding import Decoded
-from dz.sources.csv.options import Options
-from dz.sources.csv.task import first_job
+from dz.sources.csv.options import CsvOptions
+from dz.sources.csv.segment import Segment
+from dz.sources.csv.task import ParseJob
 from dz.storage import Location
 from dz.store import sparse
 from dz.store.array import StoredArray
@@ -53,10 +52,11 @@ def parsing(source: Path) -> tuple[float, float]:
     """The seconds that dz's kernel and pyarrow each take for as many bytes, from memory, keeping nothing."""
     piece = Location.of(source).read(0, 8 << 20).rpartition(b"\n")[0]
     (file,) = dz.read_csv(source).source.list().parts[0].files
-    job = first_job([file], Options(), None, 0, 0)
-    rows, pieces = Decoded(piece[job.layout.start :]), range(round(source.stat().st_size / len(piece)))
+    job = ParseJob.of([file], CsvOptions(), None, 0, 0)
+    rows, pieces = piece[job.layout.start :], range(round(source.stat().st_size / len(piece)))
     compiled.load("dz.sources.csv.kernels.table")
-    ours = on_every_core(lambda _: Cells(rows, job.layout, job.options, job.names, job.layout.plain, True).rows, pieces)
+    arguments = rows, job.layout, job.options, job.names, job.layout.number_forms
+    ours = on_every_core(lambda _: Segment(*arguments, use_kernel=True).rows, pieces)
     read = pyarrow.csv.ReadOptions(use_threads=False)
     convert = pyarrow.csv.ConvertOptions(auto_dict_encode=True, auto_dict_max_cardinality=1000)
 

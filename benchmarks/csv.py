@@ -34,13 +34,15 @@ def build_wide(source: Path, target: Path) -> None:
 
 def detect_once(source: Path) -> float:
     """The seconds that a build spends on the head and the tail of its file, with no cache warm."""
-    from dz.sources.csv import content, options, spans, task
+    from dz.sources.csv import blocks, content, options, task
 
     (file,) = dz.read_csv(source).source.list().parts[0].files
     start = time.perf_counter()
-    job = task.first_job([file], options.Options(), None, spans.PIECE_BYTES, spans.PIECE_BYTES)
-    whole = spans.Span(0, file, 0, file.size)
-    spans.Reader(content.Content(file, None), job.layout, whole, job.options, job.block, job.piece_bytes)
+    job = task.ParseJob.of([file], options.CsvOptions(), None, blocks.SEGMENT_BYTES, blocks.SEGMENT_BYTES)
+    whole = blocks.FileBlock(0, file, 0, file.size)
+    blocks.BlockReader(
+        content.FileContent(file, None), job.layout, whole, job.options, job.block_bytes, job.segment_bytes
+    )
     return time.perf_counter() - start
 
 

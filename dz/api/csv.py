@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 from dz.api.pipeline import Pipeline
 from dz.core.units import parse_bytes
-from dz.sources.csv.options import checked
-from dz.sources.csv.report import Detection, inspect
+from dz.sources.csv.detection import Detection, inspect
+from dz.sources.csv.options import check_options
 from dz.sources.csv.source import CsvSource
 from dz.sources.listing import Paths, locate
 from dz.storage import PathLike, StorageOptions
@@ -28,11 +28,12 @@ def read_csv(
     skip_footer: int | None = None,
     quote: str | None = None,
     comment: str | None = None,
+    skip_blank_lines: bool | None = None,
     on_error: Literal["raise", "skip"] = "raise",
     block_size: int | str | None = None,
     storage_options: StorageOptions = None,
 ) -> Pipeline:
-    """Read CSV files in parallel blocks. What is not given is detected, and types are settled over the whole input.
+    """Read CSV files in parallel blocks. What is not given is detected, and types are decided over the whole input.
 
     Parameters
     ----------
@@ -43,10 +44,11 @@ def read_csv(
     types
         Maps a column to `"int"`, `"float"`, `"bool"`, `"text"` or `"datetime"`.
     delimiter
-        One character; `" "` stands for runs of spaces, and `""` for a file of one column.
+        A sign such as `";"`, or several such as `"::"`; `" "` stands for runs of spaces, and `""` for a file
+        of one column.
     header
         Whether the table starts with its column names. A number above 1 also leaves out the rows, such as units,
-        that follow the names.
+        that follow the names. `0` means `True`, as in pandas, but `None` means "detect".
     names
         Names for all columns, in place of the header's or of `column_0`, `column_1`, …
     skip_rows
@@ -56,7 +58,7 @@ def read_csv(
     decimal
         `"."` or `","`. The other may separate thousands.
     missing
-        Cells that stand for no value in any column, besides the usual marks in columns of numbers and dates.
+        Cells that stand for no value in any column, besides the usual markers in columns of numbers and dates.
     date_format
         A `strptime` format, or a mapping from column to one.
     skip_footer
@@ -65,14 +67,28 @@ def read_csv(
         The character that encloses cells: `'"'`, `"'"`, or `""` for none.
     comment
         Lines that start with this are left out. `""` keeps them all.
+    skip_blank_lines
+        `False` reads a blank line as a row of missing values. By default it is left out, with a warning in a file of
+        one column.
     on_error
         `"skip"` leaves bad rows out, warns with their count, and lists them in `store.skipped`.
     block_size
         The bytes that one task parses. It never changes the result.
     storage_options
         Passed to the fsspec filesystem.
+
+    Returns
+    -------
+    Pipeline
+        With no steps yet. Nothing is read until it is previewed or written.
+
+    Examples
+    --------
+    >>> _ = open("sales.csv", "w").write("shop;amount\\nBonn;1.234,50\\nKiel;-999\\n")
+    >>> dz.read_csv("sales.csv", missing=["-999"]).head()["amount"].tolist()
+    [1234.5, nan]
     """
-    options = checked(
+    options = check_options(
         columns=columns,
         types=types,
         delimiter=delimiter,
@@ -86,6 +102,7 @@ def read_csv(
         skip_footer=skip_footer,
         quote=quote,
         comment=comment,
+        skip_blank_lines=skip_blank_lines,
         on_error=on_error,
     )
     size = None if block_size is None else parse_bytes(block_size, "block_size")
@@ -108,6 +125,12 @@ def detect_csv(path: PathLike, *, storage_options: StorageOptions = None, **opti
     -------
     Detection
         It prints as a short report, and `dz.read_csv(path, **found.options)` reads the file that way.
+
+    Examples
+    --------
+    >>> _ = open("sales.csv", "w").write("Sales\\n\\nshop;amount\\nBonn;87,25\\n")
+    >>> dz.detect_csv("sales.csv").options
+    {'delimiter': ';', 'encoding': 'utf-8', 'skip_rows': 2, 'header': True, 'decimal': ','}
     """
-    source = CsvSource(locate(path, storage_options), checked(**options), None)
+    source = CsvSource(locate(path, storage_options), check_options(**options), None)
     return inspect(source.list().parts[0].files[0], source.options)

@@ -1,5 +1,6 @@
-"""What a cell can be, told from its shape: the cell with each digit written as 9, but for a zero that leads a number.
+"""What a cell of text can be, told from its shape.
 
+A shape is the cell with each digit written as 9, but for a zero that leads a number.
 A column has few shapes, however many cells it has, so Python looks at shapes and NumPy at cells.
 """
 
@@ -10,10 +11,12 @@ from enum import IntEnum
 from dz.core import dates
 
 
-class Kind(IntEnum):
+class CellKind(IntEnum):
+    """What one cell is. Those named `EITHER` can be read two ways."""
+
     TEXT = 0
     EMPTY = 1
-    MARK = 2  # NA, null, ?
+    MARKER = 2  # NA, null, ?
     NAN = 3
     WHOLE = 4
     INEXACT = 5  # Whole, and changed by float64.
@@ -26,8 +29,8 @@ class Kind(IntEnum):
     ADDRESS = 12  # 192.168.100.200, unless other cells show it to be a number.
     EITHER_POINT = 13  # 1.234
     EITHER_COMMA = 14  # 1,234
-    STAMP = 15  # Whole, and also a date in the given format.
-    DRESSED = 16  # $5, 12%, (3.5)
+    DATE_DIGITS = 15  # Whole, and also a date in the given format.
+    AMOUNT = 16  # $5, 12%, (3.5)
     BOOL = 17
     DATE = 18
     DAY_FIRST = 19
@@ -35,19 +38,25 @@ class Kind(IntEnum):
     EITHER_DATE = 21
 
 
-GAPS = (Kind.EMPTY, Kind.MARK, Kind.NAN)
-DATES = (Kind.DATE, Kind.DAY_FIRST, Kind.MONTH_FIRST, Kind.EITHER_DATE)
-NUMBERS = tuple(Kind(value) for value in range(Kind.WHOLE, Kind.STAMP + 1))
+MISSING = (CellKind.EMPTY, CellKind.MARKER, CellKind.NAN)
+DATES = (CellKind.DATE, CellKind.DAY_FIRST, CellKind.MONTH_FIRST, CellKind.EITHER_DATE)
+NUMBERS = tuple(CellKind(value) for value in range(CellKind.WHOLE, CellKind.DATE_DIGITS + 1))
 
-# By decimal mark: the kinds that prove it, and the kinds that are whole or have a fraction under it.
-PROOFS = {".": (Kind.POINT, Kind.POINT_WHOLE), ",": (Kind.COMMA, Kind.COMMA_WHOLE, Kind.ADDRESS)}
-_PLAIN = (Kind.WHOLE, Kind.INEXACT, Kind.STAMP)
-WHOLES = {
-    ".": (*_PLAIN, Kind.POINT_WHOLE, Kind.EITHER_COMMA),
-    ",": (*_PLAIN, Kind.COMMA_WHOLE, Kind.ADDRESS, Kind.EITHER_POINT),
+# By decimal sign: the kinds that prove it, and the kinds that are whole or have a fraction under it.
+DECIMAL_PROOFS = {
+    ".": (CellKind.POINT, CellKind.POINT_WHOLE),
+    ",": (CellKind.COMMA, CellKind.COMMA_WHOLE, CellKind.ADDRESS),
 }
-FRACTIONS = {".": (Kind.REAL, Kind.POINT, Kind.EITHER_POINT), ",": (Kind.REAL, Kind.COMMA, Kind.EITHER_COMMA)}
-MARKED = (*PROOFS["."], *PROOFS[","], Kind.EITHER_POINT, Kind.EITHER_COMMA)
+_PLAIN = (CellKind.WHOLE, CellKind.INEXACT, CellKind.DATE_DIGITS)
+WHOLES = {
+    ".": (*_PLAIN, CellKind.POINT_WHOLE, CellKind.EITHER_COMMA),
+    ",": (*_PLAIN, CellKind.COMMA_WHOLE, CellKind.ADDRESS, CellKind.EITHER_POINT),
+}
+FRACTIONS = {
+    ".": (CellKind.REAL, CellKind.POINT, CellKind.EITHER_POINT),
+    ",": (CellKind.REAL, CellKind.COMMA, CellKind.EITHER_COMMA),
+}
+WITH_SEPARATOR = (*DECIMAL_PROOFS["."], *DECIMAL_PROOFS[","], CellKind.EITHER_POINT, CellKind.EITHER_COMMA)
 
 TRUTHS = {"true": True, "false": False}
 LOOSE_TRUTHS = {  # In a column that is known to be of bools.
@@ -55,12 +64,12 @@ LOOSE_TRUTHS = {  # In a column that is known to be of bools.
     **dict.fromkeys(("false", "0", "0.0", "f", "n", "no"), False),
 }
 
-MARKS = frozenset(  # With the shape of #DIV/0! too.
+MARKERS = frozenset(  # With the shape of #DIV/0! too.
     {"na", "n/a", "n.a.", "n.a", "<na>", "nat", "null", "(null)", "<null>", "[null]", "none", "nil", "\\n", "missing"}
     | {"?", "-", "--", "---", "–", "—", ".", "..", "...", "…", ":"}
     | {"#n/a", "#na", "#n/a n/a", "#nv", "#div/0!", "#div/9!", "#value!", "#ref!", "#num!", "#name?", "#null!"}
 )
-LEADS = " \t+-"  # A zero keeps its face at the start of a cell and after these.
+BEFORE_NUMBER = " \t+-"  # A zero stays in a shape at the start of a cell and after these.
 
 _SPACE = "[ \u00a0\u202f\u2009'’]"
 _SPACED = rf"9\d{{0,2}}(?:{_SPACE}\d{{3}}){{1,4}}"
@@ -68,56 +77,56 @@ _COMMAS = r"9\d{0,2}(?:,\d{3}){1,4}|9\d?(?:,\d\d){1,5},\d{3}"  # The second is t
 _POINTS = r"9\d{0,2}(?:\.\d{3}){1,4}"
 _POWER = r"(?:e[+-]?\d+)?"
 _FORMS = {
-    Kind.CODE: rf"0\d+(?:[.,]\d*)?{_POWER}",
-    Kind.WHOLE: rf"\d+|{_SPACED}",
-    Kind.EITHER_POINT: r"9\d{0,2}\.\d{3}",
-    Kind.EITHER_COMMA: r"9\d{0,2},\d{3}",
-    Kind.REAL: r"\d+e[+-]?\d+|inf|infinity",
-    Kind.POINT: rf"(?:\d+\.\d*|\.\d+){_POWER}|(?:{_COMMAS}|{_SPACED})\.\d+",
-    Kind.COMMA: rf"(?:\d+,\d*|,\d+){_POWER}|(?:{_POINTS}|{_SPACED}),\d+",
-    Kind.POINT_WHOLE: _COMMAS,
-    Kind.ADDRESS: r"9\d{0,2}(?:\.\d{3}){3}",
-    Kind.COMMA_WHOLE: _POINTS,
-    Kind.NAN: r"nan(?:\(\w*\))?",
+    CellKind.CODE: rf"0\d+(?:[.,]\d*)?{_POWER}",
+    CellKind.WHOLE: rf"\d+|{_SPACED}",
+    CellKind.EITHER_POINT: r"9\d{0,2}\.\d{3}",
+    CellKind.EITHER_COMMA: r"9\d{0,2},\d{3}",
+    CellKind.REAL: r"\d+e[+-]?\d+|inf|infinity",
+    CellKind.POINT: rf"(?:\d+\.\d*|\.\d+){_POWER}|(?:{_COMMAS}|{_SPACED})\.\d+",
+    CellKind.COMMA: rf"(?:\d+,\d*|,\d+){_POWER}|(?:{_POINTS}|{_SPACED}),\d+",
+    CellKind.POINT_WHOLE: _COMMAS,
+    CellKind.ADDRESS: r"9\d{0,2}(?:\.\d{3}){3}",
+    CellKind.COMMA_WHOLE: _POINTS,
+    CellKind.NAN: r"nan(?:\(\w*\))?",
 }
 _NUMBER = re.compile(
     "[-+−]?(?:" + "|".join(f"(?P<{kind.name}>{form})" for kind, form in _FORMS.items()) + ")", re.IGNORECASE | re.ASCII
 )
 _AMOUNT = r"[-+−]?\d[\d.,\s]{0,30}"
-_DRESSED = re.compile(rf"-?[$€£¥₹]\s?{_AMOUNT}|{_AMOUNT}[$€£¥₹%-]|\(\$?{_AMOUNT}\)|-?\d+[.,]\d+ [^\d\s]{{1,5}}")
+_WITH_UNIT = re.compile(rf"-?[$€£¥₹]\s?{_AMOUNT}|{_AMOUNT}[$€£¥₹%-]|\(\$?{_AMOUNT}\)|-?\d+[.,]\d+ [^\d\s]{{1,5}}")
 _LONGEST = 5000  # Far more than any float64 written in full.
-_DIGITS = re.compile(rf"(?<![^{LEADS}])(0)|[0-9]")
+_DIGITS = re.compile(rf"(?<![^{BEFORE_NUMBER}])(0)|[0-9]")
 
 
 @functools.lru_cache(4096)
-def _short_kind(shape: str) -> Kind:
+def _short_kind(shape: str) -> CellKind:
     text = shape.strip()
     if not text:
-        return Kind.MARK if shape else Kind.EMPTY
+        return CellKind.MARKER if shape else CellKind.EMPTY
     if found := _NUMBER.fullmatch(text):
         # +4930123456 is a telephone number.
         phone = text[0] == "+" and len(text) > 10 and text[1:].isdigit()
-        return Kind.CODE if phone else Kind[str(found.lastgroup)]
-    if text.lower() in MARKS:
-        return Kind.MARK
+        return CellKind.CODE if phone else CellKind[str(found.lastgroup)]
+    if text.lower() in MARKERS:
+        return CellKind.MARKER
     if text.lower() in TRUTHS:
-        return Kind.BOOL
-    return Kind.DRESSED if _DRESSED.fullmatch(text) else Kind.TEXT
+        return CellKind.BOOL
+    return CellKind.AMOUNT if _WITH_UNIT.fullmatch(text) else CellKind.TEXT
 
 
-def kind_of(shape: str) -> Kind:
+def kind_of(shape: str) -> CellKind:
     """The kind of cells of this shape, dates aside, and taking every run of digits to fit in float64."""
     if len(shape) > _LONGEST:
-        return Kind.TEXT
+        return CellKind.TEXT
     return _short_kind(shape) if len(shape) <= 64 else _short_kind.__wrapped__(shape)
 
 
-def kind_of_digits(cell: bytes) -> Kind:
+def kind_of_digits(cell: bytes) -> CellKind:
     """The kind of a whole number that is long enough for its value to matter."""
     text = cell.decode().strip().replace("−", "-")
     if len(text) > 20 or not -(2**63) <= int(text) < 2**63:
-        return Kind.CODE
-    return Kind.WHOLE if int(float(text)) == int(text) else Kind.INEXACT
+        return CellKind.CODE
+    return CellKind.WHOLE if int(float(text)) == int(text) else CellKind.INEXACT
 
 
 @functools.lru_cache(64)
@@ -137,15 +146,15 @@ def shape_of(cell: str) -> str:
 _NINES = str.maketrans("012345678", "9" * 9)
 
 
-def sort_of(cell: str) -> str:
-    """Roughly what one cell is, for finding the table: `gap`, `number`, `date`, `bool` or `text`."""
-    return "text" if len(cell) > 64 else _sort_of(cell.translate(_NINES))
+def family_of(cell: str) -> str:
+    """Roughly what one cell is, for finding the table: `missing`, `number`, `date`, `bool` or `text`."""
+    return "text" if len(cell) > 64 else _family_of_shape(cell.translate(_NINES))
 
 
 @functools.lru_cache(4096)
-def _sort_of(shape: str) -> str:
+def _family_of_shape(shape: str) -> str:
     kind = kind_of(shape)
-    if kind is Kind.TEXT:
+    if kind is CellKind.TEXT:
         clock = re.fullmatch(r"9?9:99(:99(\.9+)?)?|9999-99", shape)
         return "date" if clock or dates.match(shape.encode(errors="replace"), None) else "text"
-    return "gap" if kind in GAPS else "bool" if kind is Kind.BOOL else "number"
+    return "missing" if kind in MISSING else "bool" if kind is CellKind.BOOL else "number"

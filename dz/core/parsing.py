@@ -10,17 +10,27 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
 import numpy as np
 
-from dz.core import cells, dates
-from dz.core.cells import Kind
+from dz.core import cells, dates, records
+from dz.core.cells import CellKind
 from dz.core.column_types import DictionaryArray, Values, objects
 from dz.core.schema import Array, Field
 from dz.errors import BadRowError, quoted
 
-_MISSING = cells.MARKS | {"", "nan"}
+_MISSING = cells.MARKERS | {"", "nan"}
 _BOOLS = cells.TRUTHS | {"1": True, "0": False}
 _UNREADABLE = (ValueError, TypeError, LookupError, OverflowError)
+
+
+class CsvNotes(msgspec.Struct):
+    """What a store keeps of how its CSV source was read."""
+
+    names: list[str]  # Of all the first file's columns.
+    header: list[str]  # Its header's cells, or empty strings.
+    decimals: dict[str, dict[str, str]] = msgspec.field(name="marks")  # By delimiter, and then by column.
+    day_orders: dict[str, str] = msgspec.field(name="orders")
 
 
 @dataclass(frozen=True)
@@ -64,9 +74,9 @@ class ValueFormat:
     def _plain_number(self, text: str) -> str:
         """The number as Python writes it. What is no number in this format is left as it is."""
         kind = cells.kind_of(cells.shape_of(text))
-        if kind is Kind.EITHER_POINT and not self.decimals:
+        if kind is CellKind.EITHER_POINT and not self.decimals:
             return text
-        if kind is Kind.CODE:
+        if kind is CellKind.CODE:
             return text.replace(",", ".") if self.decimals == (",",) else text
         readings = {
             re.sub(rf"[^-\w{sign}]", "", text.replace("−", "-")).replace(",", ".")
@@ -98,7 +108,7 @@ def _missing_values(value_format: ValueFormat, kind: str) -> tuple[Any, ...]:
     """The numbers or times that a format's markers stand for."""
     values = []
     for marker in value_format.missing:
-        if kind in "iufM" and cells.kind_of(cells.shape_of(marker)) is not Kind.CODE:
+        if kind in "iufM" and cells.kind_of(cells.shape_of(marker)) is not CellKind.CODE:
             with contextlib.suppress(*_UNREADABLE):
                 values.append(_PARSERS[kind](value_format._read_text(marker, kind)))
     return tuple(value for value in values if not _is_missing(value))
@@ -112,14 +122,15 @@ def value_formats(source_description: Mapping[str, Any], source_notes: Any) -> d
         return {}
     missing = tuple(source_description.get("missing", ()))
     given_decimal, given_dates = source_description.get("decimal"), source_description.get("date_format")
-    decimals_by_delimiter = source_notes["marks"].values()
+    notes = records.from_plain(source_notes, CsvNotes)
+    decimals_by_delimiter = notes.decimals.values()
     all_decimals = {sign for columns in decimals_by_delimiter for sign in columns.values()}
     formats = {}
-    for name in source_notes["names"]:
+    for name in notes.names:
         own_decimals = {columns[name] for columns in decimals_by_delimiter if name in columns}
         decimals = {given_decimal} if given_decimal else own_decimals or all_decimals
         date_format = given_dates.get(name) if isinstance(given_dates, Mapping) else given_dates
-        day_order = dates.order_of(date_format) or source_notes["orders"].get(name, "")
+        day_order = dates.order_of(date_format) or notes.day_orders.get(name, "")
         formats[name] = ValueFormat(missing, tuple(sorted(decimals)), date_format, day_order)
     return formats
 

@@ -2,81 +2,64 @@
 
 import itertools
 import re
-import unicodedata
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from dz.core.cells import shape_of
-from dz.errors import quoted
-from dz.sources.csv.lines import Line, agreement, body_of, column_sorts, usual_width
-from dz.sources.csv.options import MAX_LEADING_LINES, Options
-from dz.sources.csv.records import Fault
+from dz.errors import listed, quoted
+from dz.sources.csv.layout import folded
+from dz.sources.csv.lines import Line, agreement, body_of, column_families, usual_width
+from dz.sources.csv.options import MAX_LEADING_LINES, CsvOptions
+from dz.sources.csv.problems import LineError, Problem
 
 _UNIT = re.compile(
     r"[(\[].*[)\]]|[%$€£°#].{0,8}|\w{1,4}/\w{1,4}.?|[kmcµnM]?(?:g|m|s|l|W|Wh|V|A|Hz|Pa|J|N)[23²³]?|hPa|mbar|deg ?\w?"
     r"|units?|EUR|USD|GBP|CHF|years?|days?|hours?|min|sec|ppm|count|pcs|\d+[sdn]|"
     r"str(?:ing)?|int(?:eger)?|float|double|[-/:. ]*(?:[yY]{4}|[dD]{2}).*"
 )
-_AS_ROW = "this was read as a row. Pass header=True if it is a header, or header=False to confirm."
-_AS_HEADER = "this was taken for a header. Pass header=False if it is a row, or header=True to confirm."
+_HEADER_WORD = re.compile(
+    r"(?<![a-z])(?:id|no|key|code|name|title|text|word|sentence|question|answer|review|comment|note|description|label"
+    r"|class|category|type|tag|value|user|item|path|file(?:name)?|url|email|address|street|city|country|col(?:umn)?)s?"
+    r"(?![a-z])"
+)
 _YEAR = re.compile(r"(?:1[7-9]|2[01])\d\d")
 _RULE = re.compile(r"[-=:+| ]*[-=]{2}[-=:+| ]*")
 
 
-@dataclass
-class Heading:
-    """The top of a table.
+class Heading(NamedTuple):
+    """The top of a table."""
 
-    Attributes
-    ----------
-    first
-        The index of its first line.
-    rows
-        Its header rows: none, the names, or the names and rows such as units.
-    names
-        One for each cell of a row; empty where the file gives none.
-    least
-        The fewest cells that a row may have. It is less than all where rows end in a delimiter.
-    sorts
-        What most values of each column are.
-    """
-
-    first: int
-    rows: int
-    names: list[str]
-    least: int
-    sorts: list[str]
-    doubts: list[tuple[int, str]] = field(default_factory=list)
+    first: int  # The index of its first line.
+    rows: int  # Its header rows: none, the names, or the names and rows such as units.
+    names: list[str]  # One for each cell of a row; empty where the file gives none.
+    min_width: int  # The fewest cells that a row may have.
+    families: list[str]  # What most cells of each column are.
+    doubts: list[Problem]
 
 
-def folded(name: str) -> str:
-    """A name as it is compared between files."""
-    return " ".join(unicodedata.normalize("NFC", name).casefold().split())
-
-
-def find_heading(lines: Sequence[Line], options: Options, like: Sequence[str] | None) -> Heading:
+def find_heading(lines: Sequence[Line], options: CsvOptions, like: Sequence[str] | None) -> Heading:
     """`like` are the names in the first file's header, if this is a later file; they are empty if it has none."""
-    return _Finder(lines, options, like).find()
+    return _HeadingFinder(lines, options, like).find()
 
 
-class _Finder:
-    def __init__(self, lines: Sequence[Line], options: Options, like: Sequence[str] | None) -> None:
+class _HeadingFinder:
+    def __init__(self, lines: Sequence[Line], options: CsvOptions, like: Sequence[str] | None) -> None:
         self.lines, self.options, self.like = lines, options, like
         self.width = usual_width(lines)
         self.body = body_of(lines, self.width)
-        self.sorts = column_sorts(self.body, self.width)
-        self.typed = any(sort not in ("text", "gap") for sort in self.sorts)
+        self.families = column_families(self.body, self.width)
+        self.typed = any(family not in ("text", "missing") for family in self.families)
         self.used = max(line.used for line in self.body)
         self.known = {folded(name) for name in like or options.names or ()} - {""}
-        self.doubts: list[tuple[int, str]] = []
+        self.doubts: list[Problem] = []
 
     def find(self) -> Heading:
         lines, given = self.lines, self.options.header
         first = self._first() if self.options.skip_rows is None else 0
         top = lines[first]
         rows = given if given is not None else self._header_rows(first)
-        names, least = [""] * self.width, self.used
+        names, min_width = [""] * self.width, self.used
         if rows:
             cells = [re.sub(r"^#+\s+(?=\S)", "", top.cells[0]), *top.cells[1:]]
             if top.width == self.width + 1 and top.cells[0] == "#" and len(top.text.split()) == top.width:
@@ -84,14 +67,40 @@ class _Finder:
             if len(cells) == self.width - 1 and self.used == self.width and self._has_row_names(first):
                 cells = ["", *cells]
             used = max(index + 1 for index, cell in enumerate(["x", *cells]) if cell) - 1
-            if self.used <= len(cells) and used <= self.width and (len(cells) <= self.width + 1 or used == self.used):
-                names, least = (cells + names)[: self.width], max(used, self.used)
+            # The header or the rows may end in delimiters that the others lack.
+            matches = self.used <= len(cells) and used <= self.width
+            matches &= len(cells) <= self.width + 1 or used == self.used
+            if matches and any(line.width > 1 for line in lines[first + 1 :] or [top]) == (self.width > 1):
+                names, min_width = (cells + names)[: self.width], max(used, self.used)
             else:
-                names, least = cells, len(cells)
+                names, min_width = cells, self._width_below(first, rows, cells)
         elif not self._fits(top):
-            names, least = [""] * top.width, top.width
-        sorts = (self.sorts + ["gap"] * len(names))[: len(names)]
-        return Heading(first, rows, [name.lstrip("\0") for name in names], max(least, 1), sorts, self.doubts)
+            names, min_width = [""] * top.width, top.width
+        families = (self.families + ["missing"] * len(names))[: len(names)]
+        return Heading(first, rows, [name.lstrip("\0") for name in names], max(min_width, 1), families, self.doubts)
+
+    def _width_below(self, first: int, header_rows: int, names: list[str]) -> int:
+        """The fewest cells that a row may have, under a header whose width is not the usual one."""
+        rows = [line for line in self.lines[first + header_rows :] if not (line.is_comment or line.is_note)]
+        width = max((line.width for line in rows), default=0)
+        if len(rows) < 2 or width >= len(names) or (width == 1 and not all(line.typed for line in rows)):
+            return len(names)
+        absent = [name for name in names[width:] if not self.options.columns or name in self.options.columns]
+        if absent:
+            what = f"the header has {len(names):,} cells and the first rows {width:,}, so they lack {listed(absent)}."
+            advice = "Pass columns= with the other names to confirm, or names= if other columns are the missing ones."
+            self.doubts.append(Problem.of(self.lines[first].number, what, advice, columns=...))
+        return width
+
+    def _doubt_header(self, line: Line, *, is_header: bool) -> None:
+        if is_header:
+            what, advice = (
+                "this was taken for a header.",
+                "Pass header=False if it is a row, or header=True to confirm.",
+            )
+        else:
+            what, advice = "this was read as a row.", "Pass header=True if it is a header, or header=False to confirm."
+        self.doubts.append(Problem.of(line.number, what, advice, header=...))
 
     def _fits(self, line: Line) -> bool:
         return line.width == self.width or (line.width >= self.used and line.used <= self.width)
@@ -106,11 +115,11 @@ class _Finder:
             return self._is_numbered(line, quietly=True) or (
                 len(set(cells)) == len(cells) >= self.used and not line.typed
             )
-        same, other = agreement(line, self.sorts)
+        same, other = agreement(line, self.families)
         return (bool(other) and len(other) >= len(same)) or self._is_numbered(line, quietly=True)
 
     def _is_row(self, line: Line) -> bool:
-        same, other = agreement(line, self.sorts)
+        same, other = agreement(line, self.families)
         return self._fits(line) and bool(same) and not other and not self._is_names(line)
 
     def _first(self) -> int:
@@ -122,7 +131,8 @@ class _Finder:
         else:
             if len(lines) <= MAX_LEADING_LINES:
                 return 0
-            raise Fault(0, f"no table starts in the first {MAX_LEADING_LINES:,} lines, the limit. Pass skip_rows=.")
+            what = f"no table starts in the first {MAX_LEADING_LINES:,} lines, the limit."
+            raise LineError.of(0, what, "Pass skip_rows=.", skip_rows=...)
         if index and self.options.header != 0 and not self._is_known(lines[index]):
             index -= self._heads(lines[index - 1], index)
             # The names and their units may both be comments.
@@ -130,8 +140,9 @@ class _Finder:
             index -= len(pair) == 2 and all(
                 line.is_comment and self._is_names(line) and line.width == self.width > 2 for line in pair
             )
-        for line in [line for at, line in enumerate(lines[:index]) if self._may_belong(line, at, index)][:1]:
-            self.doubts.append((line.number, "this was taken for a title. Pass skip_rows= if it is part of the table."))
+        if title := next((line for at, line in enumerate(lines[:index]) if self._may_belong(line, at, index)), None):
+            advice = "Pass skip_rows= if it is part of the table."
+            self.doubts.append(Problem.of(title.number, "this was taken for a title.", advice, skip_rows=...))
         return index
 
     def _details(self) -> int:
@@ -147,7 +158,7 @@ class _Finder:
         top = self.lines[first]
         if title.is_comment or title.is_prose or (title.is_note and top.after_blank) or self._is_known(top):
             return False
-        if title.sorts[0] == "number" and title.filled > 1:
+        if title.families[0] == "number" and title.filled > 1:
             return True
         adjacent = at == first - 1 and not top.after_blank
         if self.typed:
@@ -183,15 +194,15 @@ class _Finder:
         if line.is_comment and self.options.comment is None:
             # "#,name" and "#id,name" are headers, and "#ff0000,red" is a row.
             remark = re.match(r"#+\s|##|#$", line.text) or not self._fits(line)
-            return bool(rest) and bool(remark or (self.typed and rest[0].is_comment and self.sorts[0] != "text"))
+            return bool(rest) and bool(remark or (self.typed and rest[0].is_comment and self.families[0] != "text"))
         if not self._fits(line):
             return self.width > 1 or line.filled > 1
         if not rest:
             return False
         if self.width == 1:
-            title = rest[0].after_blank or (self.typed and rest[0].sorts[0] == "text" and line.is_prose)
+            title = rest[0].after_blank or (self.typed and rest[0].families[0] == "text" and line.is_prose)
             if self.typed:
-                return line.sorts[0] == "text" and title and any(other.sorts[0] == "text" for other in rest[:10])
+                return line.families[0] == "text" and title and any(other.families[0] == "text" for other in rest[:10])
             return title and (line.is_prose or line.is_note) and not any(other.after_blank for other in rest[3:])
         if self._is_groups(line, rest[0]):
             return True
@@ -206,8 +217,8 @@ class _Finder:
             if sum(self._is_row(each) and each.filled > 2 for each in between[-2:]) == 2:
                 break
             between.append(other)
-        alone = line.filled == 1 and line.sorts[0] == "text" and self.used > 1 and self.typed
-        return alone and (line.is_prose or line.is_note or (self.sorts[0] != "text" and self.used > 2))
+        alone = line.filled == 1 and line.families[0] == "text" and self.used > 1 and self.typed
+        return alone and (line.is_prose or line.is_note or (self.families[0] != "text" and self.used > 2))
 
     def _is_groups(self, line: Line, below: Line) -> bool:
         """Whether it names groups of the columns that the next line names."""
@@ -251,7 +262,9 @@ class _Finder:
             return True
         counted = len(rows) > 2 and labels[1:] == [str(n + (labels[0] == "1")) for n in range(1, len(rows))]
         return (
-            "," not in top.text and top.width > 1 and (counted or set(self.sorts[1:]) == {"number"} != {self.sorts[0]})
+            "," not in top.text
+            and top.width > 1
+            and (counted or set(self.families[1:]) == {"number"} != {self.families[0]})
         )
 
     def _header_rows(self, first: int) -> int:
@@ -267,7 +280,7 @@ class _Finder:
             return line.filled >= self.used or line.width == 1 or line.text.startswith("|")
         if not self._fits(line) or (line.is_comment and (line.filled < self.used or self.width < 3)):
             return False
-        same, other = agreement(line, self.sorts)
+        same, other = agreement(line, self.families)
         units = sum(bool(_UNIT.fullmatch(line.cells[index])) for index in other)
         if set(line.cells) == {"", "-"} and not line.cells[0]:  # Units, none of which applies.
             return self.typed and least == 1
@@ -275,7 +288,7 @@ class _Finder:
             return False
         if least > 1:
             return 2 * units > len(other)
-        unlabelled = not any(cell for cell, sort in zip(line.cells, self.sorts, strict=False) if sort == "text")
+        unlabelled = not any(cell for cell, family in zip(line.cells, self.families, strict=False) if family == "text")
         distinct = len({line.cells[index] for index in other})
         return units > 0 or distinct > 1 or (unlabelled and self.width > 1 and (len(other) > 1 or line.filled == 1))
 
@@ -285,30 +298,35 @@ class _Finder:
             return self._is_known(top) or top.typed < top.filled
         if not rest:
             return not top.typed and (self.like is None or bool(self.known)) and not self.options.names
-        same, other = agreement(top, self.sorts)
-        if top.cells[: top.used] == [str(number) for number in range(top.used)] and "text" in self.sorts[: top.used]:
+        same, other = agreement(top, self.families)
+        if top.cells[: top.used] == [str(number) for number in range(top.used)] and "text" in self.families[: top.used]:
             return top.used > 1 or not self.typed
         if (other and not same) or self._is_numbered(top, quietly=bool(other)):
             return True
         if same:
             # A column of mixed values says nothing about the first one.
             pure = [
-                i for i in other if sum(line.sorts[i] == top.sorts[i] for line in rest[:50]) <= len(rest[:50]) // 20
+                i
+                for i in other
+                if sum(line.families[i] == top.families[i] for line in rest[:50]) <= len(rest[:50]) // 20
             ]
             if len(pure) >= len(same) or (pure and pure[0] < same[0]):
                 return True
             if pure and self.like is None:
-                raise Fault(
-                    top.number,
+                what = (
                     f"this line may be a header or a row: it has {quoted(top.cells[pure[0]])} above a column of "
-                    f"{self.sorts[pure[0]]}s, but {quoted(top.cells[same[0]])} too. Pass header=True or header=False.",
+                    f"{self.families[pure[0]]}s, but {quoted(top.cells[same[0]])} too."
                 )
+                raise LineError.of(top.number, what, "Pass header=True or header=False.", header=...)
             return False
         if self.like is not None:
             return bool(self.known)
-        gaps = [cell for cell, sort in zip(top.cells, self.sorts, strict=False) if sort not in ("text", "gap")]
-        if gaps and top.cells[0]:  # A row that lacks its numbers, or a header that lacks those names.
-            self.doubts += [] if all(gaps) else [(top.number, _AS_ROW)]
+        above_values = [
+            cell for cell, family in zip(top.cells, self.families, strict=False) if family not in ("text", "missing")
+        ]
+        if above_values and top.cells[0]:  # A row that lacks its numbers, or a header that lacks those names.
+            if not all(above_values):
+                self._doubt_header(top, is_header=False)
             return False
         return self._has_text_header(top, rest)
 
@@ -328,15 +346,16 @@ class _Finder:
         shapes = [Counter(shape_of(line.cells[index][:80]) for line in rest[:20]) for index in coded]
         alike = any(counts[shape_of(top.cells[i][:80])] for i, counts in zip(coded, shapes, strict=True))
         if alike or 2 * often >= len(filled) > 0 or self.options.names:
-            self.doubts.append((top.number, _AS_ROW))
+            self._doubt_header(top, is_header=False)
             return False
-        if recurring or any(len(cell) > 100 or "@" in cell or "://" in cell for cell in top.cells):
-            self.doubts.append((top.number, _AS_HEADER))
+        looks_like_data = recurring or any(len(cell) > 100 or "@" in cell or "://" in cell for cell in top.cells)
+        if looks_like_data or not (self.doubts or _stands_out(top, rest)):
+            self._doubt_header(top, is_header=True)
         return True
 
     def _is_numbered(self, line: Line, *, quietly: bool = False) -> bool:
         """Whether its numbers are years, or count up as pandas' names do, over columns of other values."""
-        columns = [index for index, sort in enumerate(line.sorts[: self.width]) if sort == "number"]
+        columns = [index for index, family in enumerate(line.families[: self.width]) if family == "number"]
         rows = [row for row in self.body if row is not line]
         if not columns or not rows or not all(re.fullmatch(r"[0-9]{1,6}", line.cells[index]) for index in columns):
             return False
@@ -344,7 +363,7 @@ class _Finder:
         steps = {b - a for a, b in itertools.pairwise(values)}
         if not (all(step > 0 for step in steps) or all(step < 0 for step in steps)):
             return False
-        below = [[row.cells[index] for row in rows if row.sorts[index] == "number"] for index in columns]
+        below = [[row.cells[index] for row in rows if row.families[index] == "number"] for index in columns]
         wholes = [sum(cell.lstrip("-").isdigit() for cell in cells) for cells in below]
         fractions = any(below) and all(2 * whole <= len(cells) for whole, cells in zip(wholes, below, strict=True))
         if all(1700 <= value <= 2200 for value in values):
@@ -360,10 +379,37 @@ class _Finder:
             )
             if not (sure or (fractions and len(values) > 1)):
                 return False
-        elif len(steps) == 1 and len(values) > 2 and (fractions or (line.sorts[0] == "text" and values[0] in (0, 1))):
+        elif (
+            len(steps) == 1 and len(values) > 2 and (fractions or (line.families[0] == "text" and values[0] in (0, 1)))
+        ):
             verdict, sure = fractions and not any(wholes) and min(values) > 1, False
         else:
             return False
         if not sure and not quietly:
-            self.doubts.append((line.number, _AS_HEADER if verdict else _AS_ROW))
+            self._doubt_header(line, is_header=verdict)
         return verdict
+
+
+def _stands_out(top: Line, rows: Sequence[Line]) -> bool:
+    """Whether a line of text is worded as headers are, or is so unlike the rows that one in 20 would be at most."""
+    if "".join(top.cells).lower() in ("abcdefghijklmnopqrstuvwxyz"[: top.filled], "xyz"[: top.filled]):
+        return True
+    worded, chance = 0, 1.0
+    for index, cell in enumerate(top.cells):
+        below = [row.cells[index] for row in rows if index < row.width and row.cells[index]]
+        words = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", cell).lower()
+        is_symbol = len(cell) == 1 and all(len(value) > 1 for value in below)
+        worded += is_symbol or (len(words.split()) <= 3 and bool(_HEADER_WORD.search(words)))
+        # A new row has a value that the others lack about as often as theirs are the only ones of their kind.
+        chances = [1.0]
+        for trait in (str, _style):
+            counts = Counter(map(trait, below))
+            if trait(cell) not in counts:
+                chances.append((list(counts.values()).count(1) + 1) / (len(below) + 1))
+        chance *= min(chances)
+    return 2 * worded >= top.filled or chance <= 0.05
+
+
+def _style(cell: str) -> tuple[bool, ...]:
+    has_digit = any(map(str.isdigit, cell))
+    return cell[:1].isupper(), cell.isupper(), " " in cell, has_digit, cell.replace(" ", "").isalnum()

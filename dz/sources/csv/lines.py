@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dz.core.cells import sort_of
-from dz.sources.csv.decoding import readable
+from dz.core.cells import family_of
+from dz.sources.csv.encoding import encoding_of
 from dz.sources.csv.records import Dialect, Records, normalized, split
 
 FILLER = " \t\0\x1a\ufeff\u00a0"  # What a blank line may hold. Old programs end a file with NULs or Ctrl-Z.
@@ -36,8 +36,8 @@ class Line:
     after_blank: bool
 
     @functools.cached_property
-    def sorts(self) -> list[str]:
-        return [sort_of(cell) for cell in self.cells]
+    def families(self) -> list[str]:
+        return [family_of(cell) for cell in self.cells]
 
     @property
     def width(self) -> int:
@@ -55,16 +55,20 @@ class Line:
     @property
     def typed(self) -> int:
         """The cells that are numbers, dates or booleans."""
-        return self.width - self.sorts.count("text") - self.sorts.count("gap")
+        return self.width - self.families.count("text") - self.families.count("missing")
+
+    @property
+    def excerpt(self) -> str:
+        return self.text[:200]
 
     @property
     def is_comment(self) -> bool:
-        return self.text.startswith("#") and self.sorts[0] != "gap"
+        return self.text.startswith("#") and self.families[0] != "missing"
 
     @property
     def is_prose(self) -> bool:
         first = self.cells[0]
-        return self.sorts[0] == "text" and (len(first.split()) > 2 or ": " in first or first.endswith(":"))
+        return self.families[0] == "text" and (len(first.split()) > 2 or ": " in first or first.endswith(":"))
 
     @property
     def is_note(self) -> bool:
@@ -78,6 +82,7 @@ def is_blank(cells: Sequence[str]) -> bool:
 
 def read_lines(data: bytes, dialect: Dialect, encoding: str | None, limit: int | None = None) -> list[Line]:
     """The first `limit` records that are not blank, with their cells stripped."""
+    encoding = encoding or encoding_of(data) or "utf-8"  # Bytes that fit none are refused when they are parsed.
     raw = Records(data, dialect)
     wanted = np.flatnonzero(~raw.empty)
     lines: list[Line] = []
@@ -87,10 +92,10 @@ def read_lines(data: bytes, dialect: Dialect, encoding: str | None, limit: int |
         records = raw
     previous = -1
     for index in wanted[wanted < len(records)].tolist():
-        cells = split(readable(records[index], encoding).lstrip("\ufeff"), dialect)
+        cells = split(records[index].decode(encoding, "replace").lstrip("\ufeff"), dialect)
         if not is_blank(cells):
             place = int(raw.lines[index]), int(raw.starts[index]), int(raw.ends[index])
-            text = readable(raw[index], encoding).lstrip("\ufeff")
+            text = raw[index].decode(encoding, "replace").lstrip("\ufeff")
             lines.append(Line(*place, text, [cell.strip(_SPACES) for cell in cells], index > previous + 1))
             previous = index
             if len(lines) == limit:
@@ -99,7 +104,7 @@ def read_lines(data: bytes, dialect: Dialect, encoding: str | None, limit: int |
 
 
 def usual_width(lines: Sequence[Line]) -> int:
-    """The width of the table among these lines; 1 if none has two cells."""
+    """The width of the table indices these lines; 1 if none has two cells."""
     lines = [line for line in lines if not line.is_comment] or lines
     counts = Counter(line.width for line in lines if line.width > 1)
     if not counts:
@@ -107,9 +112,9 @@ def usual_width(lines: Sequence[Line]) -> int:
     usual = counts.most_common(1)[0][0]
     # A short table may have more lines of details around it than it has rows.
     for width in sorted((width for width in counts if width > usual and counts[width] > 1), reverse=True):
-        among = [index for index, line in enumerate(lines) if line.width == width]
-        alone = all(line.width != usual for line in lines[among[0] : among[-1]])
-        if alone and not lines[among[0]].typed and (lines[among[1]].typed or lines[among[0]].after_blank):
+        indices = [index for index, line in enumerate(lines) if line.width == width]
+        alone = all(line.width != usual for line in lines[indices[0] : indices[-1]])
+        if alone and not lines[indices[0]].typed and (lines[indices[1]].typed or lines[indices[0]].after_blank):
             return width
     return usual
 
@@ -122,18 +127,22 @@ def body_of(lines: Sequence[Line], width: int) -> list[Line]:
     return rows[len(rows) // 2 :][-max(3, min(40, 20_000 // width)) :]
 
 
-def column_sorts(body: Sequence[Line], width: int) -> list[str]:
-    """What most values of each column are; `gap` if it has none."""
-    sorts = []
+def column_families(body: Sequence[Line], width: int) -> list[str]:
+    """What most values of each column are; `missing` if it has none."""
+    families = []
     for index in range(width):
-        counts = Counter(line.sorts[index] for line in body)
-        del counts["gap"]
-        sorts.append(max(counts, key=lambda sort: (counts[sort], sort != "text"), default="gap"))
-    return sorts
+        counts = Counter(line.families[index] for line in body)
+        del counts["missing"]
+        families.append(max(counts, key=lambda family: (counts[family], family != "text"), default="missing"))
+    return families
 
 
-def agreement(line: Line, sorts: Sequence[str]) -> tuple[list[int], list[int]]:
+def agreement(line: Line, families: Sequence[str]) -> tuple[list[int], list[int]]:
     """Of the columns of numbers, dates or booleans: those where the line does too, and the others it fills."""
-    pairs = [(index, *pair) for index, pair in enumerate(zip(line.sorts, sorts, strict=False))]
-    pairs = [(index, found, sort) for index, found, sort in pairs if sort not in ("text", "gap") and found != "gap"]
-    return [i for i, found, sort in pairs if found == sort], [i for i, found, sort in pairs if found != sort]
+    pairs = [(index, *pair) for index, pair in enumerate(zip(line.families, families, strict=False))]
+    pairs = [
+        (index, found, family)
+        for index, found, family in pairs
+        if family not in ("text", "missing") and found != "missing"
+    ]
+    return [i for i, found, family in pairs if found == family], [i for i, found, family in pairs if found != family]

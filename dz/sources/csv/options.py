@@ -1,4 +1,4 @@
-"""What the user said about a CSV input, checked, and the limits that every input must keep."""
+"""What the user said about a CSV input, check_options, and the limits that every input must keep."""
 
 import codecs
 import dataclasses
@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from dz.core.arguments import check_flag
 from dz.core.dates import compile_format
-from dz.core.schema import Json
 from dz.errors import ArgumentError, listed, quoted, suggest
 
 MAX_ROW_BYTES = 32 << 20  # And so of a cell.
@@ -24,7 +24,7 @@ _ALIASES = {"int64": "int", "float64": "float", "str": "text", "string": "text",
 
 
 @dataclass(frozen=True)
-class Options:
+class CsvOptions:
     """The arguments of `read_csv` that change the rows. `None` means "detect"."""
 
     columns: tuple[str, ...] | None = None
@@ -40,9 +40,15 @@ class Options:
     skip_footer: int | None = None
     quote: str | None = None
     comment: str | None = None
+    skip_blank_lines: bool | None = None
     on_error: str = "raise"
 
-    def to_json(self) -> dict[str, Json]:
+    @property
+    def keeps_blank_lines(self) -> bool:
+        return self.skip_blank_lines is False
+
+    def given(self) -> dict[str, Any]:
+        """Those that are not left to detection. Stores keep this, and later builds compare it."""
         given = {key: value for key, value in dataclasses.asdict(self).items() if value is not None}
         return {key: list(value) if isinstance(value, tuple) else value for key, value in given.items()}
 
@@ -50,13 +56,13 @@ class Options:
         return self.date_format.get(column) if isinstance(self.date_format, Mapping) else self.date_format
 
 
-def checked(**given: Any) -> Options:
-    """Options from a caller's arguments, or an `ArgumentError`."""
+def check_options(**given: Any) -> CsvOptions:
+    """The options from a caller's arguments, or an `ArgumentError`."""
     checks: dict[str, Callable[[str, Any], Any]] = {
         "columns": _names,
         "types": _types,
         "delimiter": _delimiter,
-        "header": _count,
+        "header": _header,
         "names": _names,
         "skip_rows": _count,
         "encoding": _encoding,
@@ -66,11 +72,12 @@ def checked(**given: Any) -> Options:
         "skip_footer": _count,
         "quote": lambda name, value: _one_of(name, value, ('"', "'", "")),
         "comment": _comment,
+        "skip_blank_lines": lambda name, value: check_flag(value, name),
         "on_error": lambda name, value: _one_of(name, value, ("raise", "skip")),
     }
     for name in given.keys() - checks.keys():
         raise ArgumentError(f"There is no CSV option {quoted(name)}. {suggest(name, checks)}")
-    return Options(**{name: checks[name](name, value) for name, value in given.items() if value is not None})
+    return CsvOptions(**{name: checks[name](name, value) for name, value in given.items() if value is not None})
 
 
 def _refuse(name: str, value: object, expected: str) -> ArgumentError:
@@ -106,18 +113,24 @@ def _types(name: str, value: Any) -> dict[str, str]:
 
 def _delimiter(name: str, value: Any) -> str:
     value = {r"\s+": SPACES, r"\t": "\t"}.get(value, value) if isinstance(value, str) else value
-    if not isinstance(value, str) or not re.fullmatch(r"""[^\w"'\r\n\0\x80-\U0010ffff]?""", value):
-        raise _refuse(name, value, 'one ASCII sign, such as ";" or "\\t", " " for runs of spaces, or "" for one column')
+    sign = r"""[^\w"'\r\n\0\x80-\U0010ffff]"""
+    # Several signs with a backslash are most likely a regular expression.
+    if not isinstance(value, str) or not re.fullmatch(rf"{sign}?|(?:(?!\\){sign}){{2,8}}", value):
+        expected = 'ASCII signs, such as ";", "\\t" or "::", " " for runs of spaces, or "" for one column'
+        raise _refuse(name, value, expected)
     return value
 
 
-def _count(name: str, value: Any) -> int:
-    # In pandas, header=0 means that the first row is one. Taking it for "none" would be a silent misread.
-    if name == "header" and value == 0 and value is not False:
-        raise _refuse(name, value, "True if the table has a header and False if it has none")
+def _count(name: str, value: Any, expected: str = "a count") -> int:
     if not hasattr(value, "__index__") or value < 0:
-        raise _refuse(name, value, "True, False or the number of header rows" if name == "header" else "a count")
+        raise _refuse(name, value, expected)
     return int(value)
+
+
+def _header(name: str, value: Any) -> int:
+    rows = _count(name, value, "True, False or the number of header rows")
+    # As in pandas, header=0 says that the first row is one.
+    return rows if value is False else max(rows, 1)
 
 
 def _encoding(name: str, value: Any) -> str:
@@ -129,10 +142,10 @@ def _encoding(name: str, value: Any) -> str:
 
 
 def _missing(name: str, value: Any) -> tuple[str, ...]:
-    marks = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
-    if isinstance(value, Mapping) or not all(isinstance(mark, str | int | float) for mark in marks):
+    markers = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    if isinstance(value, Mapping) or not all(isinstance(marker, str | int | float) for marker in markers):
         raise _refuse(name, value, 'the cells that stand for no value, such as ["-999", "unknown"]')
-    return tuple(sorted({str(mark).strip() for mark in marks}))
+    return tuple(sorted({str(marker).strip() for marker in markers}))
 
 
 def _date_format(name: str, value: Any) -> str | dict[str, str]:

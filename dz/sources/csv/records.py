@@ -2,50 +2,48 @@
 
 A quote opens a cell only at the cell's start. So a run of quotes of even length never changes whether we are inside
 a quoted cell; an odd run at the start of a cell flips that; and any other odd run leaves us outside, whatever came
-before. That last fact lets a reader that starts in the middle of a file find its footing.
+before. That last fact lets a reader that starts in the middle of a file tell where it is.
 """
 
 import functools
 import itertools
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from dz.core.schema import Array
 from dz.sources.csv.options import MAX_COLUMNS, MAX_ROW_BYTES, SPACES
+from dz.sources.csv.problems import LineError
 
 LF, CR, SPACE, BACKSLASH = b"\n\r \\"
 SCAN_STEP = 1 << 18  # Passes over bytes go in steps that stay in the cache.
 
-_FOOTING_BYTES = 16 << 10
+_LOOK_BACK = 16 << 10
 _NONE = np.empty(0, np.int64)
-
-
-class Fault(Exception):
-    """Bad input at a line, counted from 0 at the start of the bytes that whoever raises it was given."""
-
-    def __init__(self, line: int, reason: str, column: str | None = None) -> None:
-        super().__init__(line, reason, column)
-        self.line, self.reason, self.column = line, reason, column
-
-    def after(self, lines: int) -> "Fault":
-        return Fault(self.line + lines, self.reason, self.column)
 
 
 @dataclass(frozen=True)
 class Dialect:
+    """How a file divides and encloses its cells."""
+
     delimiter: str  # Empty for a file of one column.
     quote: str = '"'
     padded: bool = False  # Spaces around a delimiter are no part of a cell.
     escaped: bool = False  # A quote within quotes is written \".
 
     @property
-    def sign(self) -> str:
-        """The delimiter as one character; for one column, a control character that text does not use."""
-        return self.delimiter or "\x1f"
+    def separator(self) -> str:
+        """The delimiter as one character. For none or several, this is a control character that text does not use."""
+        return self.delimiter if len(self.delimiter) == 1 else "\x1f"
+
+    def masked(self, data: bytes) -> bytes:
+        """The same offsets, with the `separator` in place of each byte of a longer delimiter."""
+        if len(self.delimiter) < 2:
+            return data
+        return data.replace(self.delimiter.encode(), self.separator.encode() * len(self.delimiter))
 
     def has_quotes(self, data: bytes) -> bool:
         return bool(self.quote) and self.quote.encode() in data
@@ -55,9 +53,12 @@ class Quotes(NamedTuple):
     edges: Array  # The quotes that open and close cells, in turn.
     stray: Array  # Closing quotes that more text follows.
 
+    def encloses(self, positions: Array) -> Array:
+        return np.asarray(self.edges.searchsorted(positions) % 2 == 1)
+
     def outside(self, positions: Array) -> Array:
         """Those of the positions that lie in no quoted cell."""
-        return positions[self.edges.searchsorted(positions) & 1 == 0] if len(self.edges) else positions
+        return positions[~self.encloses(positions)] if len(self.edges) else positions
 
 
 def view(data: bytes) -> Array:
@@ -65,7 +66,7 @@ def view(data: bytes) -> Array:
 
 
 @functools.lru_cache(256)
-def among(signs: str) -> Array:
+def byte_table(signs: str) -> Array:
     """A table that tells for each byte whether it is one of these ASCII signs."""
     table = np.zeros(256, bool)
     table[list(signs.encode())] = True
@@ -94,12 +95,13 @@ def find_quotes(data: bytes, dialect: Dialect) -> Quotes:
     """The quoted cells of bytes that begin with a record."""
     if not dialect.has_quotes(data):
         return Quotes(_NONE, _NONE)
-    array = view(data)
+    array = view(dialect.masked(data))
     quotes = np.flatnonzero(array == ord(dialect.quote))
     if dialect.escaped:
-        quotes = quotes[(quotes - _before(array, quotes, BACKSLASH)) & 1 == 1]
-    signs = f"\r\n{dialect.sign}" + "\t" * (dialect.delimiter == SPACES)
-    ends_cell, may_touch = among(signs), among(signs + dialect.quote)
+        backslashes = quotes - _before(array, quotes, BACKSLASH) - 1
+        quotes = quotes[backslashes % 2 == 0]
+    signs = "\r\n \t" if dialect.delimiter == SPACES else f"\r\n{dialect.separator}"
+    ends_cell, may_touch = byte_table(signs), byte_table(signs + dialect.quote)
     # In most files each quote opens or closes a cell in turn, if a doubled one is taken to close and open it again.
     beside = array.take(quotes[::2] - 1, mode="clip"), array.take(quotes[1::2] + 1, mode="clip")
     if not dialect.escaped and all(may_touch.take(side).all() for side in beside):
@@ -107,9 +109,10 @@ def find_quotes(data: bytes, dialect: Dialect) -> Quotes:
     firsts, lasts = _runs(quotes)
     before = _before(array, firsts, SPACE) if dialect.padded else firsts - 1
     leading = (before < 0) | ends_cell[array[before]]
-    odd = (lasts - firsts) & 1 == 0
+    odd = (lasts - firsts) % 2 == 0
     flips = np.cumsum(odd & leading, dtype=np.int32)
-    inside = (flips - np.maximum.accumulate(flips * (odd & ~leading))) & 1 == 1
+    flips_at_last_reset = np.maximum.accumulate(flips * (odd & ~leading))
+    inside = (flips - flips_at_last_reset) % 2 == 1
     was_inside = np.append(False, inside)[:-1]
     closing = lasts[~inside & (was_inside | leading) & (lasts < len(array) - 1)]
     return Quotes(np.where(inside, firsts, lasts)[inside != was_inside], closing[~ends_cell[array[closing + 1]]])
@@ -159,31 +162,37 @@ class Records:
     def holding(self, positions: Array) -> Array:
         return np.unique(self.ends.searchsorted(positions, "right"))
 
-    @property
+    @functools.cached_property
+    def misquoted(self) -> set[int]:
+        """Those in which text follows a closing quote."""
+        return set(self.holding(self.quotes.stray).tolist())
+
+    @functools.cached_property
     def empty(self) -> Array:
-        return np.asarray(among("\r\n")[view(self.data)[self.starts]])
+        return np.asarray(byte_table("\r\n")[view(self.data)[self.starts]])
 
-    def is_bare(self, widths: Array | int) -> Array:
-        """Whether each has room for nothing but the delimiters of so many cells."""
-        data = view(self.data)
-        after = np.minimum(self.starts + widths - 1, self.ends)
-        return np.asarray(
-            (after == self.ends) | among("\r\n")[data.take(after, mode="clip")] & (self.ends - after <= 2)
-        )
-
-    @property
+    @functools.cached_property
     def widths(self) -> Array:
         """The number of cells in each, for bytes that have been through `normalized`."""
-        signs = self.quotes.outside(np.flatnonzero(view(self.data) == ord(self.dialect.sign)))
-        return np.diff(signs.searchsorted(self.ends), prepend=0) + 1
+        delimiters = self.quotes.outside(np.flatnonzero(view(self.data) == ord(self.dialect.separator)))
+        return np.diff(delimiters.searchsorted(self.ends), prepend=0) + 1
+
+    @functools.cached_property
+    def bare(self) -> Array:
+        """Whether each has room for nothing but its delimiters."""
+        after = np.minimum(self.starts + self.widths - 1, self.ends)
+        at_line_end = byte_table("\r\n")[view(self.data).take(after, mode="clip")] & (self.ends - after <= 2)
+        return np.asarray((after == self.ends) | at_line_end)
 
 
 def whole_length(data: bytes, dialect: Dialect, *, final: bool = False) -> int:
     """The length of the complete records at the start. Unless the bytes are `final`, an LF may follow a last CR."""
     quoted = dialect.has_quotes(data)
-    if len(data) > 2 * _FOOTING_BYTES and quoted:
-        d, q = re.escape(dialect.sign.encode()), re.escape(dialect.quote.encode())
-        closed = re.compile(rb"[^%s%s\s\\]%s(?=[%s\r\n])" % (d, q, q, d)).search(data, len(data) - _FOOTING_BYTES)
+    if len(data) > 2 * _LOOK_BACK and quoted:
+        # A quote between a plain byte and a delimiter leaves us outside, so only what follows it need be looked at.
+        separator, quote = re.escape(dialect.separator.encode()), re.escape(dialect.quote.encode())
+        pattern = re.compile(rb"[^%s%s\s\\]%s(?=[%s\r\n])" % (separator, quote, quote, separator))
+        closed = pattern.search(dialect.masked(data), len(data) - _LOOK_BACK)
         if closed and (length := whole_length(data[closed.end() :], dialect, final=final)):
             return closed.end() + length
     stop = len(data) - (data.endswith(b"\r") and not final)
@@ -197,10 +206,10 @@ def whole_length(data: bytes, dialect: Dialect, *, final: bool = False) -> int:
     return max(feed, data.rfind(b"\r", feed + 1, stop)) + 1
 
 
-def pieces(chunks: Iterable[bytes], dialect: Dialect, beyond: Iterable[bytes] = ()) -> Iterator[bytes]:
+def segments(chunks: Iterable[bytes], dialect: Dialect, beyond: Iterable[bytes] = ()) -> Iterator[bytes]:
     """The same bytes, cut between records. A last record that is still open is completed from `beyond`.
 
-    A `Fault` from here is at the line that follows the last piece.
+    A `LineError` from here is at the line that follows the last segment.
     """
     held = b""
     for chunk in chunks:
@@ -220,11 +229,9 @@ def pieces(chunks: Iterable[bytes], dialect: Dialect, beyond: Iterable[bytes] = 
         if len(held) > MAX_ROW_BYTES:
             raise too_long(held, dialect)
     if whole_length(held, dialect, final=True) < len(held):
-        raise Fault(
-            0,
-            'a quote opens a cell here, and the file ends before it is closed. Mend the row, or pass quote="" if '
-            "quotes are ordinary text in this file.",
-        )
+        what = "a quote opens a cell here, and the file ends before it is closed."
+        advice = 'Mend the row, or pass quote="" if quotes are ordinary text in this file.'
+        raise LineError.of(0, what, advice, quote="")
     if held:
         yield from _within_limit(held, dialect)
 
@@ -239,24 +246,27 @@ def _within_limit(data: bytes, dialect: Dialect) -> Iterator[bytes]:
     yield data
 
 
-def too_long(record: bytes, dialect: Dialect) -> Fault:
-    reason = f"the row is longer than {MAX_ROW_BYTES >> 20} MiB, the limit for a row and for a cell. "
+def too_long(record: bytes, dialect: Dialect) -> LineError:
+    what = f"the row is longer than {MAX_ROW_BYTES >> 20} MiB, the limit for a row and for a cell."
     if dialect.has_quotes(record) and count_lines(record) > 1:
-        return Fault(0, reason + 'A quote in it may never be closed: mend it, or pass quote="" if quotes are text.')
-    return Fault(0, reason + "Check that this is a CSV file, and keep values of that size in files of their own.")
+        advice = 'A quote in it may never be closed: mend it, or pass quote="" if quotes are text.'
+        return LineError.of(0, what, advice, quote="")
+    return LineError.of(0, what, "Check that this is a CSV file, and keep values of that size in files of their own.")
 
 
 def normalized(data: bytes, dialect: Dialect) -> bytes:
-    """The same cells on the same lines, with no padding and no escapes: what a plain parser reads."""
+    """The same cells on the same lines, with no padding, escapes or long delimiters: what a plain parser reads."""
     if dialect.escaped:
         data = re.sub(rb'\\(["\\])', lambda match: b'""' if match[1] == b'"' else b"\\", data)
+    if len(dialect.delimiter) > 1:
+        return _with_short_delimiters(data, dialect)
     spaces = dialect.delimiter == SPACES
     if not data or not (spaces or dialect.padded):
         return data
     array = view(data)
-    quotes = find_quotes(data, Dialect(dialect.delimiter, dialect.quote, dialect.padded))
-    firsts, lasts = _runs(quotes.outside(np.flatnonzero(among(" \t" if spaces else " ")[array])))
-    ends_cell = among("\r\n" if spaces else f"\r\n{dialect.sign}")
+    quotes = find_quotes(data, replace(dialect, escaped=False))
+    firsts, lasts = _runs(quotes.outside(np.flatnonzero(byte_table(" \t" if spaces else " ")[array])))
+    ends_cell = byte_table("\r\n" if spaces else f"\r\n{dialect.separator}")
     outer = (firsts == 0) | (lasts == len(array) - 1)
     outer |= ends_cell[array[firsts - 1]] | ends_cell[array.take(lasts + 1, mode="clip")]
     if spaces:
@@ -271,11 +281,20 @@ def normalized(data: bytes, dialect: Dialect) -> bytes:
     return bytes(array[np.cumsum(steps[:-1], dtype=np.int8) == 0])
 
 
+def _with_short_delimiters(data: bytes, dialect: Dialect) -> bytes:
+    delimiter, separator = dialect.delimiter.encode(), dialect.separator.encode()
+    bounds = [0, *find_quotes(data, replace(dialect, escaped=False)).edges.tolist(), len(data)]
+    parts = [data[start:stop] for start, stop in itertools.pairwise(bounds)]
+    parts[::2] = [unquoted.replace(delimiter, separator) for unquoted in parts[::2]]
+    return b"".join(parts)
+
+
 @functools.cache
-def _cell_pattern(sign: str, quote: str) -> re.Pattern[str]:
-    d, q = re.escape(sign), re.escape(quote)
-    spaces = "" if sign == SPACES else " *+"
-    return re.compile(rf"(?:{q}((?:[^{q}]++|{q}{q})*+){q}{spaces}|([^{d}]*+)){d}")
+def _cell_pattern(separator: str, quote: str) -> re.Pattern[str]:
+    """A quoted cell or else a bare one, and the delimiter after it."""
+    padding = "" if separator == SPACES else " *+"
+    separator, quote = re.escape(separator), re.escape(quote)
+    return re.compile(rf"(?:{quote}((?:[^{quote}]++|{quote}{quote})*+){quote}{padding}|([^{separator}]*+)){separator}")
 
 
 def split(record: str, dialect: Dialect) -> list[str]:
@@ -285,12 +304,14 @@ def split(record: str, dialect: Dialect) -> list[str]:
     """
     quote = dialect.quote
     if not quote or quote not in record:
-        return record.split(dialect.sign, MAX_COLUMNS)
-    found = itertools.islice(_cell_pattern(dialect.sign, quote).finditer(record + dialect.sign), MAX_COLUMNS + 1)
+        return record.split(dialect.separator, MAX_COLUMNS)
+    found = itertools.islice(
+        _cell_pattern(dialect.separator, quote).finditer(record + dialect.separator), MAX_COLUMNS + 1
+    )
     return [cell[2] if cell[1] is None else cell[1].replace(quote * 2, quote) for cell in found]
 
 
 def join(cells: list[str], dialect: Dialect) -> str:
     """The record that `split` reads as these cells."""
     quote = dialect.quote
-    return dialect.sign.join(quote + cell.replace(quote, quote * 2) + quote if quote else cell for cell in cells)
+    return dialect.separator.join(quote + cell.replace(quote, quote * 2) + quote if quote else cell for cell in cells)

@@ -3,32 +3,38 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from dz.core import records
+from dz.core.parsing import CsvNotes
 from dz.core.schema import Json
 from dz.sources.base import Listing, OpenedSource, Part, Sample, Source, SourceState, StageRunner
-from dz.sources.csv.content import PACKED_SUFFIXES
-from dz.sources.csv.options import Options
-from dz.sources.listing import call, list_parts
+from dz.sources.csv.content import COMPRESSED_SUFFIXES
+from dz.sources.csv.options import CsvOptions
+from dz.sources.listing import list_parts
+from dz.sources.paths import FileSource
 from dz.storage import Location
 
 COMPILED_BYTES = 128 << 20  # From here on, the kernel saves more time than it takes to load.
 _TABLES = (".csv", ".tsv", ".tab", ".psv")
-SUFFIXES = (*_TABLES, *(table + packed for table in _TABLES for packed in PACKED_SUFFIXES), ".zip")
+SUFFIXES = (*_TABLES, *(table + suffix for table in _TABLES for suffix in COMPRESSED_SUFFIXES), ".zip")
 
 
 @dataclass(frozen=True)
-class CsvSource(Source):
+class CsvSource(FileSource):
     locations: tuple[Location, ...]
-    options: Options
+    options: CsvOptions
     block_size: int | None
 
-    def __str__(self) -> str:
-        return call("read_csv", self.locations)
+    def chosen_columns(self) -> Sequence[str] | None:
+        return self.options.columns
+
+    def with_columns(self, columns: tuple[str, ...] | None) -> Source:
+        return replace(self, options=replace(self.options, columns=columns))
 
     def tuning(self) -> Json:
         return self.block_size
 
     def describe(self) -> dict[str, Json]:
-        return {"kind": "read_csv", **self.options.to_json()}
+        return {"kind": "read_csv", **self.options.given()}
 
     def list(self) -> Listing:
         return list_parts(self.locations, SUFFIXES)
@@ -39,14 +45,16 @@ class CsvSource(Source):
         return sample([part.files[0] for part in parts], self.options, rows)
 
     def open(self, parts: Sequence[Part], context: StageRunner, settled: SourceState | None = None) -> OpenedSource:
-        from dz.sources.csv.rounds import read
-        from dz.sources.csv.spans import PIECE_BYTES, default_block
-        from dz.sources.csv.task import first_job
+        from dz.sources.csv.blocks import SEGMENT_BYTES, default_block_bytes
+        from dz.sources.csv.infer import StoredColumns
+        from dz.sources.csv.stages import parse_files
+        from dz.sources.csv.task import ParseJob
 
         files = [part.files[0] for part in parts]
-        total = sum(file.size for file in files)
-        block = self.block_size or default_block(total)
-        # A piece is held as bytes, as pyarrow's columns and as ours, which may be four times its size each.
-        piece_bytes = max(min(PIECE_BYTES, context.task_bytes // 8), 64 << 10)
-        job = first_job(files, self.options, settled, block, piece_bytes)
-        return read(files, replace(job, large=total >= COMPILED_BYTES), context)
+        total_bytes = sum(file.size for file in files)
+        block_bytes = self.block_size or default_block_bytes(total_bytes)
+        # A segment is held as bytes, as pyarrow's columns and as ours, which may be four times its size each.
+        segment_bytes = max(min(SEGMENT_BYTES, context.task_bytes // 8), 64 << 10)
+        stored = StoredColumns(settled.schema, records.from_plain(settled.notes, CsvNotes)) if settled else None
+        job = ParseJob.of(files, self.options, stored, block_bytes, segment_bytes)
+        return parse_files(files, replace(job, use_kernel=total_bytes >= COMPILED_BYTES), context)

@@ -1,248 +1,228 @@
-"""What one task does: parse some spans, stage their rows, and report on them."""
+"""What one task does: parse some blocks, stage their rows, and report on them."""
 
 import itertools
 import json
-from collections import Counter
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from dataclasses import astuple, dataclass, field
-from typing import Any
+from dataclasses import dataclass
 
+import msgspec
 import numpy as np
 
+from dz.core import records
 from dz.core import table as tables
-from dz.core.schema import Json
 from dz.core.table import Table
 from dz.errors import SourceError
-from dz.sources.base import SourceState
-from dz.sources.csv.cells import Cells
-from dz.sources.csv.column import Evidence, Strings
-from dz.sources.csv.content import Content
-from dz.sources.csv.convert import Reading, complaint, convert
-from dz.sources.csv.decoding import Decoded, decode
-from dz.sources.csv.detect import detect, error_at
-from dz.sources.csv.layout import Layout, Note
-from dz.sources.csv.options import MAX_SKIPPED, Options
-from dz.sources.csv.records import Fault
-from dz.sources.csv.settle import UNKNOWN, Evidences, Readings, fixed_readings, guess
-from dz.sources.csv.spans import Reader, Span
+from dz.sources.csv.blocks import BlockReader, FileBlock
+from dz.sources.csv.column import CellCounts, TextCells
+from dz.sources.csv.content import FileContent
+from dz.sources.csv.convert import AS_TEXT, Conversion, convert, why_unreadable
+from dz.sources.csv.detect import detect
+from dz.sources.csv.infer import UNKNOWN, ByDelimiter, StoredColumns, fixed_conversions, guess
+from dz.sources.csv.layout import FileLayout
+from dz.sources.csv.options import MAX_SKIPPED, CsvOptions
+from dz.sources.csv.problems import Excerpt, LineError, LineTally, Problem
+from dz.sources.csv.segment import NOTES, Segment, TooManySkippedError, decode
 from dz.storage import File, Location
-from dz.storage.scratch import joined, write_frames
-
-NOTES_SHOWN = 5
-_TEXT = Reading("text")
-_RECOUNT_BYTES = 1 << 30  # Up to here a task that fails counts the lines before it, so as to stop the round at once.
+from dz.storage.scratch import Frame, joined, write_frames
 
 
-@dataclass(frozen=True)
-class Job:
-    """What all tasks of a round share. With no `readings`, each piece is read as its own cells suggest."""
-
-    options: Options
-    settled: SourceState | None
-    first: File
-    layout: Layout  # That of the first file.
-    names: list[str]
-    block: int
-    piece_bytes: int
-    readings: Readings | None = None
-    large: bool = False
-
-    def __call__(self, spans: Sequence[Span], out: Location) -> Json:
-        parser = Parser(self)
-        frames = write_frames(out, _joined(table for span in spans for table in parser.tables(span)))
-        return {
-            "frames": frames,
-            "spans": [{key: value for key, value in vars(each).items() if value} for each in parser.reports],
-            # As text, this takes the client a tenth of the memory until it is needed.
-            "columns": json.dumps(parser.columns_to_json(), separators=(",", ":")),
-        }
-
-
-@dataclass
-class Report:
-    """What a span held. Its lines count from 0 at `start`, which for the start of a file is `first_line`."""
+class BlockReport(msgspec.Struct, omit_defaults=True):
+    """What a block held. Its lines count from 0 at `start`, which for a file's first block is `first_line`."""
 
     start: int = 0
     end: int = 0
     first_line: int = 0
     lines: int = 0
     rows: int = 0
-    blank: bool = False
-    streamed: bool = False
-    fault: list[Any] | None = None
-    skipped: list[list[Any]] = field(default_factory=list)
-    notes: list[Note] = field(default_factory=list)
-    note_count: int = 0
-    footer: list[Note] = field(default_factory=list)  # Counted from the end of the span.
-    doubts: list[Note] = field(default_factory=list)  # With their true lines.
-    encodings: dict[str, int] = field(default_factory=dict)  # The first `utf8` and the first `legacy` line.
-    clustered: int = 0
+    is_empty_file: bool = False
+    is_streamed: bool = False  # The file cannot be cut, so its first block read all of it.
+    error: Problem | None = None
+    skipped: list[Problem] = []
+    tallies: dict[str, LineTally] = {}
+    footer: list[Excerpt] = []  # Counted from the end of the block.
+    doubts: list[Problem] = []  # With their true lines.
 
-    def add_notes(self, notes: Sequence[Note], offset: int) -> None:
-        self.notes += [(line + offset, text) for line, text in sorted(notes)[: NOTES_SHOWN - len(self.notes)]]
-        self.note_count += len(notes)
-
-    def add_decoded(self, decoded: Decoded, offset: int) -> None:
-        for key, line in {"utf8": decoded.utf8, "legacy": decoded.legacy}.items():
-            if line is not None:
-                self.encodings.setdefault(key, line + offset)
-        self.clustered += decoded.clustered
+    def add_tallies(self, tallies: Mapping[str, LineTally], offset: int) -> None:
+        for topic, tally in tallies.items():
+            self.tallies.setdefault(topic, LineTally()).add(tally, offset)
 
 
-class Parser:
-    """Turns spans into tables, and keeps the evidence of their cells and the readings that it used."""
+class ColumnReport(msgspec.Struct, omit_defaults=True):
+    """The cells that a task met in one column, and the conversions that it guessed for them."""
 
-    def __init__(self, job: Job) -> None:
-        self.job = job
-        self.fixed = fixed_readings(job.names, job.options, job.settled)
-        self.reports: list[Report] = []
-        self.evidences: Evidences = {}
-        self.used: dict[str, dict[str, set[Reading]]] = {}
-        self.content: Content | None = None
-        self.bytes_read = 0  # Of the last span, and whether that is all of it.
-        self.finished = False
+    cells: CellCounts
+    guesses: list[Conversion] = []
 
-    def columns_to_json(self) -> Json:
-        return {
-            delimiter: {
-                name: [evidence.to_json(), sorted(map(astuple, self.used.get(delimiter, {}).get(name, ())))]
-                for name, evidence in columns.items()
-            }
-            for delimiter, columns in self.evidences.items()
-        }
 
-    def tables(self, span: Span) -> Generator[Table, None, None]:
-        job, report = self.job, Report()
-        self.reports.append(report)
-        self.bytes_read, self.finished = 0, False
-        small = span.is_whole and span.file.size <= job.piece_bytes
-        self.content = content = Content(span.file, job.options.encoding, whole=small)
-        report.streamed = not content.seekable
-        if report.streamed and span.start:
-            return
-        layout = job.layout if span.file == job.first else detect(content, job.options, job.settled, job.layout)
-        if layout is None:
-            report.blank = self.finished = True
-            return
-        reader = Reader(content, layout, span, job.options, job.block, job.piece_bytes)
-        report.start, report.first_line = reader.start, layout.first_line
-        if span.start == 0:
-            report.doubts = layout.doubts
-            report.add_decoded(decode(layout.preamble, layout.encoding), 1 - layout.first_line)
-            report.add_notes(layout.units if job.options.header is None else [], -layout.first_line)
+class ParseResult(msgspec.Struct, omit_defaults=True):
+    """A task's checkpoint. It has nothing else if the task `gave_up`, having met more than its share of bad rows."""
+
+    frames: list[Frame] = []
+    blocks: list[BlockReport] = []
+    columns_json: str = "{}"  # As text, this takes the client a tenth of the memory until it is needed.
+    gave_up: bool = False
+
+    def columns(self) -> ByDelimiter[ColumnReport]:
+        return msgspec.convert(json.loads(self.columns_json), dict[str, dict[str, ColumnReport]], str_keys=True)
+
+    def rows(self) -> int:
+        return sum(block.rows for block in self.blocks)
+
+
+@dataclass(frozen=True)
+class ParseJob:
+    """What all tasks of a stage share. With no `conversions`, each segment is read as its own cells suggest."""
+
+    options: CsvOptions
+    stored: StoredColumns | None
+    first_file: File
+    layout: FileLayout  # That of the first file.
+    names: list[str]
+    block_bytes: int
+    segment_bytes: int
+    conversions: ByDelimiter[Conversion] | None = None
+    use_kernel: bool = False
+    max_skipped: int = MAX_SKIPPED
+
+    @staticmethod
+    def of(
+        files: Sequence[File], options: CsvOptions, stored: StoredColumns | None, block_bytes: int, segment_bytes: int
+    ) -> "ParseJob":
+        """The job of the first stage. The first file that is not blank names the columns."""
+        for file in files:
+            if layout := detect(FileContent(file, options.encoding), options, stored):
+                names = list(options.columns or (stored.notes.names if stored else layout.names))
+                return ParseJob(options, stored, file, layout, names, block_bytes, segment_bytes)
+        what = f"{files[0]} is" if len(files) == 1 else f"{files[0]} and the {len(files) - 1:,} other files are"
+        below = f" below the first {options.skip_rows:,} lines" if options.skip_rows else ""
+        raise SourceError(f"{what} empty{below}, where a table was expected. Check the path, or export it again.")
+
+    def __call__(self, blocks: Sequence[FileBlock], out: Location) -> ParseResult:
+        parser = BlockParser(self)
         try:
-            for piece in reader:
-                table = self._table(piece, layout, report, span.file)
-                self.bytes_read += len(piece)
-                del piece
+            frames = write_frames(out, _joined(table for block in blocks for table in parser.tables(block)))
+        except TooManySkippedError:
+            return ParseResult(gave_up=True)
+        return ParseResult(frames, parser.reports, records.to_json(parser.columns).decode())
+
+
+class BlockParser:
+    """Turns blocks into tables, and keeps a report of each block and of each column."""
+
+    def __init__(self, job: ParseJob) -> None:
+        self.job = job
+        self.reports: list[BlockReport] = []
+        self.columns: ByDelimiter[ColumnReport] = {}
+        self.reader: BlockReader | None = None  # Of the block that is being read, until it is done.
+        self._fixed = fixed_conversions(job.names, job.options, job.stored)
+        self._skipped = 0
+
+    def tables(self, block: FileBlock) -> Generator[Table, None, None]:
+        job, file = self.job, block.file
+        is_small = block.start == 0 and file.size <= min(block.stop, job.segment_bytes)
+        content = FileContent(file, job.options.encoding, whole=is_small)
+        report = BlockReport(is_streamed=not content.seekable)
+        self.reports.append(report)
+        if report.is_streamed and block.start:
+            return
+        layout = job.layout if file == job.first_file else detect(content, job.options, job.stored, job.layout)
+        if layout is None:
+            report.is_empty_file = True
+            return
+        self.reader = reader = BlockReader(content, layout, block, job.options, job.block_bytes, job.segment_bytes)
+        report.start, report.first_line = reader.start, layout.first_line
+        if block.start == 0:
+            _report_preamble(report, content, layout, job.options)
+        try:
+            for data in reader:
+                table = self._table(data, layout, report, file)
+                del data
                 if rows := tables.length(table):
                     report.rows += rows
                     yield table
-        except Fault as fault:
-            self._fail(fault.after(report.lines), span, reader, report)
-        report.end, self.finished = reader.end, True
+        except LineError as error:
+            if isinstance(error, TooManySkippedError) and job.max_skipped < MAX_SKIPPED:
+                raise
+            # Until the block is known to start with a record, the fault may be its own. The client decides then.
+            report.error = error.problem.after(report.lines)
+            if line := layout.first_line if block.start == 0 else block.line:
+                raise report.error.after(line).error(file) from None
+        report.end, self.reader = reader.end, None
         if reader.is_last and job.options.skip_footer is None:
-            report.footer = list(reader.footer.notes)
+            report.footer = reader.footer.notes
 
-    def _fail(self, fault: Fault, span: Span, reader: Reader, report: Report) -> None:
-        """Raise, if the span truly starts with a record. If that is not known yet, the client decides."""
-        line = span.line
-        if line is None and reader.start <= _RECOUNT_BYTES + reader.layout.start:
-            try:
-                line = reader.true_line() if reader.start > reader.layout.start else reader.layout.first_line
-            except Fault as earlier:
-                raise error_at(span.file, earlier) from None
-        if line is not None:
-            raise error_at(span.file, fault.after(line)) from None
-        report.fault = list(fault.args)
-
-    def _table(self, piece: bytes, layout: Layout, report: Report, file: File) -> Table:
-        job, delimiter = self.job, layout.dialect.delimiter
-        decoded = decode(piece, layout.encoding)
-        final = None if job.readings is None else job.readings[delimiter]
-        surplus = [] if job.options.columns or final else [name for name in layout.names if name[0] == "\0"]
-        plain = layout.plain if final is None else _agreeing(layout.plain, final)
-        cells = Cells(decoded, layout, job.options, [*job.names, *surplus], plain, job.large)
-        table = self._convert(cells, final) if final else self._guess(cells, layout, file)
-        report.add_decoded(decoded, report.lines)
-        report.add_notes(cells.notes, report.lines)
-        faults = sorted(cells.faults, key=lambda fault: fault.line)
-        if faults and (job.options.on_error == "raise"):
-            raise faults[0]
-        report.skipped += [list(fault.after(report.lines).args) for fault in faults]
-        if len(report.skipped) > MAX_SKIPPED:
-            raise Fault(faults[0].line, too_many_skipped(faults[0].reason), faults[0].column)
-        report.lines += cells.lines
+    def _table(self, data: bytes, layout: FileLayout, report: BlockReport, file: File) -> Table:
+        job, forms, wanted = self.job, layout.number_forms, self.job.names
+        final = None if job.conversions is None else job.conversions[layout.dialect.delimiter]
+        if final is not None:
+            forms = {name: form for name, form in forms.items() if final.get(name, AS_TEXT).takes(form)}
+            forms |= {name: "int" for name in forms if final[name].type == "int"}
+        elif not job.options.columns:
+            wanted = [*wanted, *(name for name in layout.names if name.startswith("\0"))]
+        room = job.max_skipped - self._skipped
+        segment = Segment(data, layout, job.options, wanted, forms, use_kernel=job.use_kernel, max_skipped=room)
+        table = self._guess(segment, file) if final is None else self._convert(segment, final)
+        report.add_tallies(segment.tallies, report.lines)
+        report.skipped += [problem.after(report.lines) for problem in sorted(segment.skipped, key=lambda p: p.line)]
+        report.lines += segment.lines
+        self._skipped += len(segment.skipped)
         return table
 
-    def _guess(self, cells: Cells, layout: Layout, file: File) -> Table:
+    def _guess(self, segment: Segment, file: File) -> Table:
         """Read each column as its cells allow. One with a cell that does not fit is staged as text for now."""
-        delimiter, present = layout.dialect.delimiter, set(layout.names)
-        evidences, used = self.evidences.setdefault(delimiter, {}), self.used.setdefault(delimiter, {})
+        layout = segment.layout
+        reports, present = self.columns.setdefault(layout.dialect.delimiter, {}), set(layout.names)
         table: Table = {}
-        for name, column in cells.columns.items():
-            evidence = evidences.setdefault(name, Evidence())
-            evidence.add(column.evidence)
-            if name not in self.fixed:
-                evidence.examples.setdefault("surplus", str(file))
+        for name, cells in segment.columns.items():
+            report = reports.setdefault(name, ColumnReport(CellCounts()))
+            report.cells.add(cells.counts)
+            if name not in self._fixed:
+                report.cells.add(CellCounts(surplus_in=str(file)))
                 continue
-            if name not in present:
-                evidence.add(Evidence(Counter(absent=cells.rows), {"absent": str(file)}))
+            if name not in present and segment.rows:
+                report.cells.add(CellCounts(absent_from=str(file)))
             earlier = layout.guesses.get(name, UNKNOWN)
-            reading = _TEXT if earlier.type == "text" else guess(column.evidence, self.fixed[name], earlier)
-            values, bad = convert(column, reading := reading if reading.type else _TEXT)
-            if bad is not None:
-                values, _ = convert(column, reading := _TEXT)
-            table[name] = values
-            if cells.rows:
-                used.setdefault(name, set()).add(reading)
+            conversion = AS_TEXT if earlier.type == "text" else guess(cells.counts, self._fixed[name], earlier)
+            if not conversion.type:
+                conversion = AS_TEXT
+            table[name], bad_rows = convert(cells, conversion)
+            if len(bad_rows):
+                conversion = AS_TEXT
+                table[name], _ = convert(cells, conversion)
+            if segment.rows and conversion not in report.guesses:
+                report.guesses.append(conversion)
         return table
 
-    def _convert(self, cells: Cells, readings: Mapping[str, Reading]) -> Table:
-        """Read each column as was settled. Rows that cannot be are left out, and added to the cells' faults."""
+    def _convert(self, segment: Segment, conversions: Mapping[str, Conversion]) -> Table:
+        """Read each column as was decided, and skip the rows that cannot be."""
         table: Table = {}
-        left_out = np.zeros(cells.rows, bool)
-        for name, column in cells.columns.items():
-            table[name], bad = convert(column, readings[name])
-            if bad is not None and isinstance(column, Strings):
-                rows = np.flatnonzero(bad & ~left_out)[: 1 if self.job.options.on_error == "raise" else MAX_SKIPPED + 1]
-                for row, line in zip(rows.tolist(), cells.lines_of(rows), strict=True):
-                    reason = complaint(column, row, name, readings[name], stored=self.job.settled is not None)
-                    cells.faults.append(Fault(line, reason, name))
-                left_out |= bad
-        return tables.take(table, np.flatnonzero(~left_out)) if left_out.any() else table
+        # For each row, the first column in which it is bad.
+        culprits = np.full(segment.rows, -1)
+        names = list(segment.columns)
+        for index, (name, cells) in enumerate(segment.columns.items()):
+            table[name], bad_rows = convert(cells, conversions[name])
+            culprits[bad_rows[culprits[bad_rows] < 0]] = index
+        bad_rows = np.flatnonzero(culprits >= 0)
+        for row in bad_rows.tolist():
+            name = names[culprits[row]]
+            if isinstance(cells := segment.columns[name], TextCells):
+                problem = why_unreadable(cells, row, name, conversions[name], in_store=self.job.stored is not None)
+                segment.skip(problem.after(int(segment.row_lines[row])))
+        return tables.take(table, np.flatnonzero(culprits < 0)) if len(bad_rows) else table
 
 
-def too_many_skipped(reason: str) -> str:
-    return f'more than {MAX_SKIPPED:,} rows are bad, the limit for on_error="skip". In this one: {reason}'
-
-
-def _agreeing(plain: Mapping[str, str], readings: Mapping[str, Reading]) -> dict[str, str]:
-    """The plain columns whose values, as pyarrow converts them, are those of the settled readings."""
-    agreeing = {}
-    for name, how in plain.items():
-        reading = readings.get(name, _TEXT)
-        if how in ("int", "whole") and reading.type in ("int", "float"):
-            agreeing[name] = "int" if reading.type == "int" else how
-        elif reading.type == "float" and reading.mark == how:
-            agreeing[name] = how
-    return agreeing
+def _report_preamble(report: BlockReport, content: FileContent, layout: FileLayout, options: CsvOptions) -> None:
+    report.doubts = [*content.doubts, *layout.doubts]
+    try:
+        _, tallies = decode(layout.preamble, layout.encoding)
+    except LineError as error:
+        raise error.problem.after(1).error(content.file) from None
+    report.add_tallies(tallies, 1 - layout.first_line)
+    if layout.units and options.header is None:
+        report.add_tallies({NOTES: LineTally.of(layout.units)}, -layout.first_line)
 
 
 def _joined(parts: Iterator[Table]) -> Iterator[Table]:
     """Join the small tables of small files, where their columns have the same types."""
     for _, alike in itertools.groupby(parts, lambda table: [values.dtype for values in table.values()]):
         yield from joined(alike)
-
-
-def first_job(
-    files: Sequence[File], options: Options, settled: SourceState | None, block: int, piece_bytes: int
-) -> Job:
-    """The job of the first round. The first file that is not blank names the columns."""
-    for file in files:
-        if layout := detect(Content(file, options.encoding), options, settled):
-            names = list(options.columns or (settled.notes["names"] if settled else layout.names))
-            return Job(options, settled, file, layout, names, block, piece_bytes)
-    what = f"{files[0]} is" if len(files) == 1 else f"{files[0]} and the {len(files) - 1:,} other files are"
-    below = f" below the first {options.skip_rows:,} lines" if options.skip_rows else ""
-    raise SourceError(f"{what} empty{below}, where a table was expected. Check the path, or export it again.")

@@ -1,7 +1,6 @@
-"""Read CSV bytes through the source's own rounds, without the cost of a whole build for each of many small files."""
+"""Read CSV bytes through the source's own stages, without the cost of a whole build for each of many small files."""
 
 import itertools
-import json
 import pickle
 import tempfile
 import warnings
@@ -10,34 +9,36 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dz.core import records
 from dz.core import table as tables
 from dz.sources.base import TaskOutput
-from dz.sources.csv.options import checked
+from dz.sources.csv.options import check_options
 from dz.sources.csv.source import CsvSource
 from dz.sources.listing import locate
 from dz.storage import Location
 
 
 class InOrder:
-    """Runs a round's tasks one by one, passing them and their results as a cluster would."""
+    """Runs a stage's tasks one by one, passing them and their results as a cluster would."""
 
     task_bytes = 256 << 20
 
     def __init__(self, folder):
-        self.folder, self.numbers, self.rounds = Location.of(folder), itertools.count(), []
+        self.folder, self.numbers, self.stages = Location.of(folder), itertools.count(), []
 
-    def run(self, label, task, items, count=None):
-        self.rounds.append((label, len(items)))
+    def run(self, label, task, items, count=None, *, returns):
+        self.stages.append((label, len(items)))
         task = pickle.loads(pickle.dumps(task))
         outs = [self.folder / str(next(self.numbers)) for _ in items]
-        return [TaskOutput(out, json.loads(json.dumps(task(item, out)))) for item, out in zip(items, outs, strict=True)]
+        results = [records.to_json(task(item, out)) for item, out in zip(items, outs, strict=True)]
+        return [TaskOutput(out, records.from_json(data, returns)) for out, data in zip(outs, results, strict=True)]
 
 
 class Result(NamedTuple):
     batch: dict
     warnings: list
     skipped: list
-    rounds: list
+    stages: list
 
     @property
     def lists(self):
@@ -64,17 +65,20 @@ def read(*files, block_size=None, **options):
             paths.append(file if isinstance(file, Path) else Path(folder, f"{letter}{len(paths) // 26 or ''}.csv"))
             if not isinstance(file, Path):
                 paths[-1].write_bytes(file.encode() if isinstance(file, str) else file)
-        source, context = CsvSource(locate(paths, None), checked(**options), block_size), InOrder(Path(folder, "out"))
+        source, context = (
+            CsvSource(locate(paths, None), check_options(**options), block_size),
+            InOrder(Path(folder, "out")),
+        )
         opened = source.open(source.list().parts, context)
         assert sum(opened.counts) == len(opened.rows)
         batch = tables.to_batch(opened.rows.read(0, len(opened.rows), list(opened.rows.schema)))
         messages = [str(warning.message).replace(f"{folder}/", "") for warning in caught]
         skipped = [{**entry, "file": Path(entry["file"]).name} for entry in opened.skipped]
-        return Result(batch, messages, skipped, context.rounds)
+        return Result(batch, messages, skipped, context.stages)
 
 
 def read_alike(*files, sizes=(7, 50), **options):
-    """The result, having checked that block sizes make no difference to it."""
+    """The result, having check_options that block sizes make no difference to it."""
     result = read(*files, **options)
     for size in sizes:
         other = read(*files, block_size=size, **options)

@@ -88,8 +88,7 @@ def test_an_error_from_a_cluster_has_the_true_line(tmp_path, build, client):
         build(dz.read_csv(path, block_size=700), client=client)
 
 
-def test_an_error_too_far_in_to_count_at_once_still_has_the_true_line(monkeypatch):
-    monkeypatch.setattr("dz.sources.csv.task._RECOUNT_BYTES", 100)
+def test_an_error_in_a_later_block_has_the_true_line():
     with pytest.raises(dz.SourceError, match="line 1,002: expected 3 cells"):
         read(numbered(500) + "1,2\n" + "1,2,x\n", block_size=700)
 
@@ -107,6 +106,29 @@ def test_a_folder_gives_its_tables_and_no_markers(tmp_path, build):
     for name, text in files.items():
         saved(folder, text, name)
     assert rows_of(build(dz.read_csv(folder))) == {"a": [1, 2, 3]}
+
+
+def test_a_placeholder_in_the_path_is_a_column(tmp_path, build):
+    for label, text in {"cat": "a,b\n1,2\n3,4\n", "dog": "a,b\n5,6\n"}.items():
+        saved(tmp_path, text, f"{label}.csv")
+    pipeline = dz.read_csv(tmp_path / "{label}.csv", columns=["label", "b"])
+    assert rows_of(build(pipeline)) == {"label": ["cat", "cat", "dog"], "b": [2, 4, 6]}
+    assert pipeline.head(2)["label"].tolist() == ["cat", "cat"]
+
+
+def test_errors_and_warnings_carry_their_hints_out_of_tasks(tmp_path, build):
+    with pytest.raises(dz.SourceError) as raised:
+        build(dz.read_csv(saved(tmp_path, numbered(100) + "1,2\n1,2,x\n"), block_size=300))
+    assert raised.value.hint == {"on_error": "skip", "skip_rows": ..., "skip_footer": ...}
+    with pytest.warns(dz.DzWarning) as caught:
+        build(dz.read_csv(saved(tmp_path, "Ann,Oslo\nBob,Rome\n")))
+    assert [warning.message.hint for warning in caught] == [{"header": ...}]
+
+
+def test_the_dialect_and_the_types_are_logged(caplog):
+    with caplog.at_level("INFO", "dz"):
+        read("a;b\n1;x\n")
+    assert "delimiter=';'" in caplog.text and "a int64, b text" in caplog.text
 
 
 def test_skipped_rows_are_listed_in_the_store(tmp_path, build):
@@ -220,7 +242,7 @@ def test_detection_lists_what_it_leaves_out(tmp_path):
         '"x" "y"\n"1" 5 "a b"\n"2" 6 "c"\n',
         "name\nSmith, John\nDoe, Jane\n",
         "a,b,\n1,2,\n",
-        b"a,b\n" + b"x,1\n" * 1_500_000 + b"\xe9,2\n\nSource: us\n",
+        b"a,b\n" + b"x,1\n" * 1_500_000 + b"\xc3\xa9,2\n\nSource: us\n",
     ],
     ids=range(10),
 )
@@ -237,8 +259,10 @@ def test_a_report_cannot_drive_a_terminal(tmp_path):
 @pytest.mark.parametrize(
     "options",
     [
-        {"delimiter": "::"},
-        {"header": 0},
+        {"delimiter": "ab"},
+        {"delimiter": r"\|"},
+        {"header": "infer"},
+        {"skip_blank_lines": "no"},
         {"skip_rows": -1},
         {"encoding": "nope"},
         {"decimal": ";"},

@@ -3,6 +3,7 @@
 import bz2
 import gzip
 import io
+import itertools
 import lzma
 import zipfile
 
@@ -11,6 +12,7 @@ import pytest
 
 import dz
 from dz.sources.csv.options import MAX_COLUMNS, MAX_ROW_BYTES
+from dz.sources.csv.segment import Segment
 from tests.sources.csv.reading import read, read_alike
 
 NAMES = [f"Zoë {n}" if n % 7 else "€ “x”" for n in range(4_000)]
@@ -38,7 +40,22 @@ PACKERS = {
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
 def test_encodings_are_detected_over_several_blocks(encoding):
     result = read_alike(TEXT.encode(encoding), sizes=[9_999])
-    assert (result.lists, result.warnings) == (TABLE, [])
+    assert result.lists == TABLE
+    is_a_guess = encoding in ("utf-16-le", "utf-16-be", "cp1252")
+    assert [f'encoding="{encoding}"' in warning for warning in result.warnings] == ([True] if is_a_guess else [])
+    assert read(TEXT.encode(encoding), encoding=encoding).warnings == []
+
+
+@pytest.mark.parametrize("cell", ["→", "§½°", "\x01é", "😀", "\ue000", "Ã©", "x # coding: cp1252 é"])
+def test_valid_utf_8_is_never_taken_for_another_encoding(cell):
+    result = read_alike(f"a,b\n{cell},1\n{cell},2\n", sizes=[4])
+    assert (result.lists["a"], result.warnings) == ([cell, cell], [])
+
+
+@pytest.mark.parametrize("padding", range(4))
+def test_utf_16_is_found_wherever_its_pairs_of_code_units_fall(padding):
+    cells = ["x" * padding + "😀" * 2_000, "y"]
+    assert read(f"a,b\n{cells[0]},1\ny,2\n".encode("utf-16")).lists["a"] == cells
 
 
 @pytest.mark.parametrize(("encoding", "word"), [("cp1251", "Привет"), ("shift_jis", "表示ソ"), ("utf-16", "ë")])
@@ -55,12 +72,15 @@ def test_another_script_is_not_taken_for_windows_1252_in_silence():
     assert "encoding=" in read("a,b\nПривет,1\n".encode("cp1251")).warnings[0]
 
 
-@pytest.mark.parametrize("block_size", [None, 8])
-def test_a_file_in_two_encodings_raises_and_its_bad_rows_can_be_skipped(block_size):
+def test_a_file_in_two_encodings_is_not_read_in_silence_and_its_bad_rows_can_be_skipped():
     data = "a,b\né,1\nx,2\n".encode() + b"\xe9,3\ny,4\n"
-    with pytest.raises(dz.SourceError, match="line 4: the bytes are not valid UTF-8, although line 2"):
-        read(data, block_size=block_size)
-    result = read(data, block_size=block_size, encoding="utf-8", on_error="skip")
+    with pytest.raises(dz.SourceError, match=r"line 4: .* not all UTF-8, although line 2"):
+        read(data, block_size=8)
+    (warning,) = read(data).warnings
+    assert 'Windows-1252, which gives "Ã©,1"' in warning
+    with pytest.raises(dz.SourceError, match="line 4: the bytes are not valid utf-8"):
+        read(data, encoding="utf-8")
+    result = read_alike(data, encoding="utf-8", on_error="skip")
     assert (result.lists["b"], [entry["line"] for entry in result.skipped]) == ([1, 2, 4], [4])
 
 
@@ -141,7 +161,7 @@ def test_an_empty_file_among_others_is_named_in_a_warning():
 def test_small_files_share_tasks_and_one_type():
     result = read(*(f"a,b\n{n},{n if n < 249 else 'NA'}\n" for n in range(250)))
     assert result.lists == {"a": list(range(250)), "b": [*range(249), None]}
-    assert result.rounds == [("Parsing", 2)]
+    assert result.stages == [("Parsing", 2)]
 
 
 def test_a_long_cell_within_the_limit_is_read():
@@ -169,6 +189,25 @@ def test_columns_past_the_limit_are_refused_by_name():
 
 
 def test_skipping_stops_at_its_limit(monkeypatch):
-    monkeypatch.setattr("dz.sources.csv.remarks.MAX_SKIPPED", 3)
+    monkeypatch.setattr("dz.sources.csv.messages.MAX_SKIPPED", 3)
     with pytest.raises(dz.SourceError, match=r'line 15: more than .* the limit for on_error="skip"'):
         read("a,b\n" + "1,2\n" * 10 + "3\n" * 4 + "1,2\n", on_error="skip")
+
+
+@pytest.mark.parametrize("block_size", [None, 100_000])
+@pytest.mark.parametrize(("bad", "options"), [("3\n", {}), ("3,x\n", {"types": {"b": "int"}})])
+def test_millions_of_bad_rows_are_refused_after_a_look_at_few(monkeypatch, block_size, bad, options):
+    looked_at = itertools.count()
+    skip = Segment.skip
+    monkeypatch.setattr(Segment, "skip", lambda *arguments: (next(looked_at), skip(*arguments)))
+    monkeypatch.setattr("dz.sources.csv.stages.MAX_SKIPPED", 10_000)
+    monkeypatch.setattr("dz.sources.csv.task.MAX_SKIPPED", 10_000)
+    with pytest.raises(dz.SourceError, match='the limit for on_error="skip"'):
+        read("a,b\n" + "1,2\n" * 5_000 + bad * 2_000_000, on_error="skip", block_size=block_size, **options)
+    assert next(looked_at) < 30_000
+
+
+def test_a_task_that_meets_more_than_its_share_of_bad_rows_still_lists_them_all():
+    result = read("a,b\n" + "1,2\n" * 30_000 + "3\n" * 4_000 + "1,2\n", on_error="skip", block_size=1_500)
+    assert [entry["line"] for entry in result.skipped] == list(range(30_002, 34_002))
+    assert len(result.lists["a"]) == 30_001

@@ -22,6 +22,9 @@ QUIET = {
     "semicolons": lambda text: text.replace(",", ";"),
     "tabs": lambda text: text.replace(",", "\t"),
     "bars": lambda text: text.replace(",", "|"),
+    "double colons": lambda text: text.replace(",", "::"),
+    "quoted, with double colons": lambda text: '"' + text.replace(",", '"::"').replace("\n", '"\n"')[:-1],
+    "Ctrl-A": lambda text: text.replace(",", "\x01"),
     "padded bars": lambda text: text.replace(",", " | "),
     "space after the delimiter": lambda text: text.replace(",", ", "),
     "space unless a quote follows": lambda text: (
@@ -124,6 +127,22 @@ def test_a_header_repeated_in_another_order_raises_even_when_skipping():
     ("text", "table"),
     [
         ("1,2\n3,4\n", {"column_0": [1, 3], "column_1": [2, 4]}),
+        ("1::122::5\n1::185::4.5\n", {"column_0": [1, 1], "column_1": [122, 185], "column_2": [5, 4.5]}),
+        (
+            "1::Up, Up (1995)::A|B\n2::It: 2 (1990)::C|D\n3::Heat::E\n",
+            {
+                "column_0": [1, 2, 3],
+                "column_1": ["Up, Up (1995)", "It: 2 (1990)", "Heat"],
+                "column_2": ["A|B", "C|D", "E"],
+            },
+        ),
+        ('a::b::c\n1::"x::\ny"::2\n3::z:"::4\n', {"a": [1, 3], "b": ["x::\ny", 'z:"'], "c": [2, 4]}),
+        ("1\x01a,b\x01\\N\n2\x01c,d\x015\n", {"column_0": [1, 2], "column_1": ["a,b", "c,d"], "column_2": [None, 5]}),
+        ("name\nstd::list\nstd::map\n", {"name": ["std::list", "std::map"]}),
+        ("1,a::b::c\n2,d::e::f\n", {"column_0": [1, 2], "column_1": ["a::b::c", "d::e::f"]}),
+        ("Ort,Tier\n" + "Bonn,Hund\nKiel,Katze\n" * 3, {"Ort": ["Bonn", "Kiel"] * 3, "Tier": ["Hund", "Katze"] * 3}),
+        ("7\n8\n\n\n", {"column_0": [7, 8]}),
+        ('id,text\n1,"Hi\nOh, no"\n2,"a\nb,c"\n', {"id": [1, 2], "text": ["Hi\nOh, no", "a\nb,c"]}),
         ("7\n8\n", {"column_0": [7, 8]}),
         ("1,2,3", {"column_0": [1], "column_1": [2], "column_2": [3]}),
         ("0,1,2\n3,4,5\n", {"column_0": [0, 3], "column_1": [1, 4], "column_2": [2, 5]}),
@@ -210,6 +229,9 @@ def test_exports_of_portals_loggers_and_databases(text, table):
     [
         ("Al,2000\nBo,3500\nCy,50\n", "header="),
         ("A001,red\nA002,blue\nA003,green\n", "header="),
+        ("Ann,Oslo\nBob,Rome\nCy,Bonn\n", "header="),
+        ("apple\npear\nfig\n", "header="),
+        ("What a film\tgood\nNot for me\tbad\nIt was so so\tfair\n", "header="),
         ("price\n1,5\n2,25\n", "delimiter="),
         ("name city\nAnn Oslo\nBob Rome\n", "delimiter="),
         ("400,410,420\n0.1,0.2,0.3\n0.2,0.3,0.4\n", "header="),
@@ -232,12 +254,10 @@ def test_a_guess_that_could_lose_a_row_or_a_column_warns(text, option):
         ("a,b,c\n1,2\n3,4,5\n6,7,8\n", "line 2: expected 3 cells, found 2"),
         ("a,b,c\n1,2,3\n4,5\n", "line 3: expected 3 cells, found 2"),
         ("a,b,c\nx,2,3\ny,4,5\nz\n", "line 4: expected 3 cells, found 1"),
-        ("a,b,c\n1,2\n3,4\n", "line 2: expected 3 cells, found 2"),
         ("a,b\n1,2,3\n", "line 2: expected 2 cells, found 3"),
         ("a,b\n1,2,3\n4,5,6\n", "line 2: expected 2 cells, found 3"),
         ("a,b\n1,2\n3,4,5\n", "line 3: expected 2 cells, found 3"),
         ("a,b\nx,y\nz\nu,v\n", "line 3: expected 2 cells, found 1"),
-        ("a,b,c\nx,y\nu,v\nw,z\n", "line 2: expected 3 cells, found 2"),
         ("id,who,note\n1,Al,\n2,Doe, Jo,\n3,Cy,\n", "line 3: expected 3 cells, found 4"),
         ('a,b\n1,"x\ny"\n\n2,3,4\n5,6\n', "line 5: expected 2 cells"),
         ('a,b\n1,x\n2,"y\n3,z\n', "line 3: a quote opens a cell here"),
@@ -247,6 +267,11 @@ def test_a_guess_that_could_lose_a_row_or_a_column_warns(text, option):
         ("a,b\n", "no rows"),
         ("<!DOCTYPE html>\n<html>", "web page"),
         (b"PAR1\x15\x04", "read_parquet"),
+        (b"MATLAB 5.0 MAT-file, Platform: posix", "a MATLAB file"),
+        (b"ARROW1\0\0\xff\xff", "a Feather"),
+        (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "a PNG image"),
+        (b"\xff\xd8\xff\xe0\0\x10JFIF", "a JPEG image"),
+        (b"SQLite format 3\0", "a database"),
         (b"\xd0\xcf\x11\xe0\xa1", "Excel"),
     ],
 )
@@ -269,6 +294,14 @@ def test_bad_and_ambiguous_files_raise_with_the_place(text, message, block_size)
         ("a,b\nx,2\nTotal,2\n", {"skip_footer": 0}, {"a": ["x", "Total"], "b": [2, 2]}),
         ("a,b,c\n1,2,3\n", {"columns": ["c", "a"]}, {"c": [3], "a": [1]}),
         ("a,b\n1,\n,2\n,\n", {"columns": ["a"]}, {"a": [1, None]}),
+        ("1,2\n3,4\n", {"header": 0}, {"1": [3], "2": [4]}),
+        ("1,2\n3,4\n", {"header": 0, "names": ["x", "y"]}, {"x": [3], "y": [4]}),
+        ("1,2\n3,4\n", {"header": None}, {"column_0": [1, 3], "column_1": [2, 4]}),
+        ("a::b\nx::y:z\n", {"delimiter": "::"}, {"a": ["x"], "b": ["y:z"]}),
+        ("a~|~b\nx|y~|~2\n", {"delimiter": "~|~"}, {"a": ["x|y"], "b": [2]}),
+        ("a\x01b\nx\x012\n", {"delimiter": "\x01"}, {"a": ["x"], "b": [2]}),
+        ("a,b\n1,2\n\n,\n \n3,4\n", {"skip_blank_lines": False}, {"a": [1, *[None] * 3, 3], "b": [2, *[None] * 3, 4]}),
+        ("\n1\n\n", {"skip_blank_lines": False}, {"column_0": [None, 1, None]}),
         ("a:b\n1:2\n", {"delimiter": ":"}, {"a": [1], "b": [2]}),
         ("a,b\n1,2\n", {"delimiter": ""}, {"a,b": [1.2]}),
         ('a,b\n"x,1\ny,2\n', {"quote": ""}, {"a": ['"x', "y"], "b": [1, 2]}),
@@ -280,3 +313,50 @@ def test_options_overrule_detection(text, options, table):
     result = read_alike(text, **options)
     assert list(result.lists.items()) == list(table.items())
     assert result.warnings == []
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("blank", ["", " "])
+def test_blank_lines_in_one_column_are_counted_in_a_warning_or_kept(end, blank):
+    text = end.join(["v", "1.5", blank, "3.5", blank, "5.5", ""])
+    result = read_alike(text, sizes=[3, 7])
+    (warning,) = result.warnings
+    assert result.lists == {"v": [1.5, 3.5, 5.5]}
+    assert "line 3: blank lines were left out of the only column, 2 in all" in warning
+    for skip, values in {False: [1.5, None, 3.5, None, 5.5], True: [1.5, 3.5, 5.5]}.items():
+        result = read_alike(text, sizes=[3, 7], skip_blank_lines=skip)
+        assert (result.lists, result.warnings) == ({"v": values}, [])
+
+
+@pytest.mark.parametrize("delimiter", "\t,")
+@pytest.mark.parametrize("closed_in", [101, 140])
+def test_a_quote_that_swallows_rows_warns(delimiter, closed_in, either_path):
+    titles = [{100: '"Never closed', closed_in: '12"'}.get(row, "Fine") for row in range(200)]
+    text = "id,title,n\n" + "".join(f"{row},{title},5\n" for row, title in enumerate(titles))
+    text = text.replace(",", delimiter)
+    (warning,) = read_alike(text, sizes=[300]).warnings
+    assert "line 102: a quoted cell holds lines that look like rows" in warning and 'quote=""' in warning
+    result = read(text, quote="")
+    assert (result.lists["title"], result.warnings) == (titles, [])
+    assert read(text, quote='"').warnings == []
+
+
+@pytest.mark.parametrize(
+    ("text", "table"),
+    [
+        ("a,b,c,d\n1,2\n3,4\n", {"a": [1, 3], "b": [2, 4], "c": ["", ""], "d": ["", ""]}),
+        ("a,b,c\nx,y\nu,v\n", {"a": ["x", "u"], "b": ["y", "v"], "c": ["", ""]}),
+        ("a,b,c\n1\n2\n", {"a": [1, 2], "b": ["", ""], "c": ["", ""]}),
+        (
+            "a,b,c\n" + "1,2\n" * 3_000 + "3,4,5\n",
+            {"a": [1] * 3_000 + [3], "b": [2] * 3_000 + [4], "c": [None] * 3_000 + [5]},
+        ),
+    ],
+    ids=range(4),
+)
+def test_rows_that_are_all_shorter_than_the_header_lack_its_last_columns(text, table):
+    result = read_alike(text, sizes=[len(text) // 3])
+    assert result.lists == table
+    (warning,) = result.warnings
+    assert '"c"' in warning and "columns=" in warning
+    assert read(text, columns=["a"]).warnings == []

@@ -1,4 +1,4 @@
-"""A column's type is settled over the whole input."""
+"""A column's type is decided over the whole input."""
 
 import numpy as np
 import pytest
@@ -157,10 +157,10 @@ def test_stray_text_in_the_head_counts_against_the_whole_column():
 
 
 def test_only_blocks_that_cannot_be_cast_are_parsed_again():
-    assert read(column(["1"] * MANY + ["1.5"]), block_size=5_000).rounds == [("Parsing", 7)]
-    assert read(column(["1"] * MANY + ["x"]), block_size=5_000, on_error="skip").rounds == [
+    assert read(column(["1"] * MANY + ["1.5"]), block_size=5_000).stages == [("Parsing", 7)]
+    assert read(column(["1"] * MANY + ["x"]), block_size=5_000, on_error="skip").stages == [
         ("Parsing", 7),
-        ("Settling types", 1),
+        ("Converting", 1),
     ]
 
 
@@ -179,7 +179,7 @@ def test_cells_that_read_two_ways_raise_and_name_the_option(text, option):
         read(text)
 
 
-def test_other_columns_may_show_the_decimal_mark_but_not_in_silence():
+def test_other_columns_may_show_the_decimal_sign_but_not_in_silence():
     result = read("a;b\n1.234;0,5\n2.000;1,25\n")
     assert result.lists == {"a": [1234, 2000], "b": [0.5, 1.25]}
     assert 'decimal=","' in result.warnings[0]
@@ -216,7 +216,7 @@ def test_a_two_digit_year_that_could_be_the_day_warns():
         (["1.50", "NA", ""], {"types": {"v": str}}, ["1.50", "NA", ""]),
     ],
 )
-def test_options_settle_a_column(cells, options, values):
+def test_options_decide_a_column(cells, options, values):
     result = read_alike(column(cells), sizes=[9], **options)
     assert (result.lists["v"], result.warnings) == (values, [])
 

@@ -42,21 +42,21 @@ def _value(word: int) -> int:
 
 
 @inlined
-def short(word: int, size: int, mark: int) -> tuple[bool, int, int]:
+def short(word: int, size: int, decimal: int) -> tuple[bool, int, int]:
     """For a cell of 1 to 8 bytes, with no branch: whether it is plain, its digits as a number, and its decimals."""
     minus = word & 0xFF == _MINUS
     word, size = shifted(word, 8 * minus) ^ (_ZERO * _EACH), size - minus
     padded = (word & 0xFF == 0) & (word & 0xFF00 < 0xA00) & (size > 1)
     word <<= (64 - 8 * size) & 63
     place = low_zeros(_not_digits(word)) & 56
-    marked = shifted(word, place) & 0xFF == mark ^ _ZERO
+    has_decimal = shifted(word, place) & 0xFF == decimal ^ _ZERO
     ahead = (1 << place) - 1
-    word = (word & (~ahead << 8)) | (word & ahead) << 8 if marked else word
+    word = (word & (~ahead << 8)) | (word & ahead) << 8 if has_decimal else word
     value = _value(word)
     return (
-        (_not_digits(word) == 0) & (size > marked) & (not padded),
+        (_not_digits(word) == 0) & (size > has_decimal) & (not padded),
         value * (1 - 2 * minus),
-        (7 - (place >> 3)) * marked,
+        (7 - (place >> 3)) * has_decimal,
     )
 
 
@@ -92,15 +92,15 @@ def whole(start: int, stop: int, limit: int) -> tuple[bool, int]:
 
 
 @inlined
-def fraction(start: int, stop: int, limit: int, mark: int) -> tuple[bool, float]:
-    """The same for a number below 2**53 that may have the decimal `mark` and an exponent. -0 gives 0."""
+def fraction(start: int, stop: int, limit: int, decimal: int) -> tuple[bool, float]:
+    """The same for a number below 2**53 that may have the `decimal` sign and an exponent. -0 gives 0."""
     minus = byte_at(start) == _MINUS
     start += minus
     at, value = _digits(start, limit, 0)
     count, power = at - start, 0
     if (count > 1) & (byte_at(start) == _ZERO):
         return False, 0.0
-    if at < stop and byte_at(at) == mark:
+    if at < stop and byte_at(at) == decimal:
         first = at + 1
         at, value = _digits(first, limit, value)
         power = first - at

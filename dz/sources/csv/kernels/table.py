@@ -1,10 +1,10 @@
-"""Parsing a piece of a CSV file in which every row is regular.
+"""Parsing a segment of a CSV file in which every row is regular.
 
 First the ends of some thousand cells are found, 64 bytes at a time. Then each column of those rows is converted in a
 loop of its own, while they are still in the cache. Places are addresses, and the data ends with a line feed.
 
 Quotes are taken to open and close in turn, which is right only if each stands at the edge of a cell. So all quotes and
-line ends are counted, and the piece is regular if the edges of its cells explain every one of them.
+line ends are counted, and the segment is regular if the edges of its cells explain every one of them.
 """
 
 import numpy as np
@@ -73,10 +73,10 @@ def _is_null(start: int, size: int, limit: int, nulls: Array) -> bool:
 
 @apart
 def _find_ends(
-    at: int, limit: int, sign: int, quote: int, inside: int, ends: Array, held: int
+    at: int, limit: int, delimiter: int, quote: int, inside: int, ends: Array, held: int
 ) -> tuple[int, int, int, int]:
     """Add ends while they fit. Returns the new `at`, `inside` and `held`, and the quotes and line ends passed."""
-    signs = 0
+    special_bytes = 0
     while at < limit and held + 65 < len(ends):
         quoted = quotes = matches_at(at, limit, quote) if quote >= 0 else 0
         if quotes:
@@ -85,8 +85,8 @@ def _find_ends(
         quoted ^= inside
         inside = quoted >> 63
         feeds = matches_at(at, limit, _LF) & ~quoted
-        signs += ones(quotes | feeds | matches_at(at, limit, _CR) & ~quoted)
-        found = feeds | matches_at(at, limit, sign) & ~quoted
+        special_bytes += ones(quotes | feeds | matches_at(at, limit, _CR) & ~quoted)
+        found = feeds | matches_at(at, limit, delimiter) & ~quoted
         count = ones(found)
         # A fixed number at a time, since a loop of varying length is mispredicted at its end.
         for first in range(held + 1, held + 1 + count, 8):
@@ -94,13 +94,13 @@ def _find_ends(
                 ends[np.uint64(first + index)] = at + low_zeros(found)
                 found &= found - 1
         at, held = at + 64, held + count
-    return at, inside, held, signs
+    return at, inside, held, special_bytes
 
 
 @apart
 def _cut(ends: Array, width: int, column: int, quote: int, starts: Array, sizes: Array) -> int:
     """Where one column's cells lie. Returns the line ends and quotes that it took off, or -1 if a row has no end."""
-    signs = 0
+    special_bytes = 0
     for row in range(len(starts)):
         starts[row] = ends[np.uint64(row * width + column)] + 1
         sizes[row] = ends[np.uint64(row * width + column + 1)] - starts[row]
@@ -110,16 +110,16 @@ def _cut(ends: Array, width: int, column: int, quote: int, starts: Array, sizes:
             return -1
         returned = sizes[row] > 0 and byte_at(stop - 1) == _CR
         sizes[row] -= returned
-        signs += 1 + returned
+        special_bytes += 1 + returned
     for row in range(len(starts) if quote >= 0 else 0):
         if sizes[row] > 1 and byte_at(starts[row]) == quote and byte_at(starts[row] + sizes[row] - 1) == quote:
-            starts[row], sizes[row], signs = starts[row] + 1, sizes[row] - 2, signs + 2
-    return signs
+            starts[row], sizes[row], special_bytes = starts[row] + 1, sizes[row] - 2, special_bytes + 2
+    return special_bytes
 
 
 @apart
-def _wholes(starts: Array, sizes: Array, limit: int, nulls: Array, out: Array, gaps: Array) -> int:
-    """The number of gaps, or `IRREGULAR`."""
+def _wholes(starts: Array, sizes: Array, limit: int, nulls: Array, out: Array, missing: Array) -> int:
+    """The number of missing values, or `IRREGULAR`."""
     count = 0
     for row in range(len(starts)):
         start, size = starts[row], sizes[row]
@@ -131,26 +131,26 @@ def _wholes(starts: Array, sizes: Array, limit: int, nulls: Array, out: Array, g
         if not plain:
             if not _is_null(start, size, limit, nulls):
                 return IRREGULAR
-            value, gaps[row], count = 0, True, count + 1
+            value, missing[row], count = 0, True, count + 1
         out[row] = value
     return count
 
 
 @apart
-def _fractions(starts: Array, sizes: Array, limit: int, nulls: Array, mark: int, out: Array, gaps: Array) -> int:
+def _fractions(starts: Array, sizes: Array, limit: int, nulls: Array, decimal: int, out: Array, missing: Array) -> int:
     count = 0
     for row in range(len(starts)):
         start, size = starts[row], sizes[row]
         if 0 < size <= 8:
-            plain, value, decimals = digits.short(word_at(start, limit), size, mark)
+            plain, value, decimals = digits.short(word_at(start, limit), size, decimal)
             if plain:
                 out[row] = digits.divided(value, decimals)
                 continue
-        plain, out[row] = digits.fraction(start, start + size, limit, mark)
+        plain, out[row] = digits.fraction(start, start + size, limit, decimal)
         if not plain:
             if not _is_null(start, size, limit, nulls):
                 return IRREGULAR
-            out[row], gaps[row], count = np.nan, True, count + 1
+            out[row], missing[row], count = np.nan, True, count + 1
     return count
 
 
@@ -188,14 +188,14 @@ def _texts(
 @kernel
 def parse(
     data: Data,
-    sign: int,
+    delimiter: int,
     quote: int,
-    mark: int,
+    decimal: int,
     kinds: Longs,
     nulls: Longs,
     wholes: LongRows,
     fractions: FloatRows,
-    gaps: BoolRows,
+    missing: BoolRows,
     codes: IntRows,
     spans: LongRows,
     counts: Longs,
@@ -207,16 +207,16 @@ def parse(
 
     Parameters
     ----------
-    sign, quote, mark
-        The delimiter, the quote or -1, and the decimal mark.
+    delimiter, quote, decimal
+        The delimiter, the quote or -1, and the decimal sign.
     kinds, nulls
-        How to read each column, and the `short_key` of each cell that is a gap among numbers.
-    wholes, fractions, gaps
-        Get a line for each column of numbers, of either kind. `gaps` holds false.
+        How to read each column, and the `short_key` of each cell that is a missing value among numbers.
+    wholes, fractions, missing
+        Get a line for each column of numbers, of either kind. `missing` holds false.
     codes, spans
         Get a line for each column of text: each row's code, and each code's address and size in turn.
     counts
-        Holds zeros, and gets each column's number of gaps or codes.
+        Holds zeros, and gets each column's number of missing values or codes.
     slots, ends, cells
         Room to work in: zeros, a power of two of them; a row's ends and 66 more, at least; two lines as long.
     """
@@ -225,20 +225,22 @@ def parse(
     inside = held = done = unexplained = 0
     ends[0] = at - 1
     while at < limit:
-        at, inside, held, signs = _find_ends(at, limit, sign, quote, inside, ends, held)
-        rows, unexplained, number, text = held // width, unexplained + signs, 0, 0
+        at, inside, held, special_bytes = _find_ends(at, limit, delimiter, quote, inside, ends, held)
+        rows, unexplained, number, text = held // width, unexplained + special_bytes, 0, 0
         if done + rows > codes.shape[1]:
             return IRREGULAR
         starts, sizes = cells[0, :rows], cells[1, :rows]
         for column in range(width):
-            signs = _cut(ends, width, column, quote, starts, sizes)
-            if signs < 0:
+            special_bytes = _cut(ends, width, column, quote, starts, sizes)
+            if special_bytes < 0:
                 return IRREGULAR
-            kind, count, unexplained = kinds[column], 0, unexplained - signs
+            kind, count, unexplained = kinds[column], 0, unexplained - special_bytes
             if kind == WHOLE:
-                count = _wholes(starts, sizes, limit, nulls, wholes[number, done:], gaps[number, done:])
+                count = _wholes(starts, sizes, limit, nulls, wholes[number, done:], missing[number, done:])
             elif kind == FRACTION:
-                count = _fractions(starts, sizes, limit, nulls, mark, fractions[number, done:], gaps[number, done:])
+                count = _fractions(
+                    starts, sizes, limit, nulls, decimal, fractions[number, done:], missing[number, done:]
+                )
             elif kind == TEXT:
                 count = _texts(
                     starts,

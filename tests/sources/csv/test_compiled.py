@@ -13,9 +13,9 @@ import pytest
 import dz
 from dz.core import compiled
 from dz.sources.csv import source
-from dz.sources.csv.column import NULLS, Numbers
-from dz.sources.csv.layout import Layout
-from dz.sources.csv.options import Options
+from dz.sources.csv.column import NULLS, NumberCells
+from dz.sources.csv.layout import FileLayout
+from dz.sources.csv.options import CsvOptions
 from dz.sources.csv.records import Dialect
 from tests.sources.csv.reading import read
 
@@ -26,23 +26,22 @@ def kernels():
 
 
 def parse(text, plain, width=2, delimiter=";"):
-    """The columns as lists, with None for a gap; or None if the kernel declines."""
-    from dz.sources.csv.regular import read_regular
+    """The columns as lists, with None for a missing value; or None if the kernel declines."""
+    from dz.sources.csv.compiled import parse_with_kernel
 
     names = [f"c{at}" for at in range(width)]
-    layout = Layout(Dialect(delimiter), None, b"", 1, 0, 0, names, names, width, [], [], [], [], frozenset())
-    if (found := read_regular(text.encode(), layout, Options(), list(range(width)), plain)) is None:
+    layout = FileLayout(Dialect(delimiter), None, b"", 1, 0, 0, names, names, width, [])
+    if (found := parse_with_kernel(text.encode(), layout, CsvOptions(), list(range(width)), plain)) is None:
         return None
-    assert found[1] == len(re.findall("\r\n|\r|\n", text))
-    return [as_list(column) for column in found[0].values()]
+    return [as_list(column) for _, column in sorted(found.items())]
 
 
 def as_list(column):
-    if not isinstance(column, Numbers):
+    if not isinstance(column, NumberCells):
         assert len(set(column.strings)) == len(column.strings)
         return [column.strings[code] for code in column.codes]
-    gaps = itertools.repeat(False) if column.gaps is None else column.gaps
-    return [None if gap else value for value, gap in zip(column.values.tolist(), gaps, strict=False)]
+    missing = itertools.repeat(False) if column.missing is None else column.missing
+    return [None if absent else value for value, absent in zip(column.values.tolist(), missing, strict=False)]
 
 
 def last_cell(cell, how):
@@ -54,14 +53,14 @@ def last_cell(cell, how):
 def test_every_short_cell_is_read_as_python_reads_it_or_declined():
     for cell in ("".join(signs) for size in range(1, 5) for signs in itertools.product("079-.e+:", repeat=size)):
         whole = re.fullmatch(r"-?(0|[1-9]\d*)", cell)
-        assert last_cell(cell, "whole") == (int(cell) if whole else "declined"), cell
+        assert last_cell(cell, "int or missing") == (int(cell) if whole else "declined"), cell
         plain = re.fullmatch(r"-?((0|[1-9]\d*)(\.\d*)?|\.\d+)(e[-+]?\d+)?", cell) and not re.search(r"e\d\d", cell)
         if plain or last_cell(cell, ".") != "declined":
             assert repr(last_cell(cell, ".")) == repr(float(cell) + 0.0) and not re.match(r"\+|-?0\d", cell), cell
 
 
-@pytest.mark.parametrize("mark", ".,")
-def test_fractions_are_rounded_as_float_rounds_them(mark):
+@pytest.mark.parametrize("decimal", ".,")
+def test_fractions_are_rounded_as_float_rounds_them(decimal):
     rng, cells = random.Random(0), []
     for _ in range(10_000):
         number = rng.uniform(-1, 1) * 10.0 ** rng.choice([rng.randint(-150, 15), rng.randint(-3, 6)])
@@ -72,20 +71,23 @@ def test_fractions_are_rounded_as_float_rounds_them(mark):
         cells += [f"{int(middle * 10**power) + step}e-{power}" for step in (-1, 0, 1)]
         cells.append(f"{2.0 ** rng.randint(-40, 40):.18e}")
     cells += ["0.99999999999999999", "9007199254740991", "0e-150", "-0.0", "0.00000000000000000000000001"]
-    _, values = parse("".join(f"x;{cell}\n" for cell in cells).replace(".", mark), {1: mark})
+    _, values = parse("".join(f"x;{cell}\n" for cell in cells).replace(".", decimal), {1: decimal})
     assert list(map(repr, values)) == [repr(float(cell) + 0.0) for cell in cells]
 
 
 def test_whole_numbers_of_every_length():
     numbers = [sign * (10**size + step) for size in range(19) for step in (-1, 0, 7) for sign in (1, -1)]
     numbers += [2**63 - 1, 1 - 2**63]
-    assert parse("".join(f"{n};{n}\n" for n in numbers), {0: "int", 1: "whole"}) == [numbers, numbers]
+    assert parse("".join(f"{n};{n}\n" for n in numbers), {0: "int", 1: "int or missing"}) == [numbers, numbers]
 
 
 @pytest.mark.parametrize(
     ("how", "cells"),
     [
-        ("whole", [2**63, 2**64 + 5, 10**30, "000000000007", "1234567890.", "12345678 9", "1e3", "0x1F", "na", "１"]),
+        (
+            "int or missing",
+            [2**63, 2**64 + 5, 10**30, "000000000007", "1234567890.", "12345678 9", "1e3", "0x1F", "na", "１"],
+        ),
         (".", [2**53, "1e16", "1e999", "1e-999", "inf", "0.123456789012345678901", "0012345678.5", "1.2.3", "1,5"]),
         ("int", NULLS),
     ],
@@ -94,9 +96,9 @@ def test_what_needs_thought_is_declined(how, cells):
     assert [last_cell(cell, how) for cell in cells] == ["declined"] * len(cells)
 
 
-def test_gaps():
+def test_the_usual_markers_are_missing_values():
     assert {
-        last_cell(quote + null + quote, how) for null in NULLS for how in ("whole", ".") for quote in ("", '"')
+        last_cell(quote + null + quote, how) for null in NULLS for how in ("int or missing", ".") for quote in ("", '"')
     } == {None}
 
 
