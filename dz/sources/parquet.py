@@ -105,7 +105,7 @@ class ParquetSource(FileSource):
 
         def read_start(part: Part) -> PartStart:
             reader = _reader(part, replace(self.options, unread=unread.spellings))
-            segments = (Segment.of(table, str(reader.file)) for table in reader.read(most_rows=max(1, rows)))
+            segments = (Segment.of(table, str(reader.file)) for table in reader.read(first_rows=max(1, rows)))
             return PartStart(segments, reader.metadata.num_rows)
 
         sample = sample_parts(parts, rows, read_start, staged=True)

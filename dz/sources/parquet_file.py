@@ -1,6 +1,7 @@
 """One Parquet file as tables of a bounded size."""
 
 import contextlib
+import itertools
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -51,6 +52,7 @@ class ParquetReader:
         with self._failing(), file.open(1) as stream:
             parquet = pq.ParquetFile(stream)
             self.metadata, self.schema = parquet.metadata, parquet.schema_arrow
+            self.empty = {field.name: pa.nulls(0, field.type) for field in self.schema}
             indexes = (self.schema.pandas_metadata or {}).get("index_columns", [])
             self.stored = _stored_names(self.schema, indexes, file)
             self.ranges = _range_indexes(indexes, self.metadata.num_rows)
@@ -61,26 +63,27 @@ class ParquetReader:
     def column_types(self) -> dict[str, Any]:
         """The Arrow type of each column, also of those that are left unread."""
         with self._failing():
-            arrays = self._arrays(self.chosen, self._empty_columns(), range(0), self._extensions())
-            return {name: array.type for name, array in arrays}
+            return {member: kind for name in self.chosen for member, kind in self._types_of(name).items()}
+
+    def _types_of(self, name: str) -> dict[str, Any]:
+        """The columns that one of the file's gives: several for a struct."""
+        return {member: array.type for member, array in self._arrays([name], self.empty, range(0), self._extensions())}
 
     def read(
-        self, groups: Sequence[int] | None = None, *, most_rows: int = _MOST_BATCH_ROWS, at_once: bool = False
+        self, groups: Sequence[int] | None = None, *, first_rows: int | None = None, at_once: bool = False
     ) -> Iterator[InputTable]:
-        """Some row groups, or all. With `at_once` they are fetched in a few large reads, or else as needed."""
+        """Some row groups, or those that hold the `first_rows`, or all.
+
+        With `at_once` they are fetched in a few large reads, and otherwise a little of each column at a time.
+        """
         group_rows = [self.metadata.row_group(number).num_rows for number in range(self.metadata.num_row_groups)]
-        groups = range(len(group_rows)) if groups is None else groups
+        starts = [0, *itertools.accumulate(group_rows)]
+        if groups is None:
+            groups = [number for number in range(len(group_rows)) if not first_rows or starts[number] < first_rows]
         with self._failing(), contextlib.ExitStack() as stack:
-            empty, extensions = self._empty_columns(), self._extensions()
-            names = [
-                name
-                for name in self.chosen
-                if any(
-                    member not in self.options.unread for member, _ in self._arrays([name], empty, range(0), extensions)
-                )
-            ]
+            names = [name for name in self.chosen if not self.options.unread.issuperset(self._types_of(name))]
             if not self.metadata.num_rows:
-                yield self._table(names, empty, {}, range(0))
+                yield self._table(names, self.empty, {}, range(0))
                 return
 
             def batches(fields: Sequence[str], rows: int, **options: Any) -> Iterator[Any]:
@@ -93,17 +96,17 @@ class ParquetReader:
             coded, measured = self._divide_text(sizes)
             int96 = [field for field, size in sizes.items() if size.is_int96]
             row_bytes = sum(size.row_bytes for size in sizes.values())
-            rows = min(most_rows, max(1, int(SCAN_BYTES / max(1, row_bytes))))
+            rows = min(first_rows or _MOST_BATCH_ROWS, max(1, int(SCAN_BYTES / max(1, row_bytes))))
             streams = [
                 batches([field for field in sizes if field not in measured], rows, read_dictionary=coded),
                 _joined(batches(measured, min(rows, _MEASURED_BATCH_ROWS)), rows) if measured else None,
                 batches(int96, rows, coerce_int96_timestamp_unit="us") if int96 else None,
             ]
-            start = sum(group_rows[: groups[0]])
+            start = starts[groups[0]]
             for count, (bounded, unbounded, microseconds) in _side_by_side(streams, self.options.decode):
                 yield self._table(names, bounded | unbounded, microseconds, range(start, start + count))
                 start += count
-            if start != sum(group_rows[: groups[-1] + 1]) or sum(group_rows) == 0:
+            if start != starts[groups[-1] + 1] or not starts[-1]:
                 raise ValueError("it holds other rows than it promises")
 
     def _sizes(self, fields: Collection[str | None], groups: Sequence[int]) -> dict[str, _ColumnSize]:
@@ -138,9 +141,6 @@ class ParquetReader:
 
     def _extensions(self) -> ExtensionReader:
         return ExtensionReader(str(self.file), self.options.decode)
-
-    def _empty_columns(self) -> dict[str, Any]:
-        return {field.name: pa.nulls(0, field.type) for field in self.schema}
 
     def _arrays(
         self, names: Iterable[str], stored: Mapping[str, Any], rows: range, extensions: ExtensionReader
