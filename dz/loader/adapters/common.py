@@ -92,6 +92,9 @@ class FieldSelection:
         )
 
 
+Choice = FieldSelection  # Its name in released pickles of `loader.torch()`.
+
+
 def cast_for_jax(name: str, values: Array, dtype: np.dtype[Any]) -> Array:
     """The values as `dtype`, to which JAX would narrow them. Unlike JAX, this raises if an integer would change."""
     if dtype.kind in "iu" and dtype != values.dtype and values.size:

@@ -146,6 +146,12 @@ class TorchBatches(IterableDataset):  # type: ignore[misc]
         self._warn_if_batched_again()  # A spawned worker cannot see its DataLoader, which pickles this for it.
         return self.__dict__
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_choice" in state:
+            # A released pickle has other attributes, all of which follow from these three.
+            state = TorchBatches(state["_passes"], state["_choice"].fields, state["_device"]).__dict__
+        self.__dict__.update(state)
+
     def set_epoch(self, epoch: int) -> None:
         """Make the next `iter` begin this epoch, as `Loader.set_epoch` does. Trainers look for this on a dataset.
 
