@@ -1,84 +1,106 @@
-"""Arrays in NumPy's format, alone in a .npy file or as members of an .npz file, and how each becomes rows."""
+"""An array in NumPy's format, alone in a .npy file or as a member of an .npz file."""
 
-import contextlib
 import dataclasses
 import io
 import math
-import zipfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import IO, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from dz.core.rows import SCAN_BYTES, Rows
-from dz.core.schema import Json, Schema
+from dz.core.rows import InMemory, Rows
 from dz.core.table import Table
-from dz.errors import quoted
-from dz.sources import tiles
-from dz.sources.archive import archive, entries, entry_offset
-from dz.sources.base import StageRunner, TaskOutput
-from dz.sources.columns import Block, table_of
-from dz.sources.npy_header import Header, read_header
-from dz.sources.raw import FortranRows, RawRows, Readable
-from dz.sources.settle import SAMPLE_BYTES, Piece, piece_of
-from dz.sources.staging import grouped, stage_blocks, staged_pieces, staged_rows
+from dz.errors import DzWarning, quoted
+from dz.sources import archive, tiles
+from dz.sources.columns import select_names, table_of
+from dz.sources.npy_header import NpyHeader, read_header
+from dz.sources.raw import FortranRows, RangeReader, RawRows
+from dz.sources.unify import SAMPLE_BYTES
 from dz.sources.unpickle import load_array
-from dz.storage import File, Location
-from dz.storage.scratch import LostScratchError
+from dz.storage import File
 
-# In Fortran order a scan makes a read for each value of a row. Longer rows than this are staged.
-FORTRAN_VALUES = {"local": 1024, "remote": 16}
+# In Fortran order a scan makes a read for each value of a row. Rows with more values than this are staged.
+_MOST_LOCAL_LINES, _MOST_REMOTE_LINES = 1024, 16
+_LEAST_LINES_IN_TILE = 64
 
 
 @dataclass(frozen=True)
-class Member:
-    """An array of `size` bytes, its header included: at `offset` in the file, or else compressed under `entry`.
+class NpyArray:
+    """An `InputArray` of `size` bytes, its header included, which `reader` counts from 0.
 
     `name` is that of its column, or None for the default.
     """
 
     file: File
+    reader: RangeReader
+    size: int
+    header: NpyHeader
     name: str | None
     place: str
-    header: Header
-    size: int
-    offset: int = 0
-    entry: str | None = None
+    trusted: bool
+
+    def __len__(self) -> int:
+        return self.header.shape[0]
 
     @property
-    def is_plain(self) -> bool:
-        """Whether rows can be read by range, as they lie."""
-        return self.entry is None and not self.header.dtype.hasobject and not self.is_scattered
+    def extra_bytes(self) -> int:
+        return 0 if self.header.dtype.hasobject else self.size - self.header.size - self.header.nbytes
 
     @property
-    def is_scattered(self) -> bool:
-        limit = FORTRAN_VALUES["local" if self.file.location.is_local else "remote"]
-        return self.header.fortran and self.header.nbytes > 0 and math.prod(self.header.shape[1:]) > limit
-
-    @property
-    def warnings(self) -> tuple[str, ...]:
-        extra = 0 if self.header.dtype.hasobject else self.size - self.header.size - self.header.nbytes
+    def warnings(self) -> list[DzWarning]:
+        extra = self.extra_bytes
         message = f"{self.place} has {extra:,} bytes after its array, which are left out. Save one array in each file."
-        return (message,) if extra else ()
+        return [DzWarning(message)] if extra else []
 
-    def rows(self, data: Readable | None = None, at: int = 0) -> RawRows:
-        """The array where it lies, or where its values were copied to."""
-        file, at = (self.file, self.offset + self.header.size) if data is None else (data, at)
-        kind = FortranRows if self.header.fortran else RawRows
-        return kind(file, at, self.header.dtype, self.header.shape, self.name, self.place)
+    def tile_copies(self) -> Sequence[tiles.TileCopy]:
+        dtype, shape, fortran, _ = self.header
+        if dtype.hasobject:
+            return [tiles.TileCopy(self._unpickle, [(slice(0, len(self)),)], self.size)]
+        if not self.header.nbytes:
+            return []
+        axes = range(len(shape))
+        if isinstance(self.reader, archive.CompressedMember):
+            boxes = tiles.tile_boxes(shape, [1] * len(shape), dtype.itemsize, axes if fortran else axes[::-1])
+            return [tiles.TileCopy(self._decompress, boxes, self.size)]
+        most_lines = _MOST_LOCAL_LINES if self.file.location.is_local else _MOST_REMOTE_LINES
+        if isinstance(rows := self._raw_rows(), FortranRows) and math.prod(shape[1:]) > most_lines:
+            tile_rows = max(1, tiles.TILE_BYTES // (_LEAST_LINES_IN_TILE * dtype.itemsize))
+            boxes = tiles.tile_boxes(shape, [tile_rows, *[1] * len(shape[1:])], dtype.itemsize, [*axes[1:], 0])
+            return tiles.copy_each(rows.read_box, boxes)
+        return []
 
-    @contextlib.contextmanager
-    def values(self) -> Iterator[IO[bytes]]:
-        """The bytes after the header, as a stream."""
-        with self.file.open(SCAN_BYTES // 2) as stream:
-            if self.entry is None:
-                stream.seek(self.offset + self.header.size)
-                yield stream
-                return
-            with archive(stream, self.file) as zipped, zipped.open(self.entry) as entry:
-                entry.read(self.header.size)
-                yield entry
+    def rows_in_place(self, count: int) -> Rows:
+        if self.header.dtype.hasobject:
+            return InMemory(*self._unpickle(()))
+        rows = self._raw_rows()
+        if isinstance(self.reader, archive.CompressedMember):
+            # In one read, since each decompresses from the start.
+            count = min(count, len(rows), max(1, SAMPLE_BYTES // max(1, rows.stride)))
+            return InMemory(rows.read(0, count, [*rows.schema]))
+        return rows
+
+    def _raw_rows(self) -> RawRows:
+        dtype, shape, fortran, offset = self.header
+        return (FortranRows if fortran else RawRows)(self.reader, offset, dtype, shape, self.name, self.place)
+
+    def _unpickle(self, boxes: Sequence[tiles.Box]) -> list[Table]:
+        stream = io.BytesIO(bytes(self.size - self.header.size))
+        self.reader.read_into([(self.header.size, stream.getbuffer())])
+        array = load_array(stream, self.header, self.size, self.place, self.trusted)
+        del stream
+        return [table_of([(self.name, array)], self.place)]
+
+    def _decompress(self, boxes: Sequence[tiles.Box]) -> Iterator[Table]:
+        """The boxes must follow one another in the file."""
+        assert isinstance(self.reader, archive.CompressedMember)
+        rows = self._raw_rows()
+        with self.reader.open() as stream:
+            stream.seek(self.header.size)
+            for box in boxes:
+                sides = [side.stop - side.start for side in box]
+                values = np.frombuffer(stream.read(math.prod(sides) * rows.dtype.itemsize), rows.dtype)
+                yield rows.to_table(values.reshape(sides, order="F" if self.header.fortran else "C"), [*rows.schema])
 
 
 class Inside(NamedTuple):
@@ -91,146 +113,31 @@ class Inside(NamedTuple):
         return f"{self.file}, member {quoted(self.name)}"
 
 
-def npy_member(file: File, name: str | None) -> Member:
-    return Member(file, name, str(file), read_header(lambda count: file.read(0, count), file.size, file), file.size)
+def npy_array(file: File, name: str | None, trusted: bool) -> NpyArray:
+    header = read_header(lambda count: file.read(0, count), file.size, file)
+    return NpyArray(file, file, file.size, header, name, str(file), trusted)
 
 
-def npz_members(file: File, pick: Callable[[list[str]], list[str]]) -> dict[str, Member]:
-    """The members that `pick` names, from their headers alone."""
-    members = {}
-    with file.open(4096) as stream, archive(stream, file) as zipped:
-        found = entries(zipped)
-        for key in pick(list(found)):
-            info, place = found[key], str(Inside(file, key))
-            offset = entry_offset(stream, info, file.size)
+def npz_arrays(file: File, keys: Sequence[str] | None, trusted: bool, verify: bool) -> dict[str, NpyArray]:
+    """Members by their headers alone, unless `verify` asks to compare the checksums of uncompressed ones at once."""
+    arrays = {}
+    with file.open(4096) as stream, archive.open_archive(stream, file) as zipped:
+        members = archive.list_members(zipped, stream, file.size)
+        for key in select_names(members, keys, file):
+            info, place = members[key], str(Inside(file, key))
+            offset = archive.data_offset(stream, info, file.size)
+            with zipped.open(info) as member:
 
-            def start(count: int, info: zipfile.ZipInfo = info) -> bytes:
-                with zipped.open(info) as entry:
-                    return entry.read(count)
+                def read_start(count: int, member: archive.Stream = member) -> bytes:
+                    member.seek(0)
+                    return member.read(count)
 
-            header = read_header(start, info.file_size, place)
-            entry = None if info.compress_type == zipfile.ZIP_STORED else info.filename
-            members[key] = Member(file, key, place, header, info.file_size, offset, entry)
-    if len(members) == 1 and header.dtype.names:
-        return {key: dataclasses.replace(members[key], name=None)}
-    return members
-
-
-def first_rows(member: Member, count: int, trusted: bool) -> Piece:
-    """At least the first `count` rows, or as many as a sample may hold, without scratch."""
-    header = member.header
-    if header.dtype.hasobject:
-        return piece_of(_unpickled(member, trusted), member.place)
-    if member.entry is None:
-        return Piece(member.place, member.rows())
-    count = min(count, header.shape[0], max(1, SAMPLE_BYTES // max(1, member.rows().stride)))
-    item, values = header.dtype.itemsize, math.prod(header.shape[1:])
-    with member.values() as stream:
-        if header.fortran:
-            lines = []
-            for _ in range(values):
-                lines.append(stream.read(count * item))
-                stream.seek((header.shape[0] - count) * item, io.SEEK_CUR)
-            data = b"".join(lines)
-        else:
-            data = stream.read(count * item * values)
-        array = np.frombuffer(data, header.dtype).reshape(
-            (count, *header.shape[1:]), order="F" if header.fortran else "C"
-        )
-    return piece_of(Block(table_of([(member.name, array)], member.place)), member.place)
-
-
-def open_members(members: Sequence[Member], context: StageRunner, trusted: bool) -> list[Rows]:
-    """Each member as rows. What cannot be read by range goes through scratch, once."""
-    rows: dict[int, Rows] = {}
-    pickled = [n for n, member in enumerate(members) if member.header.dtype.hasobject]
-    for group, done in _round(context, "Unpickling", _unpickle, members, pickled, trusted):
-        for n, (piece,) in zip(group, staged_pieces([done], [""] * len(group)), strict=True):
-            rows[n] = piece.rows
-    deflated = [n for n, member in enumerate(members) if member.entry is not None and n not in rows]
-    for group, (out, _) in _round(context, "Inflating", _inflate, members, deflated, trusted):
-        at = 0
-        for n in group:
-            rows[n] = members[n].rows(_Scratch(out), at)
-            at += members[n].header.nbytes
-    found = [rows[n] if n in rows else member.rows() for n, member in enumerate(members)]
-    grids = {n: _Lines(r) for n, r in enumerate(found) if isinstance(r, FortranRows) and members[n].is_scattered}
-    for (n, grid), bands in zip(grids.items(), tiles.stage_grids(list(grids.values()), context), strict=True):
-        found[n] = tiles.from_bands(grid.schema, bands, grid.rows.shape[1:])
-    return found
-
-
-def _round(
-    context: StageRunner,
-    label: str,
-    task: Callable[[tuple[list[Member], bool], Location], Json],
-    members: Sequence[Member],
-    numbers: list[int],
-    trusted: bool,
-) -> Iterator[tuple[list[int], TaskOutput]]:
-    groups = [[numbers[i] for i in group] for group in grouped((members[n].size for n in numbers), 256)]
-    if groups:
-        items = [([members[n] for n in group], trusted) for group in groups]
-        yield from zip(groups, context.run(label, task, items, staged_rows), strict=True)
-
-
-def _unpickled(member: Member, trusted: bool) -> Block:
-    with member.values() as stream:
-        array = load_array(stream, member.header, member.size - member.header.size, member.place, trusted)
-    return Block(table_of([(member.name, array)], member.place))
-
-
-def _unpickle(item: tuple[list[Member], bool], out: Location) -> Json:
-    members, trusted = item
-    return stage_blocks(out, ((n, _unpickled(member, trusted)) for n, member in enumerate(members)))
-
-
-def _inflate(item: tuple[list[Member], bool], out: Location) -> Json:
-    def buffers() -> Iterator[bytes]:
-        for member in item[0]:
-            with member.values() as stream:
-                for left in range(member.header.nbytes, 0, -(1 << 20)):
-                    data = stream.read(min(left, 1 << 20))
-                    if len(data) < min(left, 1 << 20):
-                        raise EOFError(f"{member.entry} ends early")
-                    yield data
-                # The checksum is compared at the end of the entry.
-                stream.seek(0, io.SEEK_END)
-
-    out.put(buffers(), sync=False)
-    return {"rows": sum(member.header.shape[0] for member in item[0])}
-
-
-@dataclass(frozen=True)
-class _Scratch:
-    location: Location
-
-    def read_into(self, targets: Sequence[tuple[int, memoryview]]) -> None:
-        try:
-            with self.location.failing("read"):
-                self.location.backend.read_into(self.location.url, targets, None)
-        except (FileNotFoundError, EOFError):
-            raise LostScratchError(f"The inflated copy {self.location} is lost. Run the build again.") from None
-
-
-@dataclass(frozen=True)
-class _Lines:
-    """An array in Fortran order as a grid of rows by values, in the file's order."""
-
-    rows: FortranRows
-
-    @property
-    def schema(self) -> Schema:
-        return self.rows.schema
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return len(self.rows), math.prod(self.rows.shape[1:])
-
-    @property
-    def chunks(self) -> tuple[int, ...]:
-        return max(1, tiles.TILE_BYTES // (64 * self.rows.dtype.itemsize)), 1
-
-    def read(self, box: tiles.Box) -> Table:
-        lines = self.rows.read_lines(box[0].start, box[0].stop, box[1].start, box[1].stop)
-        return self.rows.columns(lines, list(self.schema))
+                header = read_header(read_start, info.file_size, place)
+                reader = archive.member_reader(file, info, offset, read_start(header.size))
+            arrays[key] = NpyArray(file, reader, info.file_size, header, key, place, trusted)
+            # Damage to a shape leaves bytes over, so that no read of the rows would reach the checksum.
+            if arrays[key].extra_bytes or (verify and isinstance(reader, archive.StoredMember)):
+                archive.verify_member(zipped, info)
+    if len(arrays) == 1 and header.dtype.names:
+        return {key: dataclasses.replace(arrays[key], name=None)}
+    return arrays

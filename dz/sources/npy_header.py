@@ -1,14 +1,10 @@
-"""The header of a .npy array, and what a file that is not one may be instead.
-
-NumPy's own reader warns on Python 2 headers, stops at 10 kB, which a wide structured array passes, and takes longer
-over a header than the rest of a small file takes.
-"""
+"""The header of a .npy array, and what a file that is not one may be instead."""
 
 import ast
 import functools
 import math
 import re
-import tokenize
+import string
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -21,20 +17,23 @@ MAGIC = b"\x93NUMPY"
 HEADER_LIMIT = 1 << 20
 AXES_LIMIT = 32
 
-_LONG = re.compile(r"""('(?:[^'\\]|\\.)*'?|"(?:[^"\\]|\\.)*"?)|(?<=\d)L""")
+_PYTHON_2_LONG = re.compile(r"""('(?:[^'\\]|\\.)*'?|"(?:[^"\\]|\\.)*"?)|(?<=\d)L""")
 _FORMATS = {
     MAGIC: "a .npy array: use dz.read_npy",
     b"PK": "a zip archive, such as an .npz file (use dz.read_npz) or a PyTorch file",
     b"\x89HDF": "an HDF5 file: use dz.read_hdf5",
+    b"CDF": "in netCDF's classic format, which is not HDF5: open it with xarray, and use dz.from_dask",
+    b"MATLAB 5": "a MATLAB file from before version 7.3: load it with scipy.io.loadmat, and use dz.from_numpy",
     b"PAR1": "a Parquet file: use dz.read_parquet",
     b"\x1f\x8b": "compressed with gzip: unpack it first",
+    b"\x28\xb5\x2f\xfd": "compressed with Zstandard: unpack it first",
     b"version https://git-lfs": "a Git LFS pointer: fetch the file that it stands for",
     **{bytes([0x80, protocol]): "a pickle: use dz.read_pickle" for protocol in range(2, 6)},
 }
 
 
-class Header(NamedTuple):
-    """`size` is the header's own length, and so where the values begin."""
+class NpyHeader(NamedTuple):
+    """What a header says of its array. `size` is the header's own length, and so where the values begin."""
 
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
@@ -55,13 +54,13 @@ def mislabelled(place: object, start: bytes, expected: str) -> SourceError:
     return SourceError(f"{place} is not {expected}. {found}.")
 
 
-def read_header(read: Callable[[int], bytes], size: int, place: object) -> Header:
+def read_header(read: Callable[[int], bytes], size: int, place: object) -> NpyHeader:
     """Parse the header of an array of `size` bytes in all, of which `read(n)` gives the first `n`."""
     start = read(min(size, 512))
     if not start.startswith(MAGIC):
         raise mislabelled(place, start, "a .npy array")
     if len(start) < 12:
-        raise _cut(place, 12, size)
+        raise _truncated(place, 12, size)
     if start[6] not in (1, 2, 3):
         raise SourceError(f"{place} is in version {start[6]} of the .npy format; dz reads versions 1 to 3.")
     first = 10 if start[6] == 1 else 12
@@ -70,11 +69,10 @@ def read_header(read: Callable[[int], bytes], size: int, place: object) -> Heade
         raise SourceError(f"{place} has an array header of {end:,} bytes, past the limit of {HEADER_LIMIT:,}.")
     text = (start if end <= len(start) else read(min(size, end)))[first:end]
     if first + len(text) < end:
-        raise _cut(place, end, size)
+        raise _truncated(place, end, size)
     try:
-        header = (_parse_short if end <= 512 else _parse)(text, start[6], end)
-    except (ValueError, TypeError, SyntaxError, LookupError, ArithmeticError, MemoryError, RecursionError, Warning,
-            tokenize.TokenError):  # fmt: skip
+        header = (_parse_cached if end <= 512 else _parse)(text, start[6], end)
+    except Exception:  # Python's parser and NumPy's dtypes fail in a dozen ways.
         raise SourceError(
             f"{place} has a damaged array header: {quoted(text.decode('latin-1').strip(), 120)}. Save it again."
         ) from None
@@ -83,34 +81,31 @@ def read_header(read: Callable[[int], bytes], size: int, place: object) -> Heade
             f"{place} has an array header with the shape {quoted(header.shape)}, past the limit of {AXES_LIMIT} axes "
             f"and 2**{ORIGIN_BITS + 10} values."
         )
+    if not header.dtype.itemsize and math.prod(header.shape):
+        raise SourceError(f"{place} has the type {quoted(header.dtype)}, whose values hold nothing. Leave it out.")
     # An object array is pickled, at no less than a byte for each item.
     promised = end + (math.prod(header.shape) if header.dtype.hasobject else header.nbytes)
     if promised > size:
-        raise _cut(place, promised, size)
+        raise _truncated(place, promised, size)
     return header
 
 
-def _cut(place: object, promised: int, size: int) -> SourceError:
+def _truncated(place: object, promised: int, size: int) -> SourceError:
     return SourceError(
         f"{place} is truncated: its header promises {promised:,} bytes, but it holds {size:,}. Copy or save it again."
     )
 
 
-def _parse(data: bytes, version: int, size: int) -> Header:
-    text = data.decode("utf-8" if version == 3 else "latin-1").strip()
-    try:
-        fields = ast.literal_eval(text)
-    except SyntaxError:
-        fields = ast.literal_eval(_LONG.sub(lambda match: match[1] or "", text))
-    if not isinstance(fields, dict) or fields.keys() != {"descr", "fortran_order", "shape"}:
+def _parse(data: bytes, version: int, size: int) -> NpyHeader:
+    """NumPy's own reader has no public form for version 3, and takes minutes over a long, unclosed string."""
+    text = data.decode("utf-8" if version == 3 else "latin-1").strip(string.whitespace)
+    fields = ast.literal_eval(_PYTHON_2_LONG.sub(lambda match: match[1] or "", text))
+    shape, fortran, dtype = fields["shape"], fields["fortran_order"], np.lib.format.descr_to_dtype(fields["descr"])
+    is_shape = type(shape) is tuple and all(type(length) is int and length >= 0 for length in shape)
+    if len(fields) != 3 or not is_shape or type(fortran) is not bool or dtype.subdtype or dtype.kind == "T":
         raise ValueError
-    shape, fortran = fields["shape"], fields["fortran_order"]
-    if type(fortran) is not bool or type(shape) is not tuple or not all(type(n) is int and n >= 0 for n in shape):
-        raise ValueError
-    dtype = np.lib.format.descr_to_dtype(fields["descr"])
-    if dtype.subdtype or dtype.kind == "T" or (not dtype.itemsize and math.prod(shape)):
-        raise ValueError
-    return Header(dtype, shape, fortran and sum(n > 1 for n in shape) > 1, size)
+    return NpyHeader(dtype, shape, fortran and sum(length > 1 for length in shape) > 1, size)
 
 
-_parse_short = functools.lru_cache(256)(_parse)
+# Parsing a header takes longer than all the rest of a small file, and like files have the same one.
+_parse_cached = functools.lru_cache(256)(_parse)

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,20 +11,29 @@ from dz.core import table as tables
 from dz.core.schema import Json
 from dz.errors import SourceError
 from dz.sources import listing
-from dz.sources.base import Listing, OpenedSource, Part, Sample, Source, SourceState, StageRunner
-from dz.sources.columns import Block, by_name, choose, column_name, named, table_of, with_rows
-from dz.sources.settle import Piece, check_names, opened, piece_of, sampled
-from dz.sources.staging import grouped, stage_blocks, staged_pieces, staged_rows
+from dz.sources.base import Listing, OpenedSource, Part, Sample, SourceState, StageRunner
+from dz.sources.columns import (
+    InputTable,
+    Missing,
+    by_column_name,
+    check_row_counts,
+    column_name,
+    name_items,
+    select_names,
+    table_of,
+)
+from dz.sources.paths import FileSource
+from dz.sources.staging import StagedTables, count_rows, group_by_size, read_segments, stage_tables
+from dz.sources.unify import PartStart, Segment, check_same_columns, open_segments, sample_parts
 from dz.sources.unpickle import load_all
 from dz.storage import File, Location
 
 SUFFIXES = [f".{kind}{packed}" for kind in ("pkl", "pickle", "pck", "p") for packed in ("", ".gz", ".bz2", ".xz")]
-
-_Item = tuple[str | None, Any]
+_FILES_PER_TASK = 64
 
 
 @dataclass(frozen=True)
-class PickleSource(Source):
+class PickleSource(FileSource):
     locations: tuple[Location, ...]
     keys: tuple[str, ...] | None = None
     names: tuple[str, ...] | None = None
@@ -33,33 +42,25 @@ class PickleSource(Source):
     def describe(self) -> dict[str, Json]:
         return {"kind": "read_pickle", "keys": self.keys and [*self.keys], "names": self.names and [*self.names]}
 
-    def __str__(self) -> str:
-        return listing.call("read_pickle", self.locations)
-
     def list(self) -> Listing:
         return listing.list_parts(self.locations, SUFFIXES)
 
     def sample(self, parts: Sequence[Part], rows: int) -> Sample:
-        count = size = 0
+        def read_start(part: Part) -> PartStart:
+            loaded = self.load(part.files[0])
+            return PartStart([Segment.of(loaded, str(part.files[0]))], tables.length(loaded.table))
 
-        def pieces() -> Iterator[Piece]:
-            nonlocal count, size
-            for (file,) in (part.files for part in parts):
-                block = self.load(file)
-                count, size = count + tables.length(block.table), size + file.size
-                yield piece_of(block, str(file))
+        return sample_parts(parts, rows, read_start, staged=True)
 
-        table = sampled(pieces(), rows)
-        return Sample(table, count * sum(part.files[0].size for part in parts) // size, True)
-
-    def open(self, parts: Sequence[Part], context: StageRunner, settled: SourceState | None = None) -> OpenedSource:
+    def open(self, parts: Sequence[Part], runner: StageRunner, state: SourceState | None = None) -> OpenedSource:
         files = [part.files[0] for part in parts]
-        # The paths stay behind, since a list of them may be long.
-        reader = PickleSource((), self.keys, self.names, self.trusted)
-        items = [(reader, [(n, files[n]) for n in group]) for group in grouped((file.size for file in files), 64)]
-        return opened(staged_pieces(context.run("Reading", _stage, items, staged_rows), [*map(str, files)]), settled)
+        reader = replace(self, locations=())  # The list of paths may be long, and a task has no use for it.
+        groups = group_by_size((file.size for file in files), _FILES_PER_TASK)
+        items = [(reader, {number: files[number] for number in group}) for group in groups]
+        outputs = runner.run("Reading", _stage_files, items, count_rows, returns=StagedTables)
+        return open_segments(read_segments(outputs, [*map(str, files)]), state)
 
-    def load(self, file: File) -> Block:
+    def load(self, file: File) -> InputTable:
         with file.open() as stream:
             data, *more = load_all(stream, file.size, file, self.trusted)
         if more:
@@ -71,25 +72,26 @@ class PickleSource(Source):
             return self._from_frame(data, file)
         items = _items(data, self.names, file)
         if self.keys and isinstance(items, dict):
-            items = {key: items[key] for key in choose(items, self.keys, file)}
+            items = {key: items[key] for key in select_names(items, self.keys, file)}
         elif self.keys:
-            raise SourceError(f"{file} holds no dict or DataFrame for keys= to pick from. Leave keys= out.")
-        return _block(named(items, self.names, file), file, asked=bool(self.keys or self.names))
+            message = f"{file} holds no dict or DataFrame for keys= to pick from. Leave keys= out."
+            raise SourceError(message, hint={"keys": ...})
+        return _to_columns(name_items(items, self.names, file), file, asked=bool(self.keys or self.names))
 
-    def _from_frame(self, frame: Any, file: File) -> Block:
+    def _from_frame(self, frame: Any, file: File) -> InputTable:
         from dz.sources.frames import from_frame
 
-        block = from_frame(frame, file, self.keys)
+        read = from_frame(frame, file, self.keys)
         if self.names is None:
-            return block
-        pairs = [(str(new), old) for new, old in named([*block.table], self.names, file)]
-        marks = {new: block.marks[old] for new, old in pairs if old in block.marks}
-        return Block({new: block.table[old] for new, old in pairs}, marks)
+            return read
+        old_names = {str(new): old for new, old in name_items([*read.table], self.names, file)}
+        missing = {new: read.missing[old] for new, old in old_names.items() if old in read.missing}
+        return InputTable({new: read.table[old] for new, old in old_names.items()}, missing, read.warnings)
 
 
-def _stage(item: tuple[PickleSource, list[tuple[int, File]]], out: Location) -> Json:
+def _stage_files(item: tuple[PickleSource, dict[int, File]], out: Location) -> StagedTables:
     source, files = item
-    return stage_blocks(out, ((number, source.load(file)) for number, file in files))
+    return stage_tables(out, ((number, source.load(file)) for number, file in files.items()))
 
 
 def _is_pandas(data: Any) -> bool:
@@ -100,7 +102,7 @@ def _is_pandas(data: Any) -> bool:
 def _items(data: Any, names: Sequence[str] | None, file: File) -> dict[str, Any] | list[Any]:
     """What will be columns, by name or by position."""
     if isinstance(data, Mapping):
-        return by_name(_flattened(data), file)
+        return by_column_name(_flattened(data), file)
     if isinstance(data, tuple):
         return list(data)
     if isinstance(data, np.ndarray) and data.dtype.kind == "O" and data.ndim == 1:
@@ -110,14 +112,15 @@ def _items(data: Any, names: Sequence[str] | None, file: File) -> dict[str, Any]
     if not data:
         return [[]] * len(names or "x")
     if all(isinstance(sample, Mapping) for sample in data):
-        samples = [by_name(sample.items(), file) for sample in data]
+        samples = [by_column_name(sample.items(), file) for sample in data]
         for number, sample in enumerate(samples):
-            check_names(sample, samples[0], f"{file}: sample {number:,}", "the first")
+            check_same_columns(sample, samples[0], f"{file}: sample {number:,}", "the first")
         return {name: [sample[name] for sample in samples] for name in samples[0]}
-    several = names is not None and len(names) > 1
-    if several and len(data) == len(names or ()) and any(isinstance(d, np.ndarray) or _is_pandas(d) for d in data):
+    has_several_names = names is not None and len(names) > 1
+    has_arrays = any(isinstance(item, np.ndarray) or _is_pandas(item) for item in data[: len(names or ())])
+    if has_several_names and len(data) == len(names or ()) and has_arrays:
         return data
-    if (several or (names is None and isinstance(data[0], tuple))) and isinstance(data[0], tuple | list):
+    if isinstance(data[0], tuple | list) if has_several_names else names is None and isinstance(data[0], tuple):
         for number, sample in enumerate(data):
             if not isinstance(sample, tuple | list) or len(sample) != len(data[0]):
                 raise SourceError(f"{file}: sample {number:,} does not have the {len(data[0])} items of the first.")
@@ -134,26 +137,25 @@ def _flattened(data: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str,
             yield prefix + column_name(key), value
 
 
-def _block(items: Sequence[_Item], file: File, *, asked: bool) -> Block:
+def _to_columns(items: Sequence[tuple[str | None, Any]], file: File, *, asked: bool) -> InputTable:
     columns: list[tuple[str, Any]] = []
-    marks: dict[str, str] = {}
-    indexed = False
+    missing: dict[str, Missing] = {}
+    has_index = False
     for name, data in items:
         if _is_pandas(data):
             from dz.sources.frames import from_frame
 
-            data = data.to_frame(name or data.name or "x") if data.ndim == 1 else data
+            frame = data.to_frame(name or data.name or "x") if data.ndim == 1 else data
             # Frames side by side, such as features and labels, have one index between them.
-            block = from_frame(data.reset_index(drop=True) if indexed else data, file)
-            indexed = True
-            columns += block.table.items()
-            marks |= block.marks
+            read = from_frame(frame.reset_index(drop=True) if has_index else frame, file)
+            has_index = True
+            columns += read.table.items()
+            missing |= read.missing
         elif data is None or isinstance(data, str | bytes):
-            columns.append((name or "x", np.empty(())))
+            columns.append((name or "x", np.empty(())))  # A single value.
         else:
             columns += table_of([(name, data)], file).items()
-    table = by_name(columns, file)
-    if not table:
-        raise SourceError(f"{file} holds no arrays.")
-    kept, warnings = with_rows({name: values.shape for name, values in table.items()}, file, asked=asked)
-    return Block({name: table[name] for name in kept}, marks, warnings)
+    table = by_column_name(columns, file)
+    shapes = {name: table[name].shape for name in select_names(table, None, file)}
+    kept, warnings = check_row_counts(shapes, file, asked=asked)
+    return InputTable({name: table[name] for name in kept}, missing, warnings)

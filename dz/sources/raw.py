@@ -1,4 +1,4 @@
-"""Arrays that lie uncompressed at a known offset, read by range."""
+"""Arrays whose values lie one after another at a known offset, read by range."""
 
 import math
 from collections.abc import Sequence
@@ -7,30 +7,32 @@ from typing import Any, Protocol
 import numpy as np
 
 from dz.core.rows import SCAN_BYTES, Concat, RangeRows, Rows, Zipped
-from dz.core.schema import Array, Schema
+from dz.core.schema import Array
 from dz.core.table import Table
 from dz.sources.columns import schema_for, split_members, values_of
+from dz.sources.tiles import InPlaceRows
 
 _ALIGNMENT = 64
 
 
-class Readable(Protocol):
-    def read_into(self, targets: Sequence[tuple[int, memoryview]]) -> None: ...
+class RangeReader(Protocol):
+    def read_into(self, targets: Sequence[tuple[int, memoryview]]) -> None:
+        """Fill each buffer from its offset. The offsets ascend."""
 
 
 def _allocate(shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[Array, memoryview]:
     """A new array that frameworks can take without a copy, and its bytes."""
     size = math.prod(shape) * dtype.itemsize
-    spare = np.empty(size + _ALIGNMENT, np.uint8)
-    skip = -spare.ctypes.data % _ALIGNMENT
-    return np.ndarray(shape, dtype, spare, skip), spare.data[skip : skip + size]
+    buffer = np.empty(size + _ALIGNMENT, np.uint8)
+    skip = -buffer.ctypes.data % _ALIGNMENT
+    return np.ndarray(shape, dtype, buffer, skip), buffer.data[skip : skip + size]
 
 
-class RawRows(RangeRows):
+class RawRows(RangeRows, InPlaceRows):
     """An array in C order. `name` is that of its column, or None for the default."""
 
     def __init__(
-        self, file: Readable, offset: int, dtype: np.dtype[Any], shape: tuple[int, ...], name: str | None, place: str
+        self, file: RangeReader, offset: int, dtype: np.dtype[Any], shape: tuple[int, ...], name: str | None, place: str
     ) -> None:
         self.schema = schema_for(name, dtype, shape[1:], place)
         self.file, self.offset, self.dtype, self.shape, self.name, self.place = file, offset, dtype, shape, name, place
@@ -46,25 +48,26 @@ class RawRows(RangeRows):
         array, view = _allocate((stop - start, *self.shape[1:]), self.dtype)
         if len(view):
             self.file.read_into([(self.offset + start * self.stride, view)])
-        return self.columns(array, columns)
+        return self.to_table(array, columns)
 
     def take(self, indices: Array, columns: Sequence[str]) -> Table:
         array, view = _allocate((len(indices), *self.shape[1:]), self.dtype)
-        self.gather(indices, np.arange(len(indices)), view)
-        return self.columns(array, columns)
+        self.gather_into(view, np.arange(len(indices)), indices)
+        return self.to_table(array, columns)
 
-    def gather(self, indices: Array, positions: Array, view: memoryview) -> None:
+    def gather_into(self, view: memoryview, positions: Array, indices: Array) -> None:
         """Read each row straight to its position in `view`, neighbours together."""
         if not len(indices) or not self.stride:
             return
         indices = indices.astype(np.int64, copy=False)
         starts = np.flatnonzero(np.r_[True, (np.diff(indices) != 1) | (np.diff(positions) != 1)])
         sizes = np.diff(starts, append=len(indices)) * self.stride
-        offsets, places = self.offset + indices[starts] * self.stride, positions[starts] * self.stride
-        runs = sorted(zip(offsets.tolist(), places.tolist(), sizes.tolist(), strict=True))
-        self.file.read_into([(offset, view[at : at + size]) for offset, at, size in runs])
+        file_offsets = self.offset + indices[starts] * self.stride
+        view_offsets = positions[starts] * self.stride
+        ranges = sorted(zip(file_offsets.tolist(), view_offsets.tolist(), sizes.tolist(), strict=True))
+        self.file.read_into([(offset, view[at : at + size]) for offset, at, size in ranges])
 
-    def columns(self, array: Array, columns: Sequence[str]) -> Table:
+    def to_table(self, array: Array, columns: Sequence[str]) -> Table:
         members = dict(zip(self.schema, (member for _, member in split_members(self.name, array)), strict=True))
         return {
             name: values_of(np.require(members[name], requirements=["C", "A"]), name, self.place) for name in columns
@@ -72,22 +75,23 @@ class RawRows(RangeRows):
 
 
 class FortranRows(RawRows):
-    """An array in Fortran order: a range of rows is one read for each value of a row."""
+    """An array in Fortran order. The file has a *line* for each value of a row, which holds that value of all rows."""
 
     def read(self, start: int, stop: int, columns: Sequence[str]) -> Table:
-        flat = self.read_lines(start, stop, 0, math.prod(self.shape[1:]))
-        return self.columns(flat.reshape((stop - start, *self.shape[1:]), order="F"), columns)
+        return self.read_box((slice(start, stop), *(slice(0, length) for length in self.shape[1:])), columns)
 
-    def read_lines(self, start: int, stop: int, first: int, last: int) -> Array:
-        """The values from `first` to `last`, counted in the file's order, of a range of rows."""
-        array, view = _allocate((last - first, stop - start), self.dtype)
-        item, line = self.dtype.itemsize, len(self) * self.dtype.itemsize
-        at, size = self.offset + first * line + start * item, (stop - start) * item
-        if size == line:
-            self.file.read_into([(at, view)])
-        elif size:
-            self.file.read_into([(at + n * line, view[n * size : (n + 1) * size]) for n in range(last - first)])
-        return array.T
+    def read_box(self, box: Sequence[slice], columns: Sequence[str] = ()) -> Table:
+        """A range on every axis, which together must cover consecutive lines."""
+        sides = tuple(side.stop - side.start for side in box)
+        array, view = _allocate(sides[::-1], self.dtype)
+        if len(view):
+            first_value = int(np.ravel_multi_index([side.start for side in box], self.shape, order="F"))
+            start = self.offset + first_value * self.dtype.itemsize
+            line_bytes = len(self) * self.dtype.itemsize
+            size = len(view) if sides[0] == len(self) else sides[0] * self.dtype.itemsize
+            lines = range(len(view) // size)
+            self.file.read_into([(start + line * line_bytes, view[line * size : (line + 1) * size]) for line in lines])
+        return self.to_table(array.T, columns or [*self.schema])
 
     def take(self, indices: Array, columns: Sequence[str]) -> Table:
         return Rows.take(self, indices, columns)
@@ -106,8 +110,8 @@ class _RawConcat(Concat):
         owners = self.bounds.searchsorted(indices, "right") - 1
         for owner in np.unique(owners).tolist():
             positions = np.flatnonzero(owners == owner)
-            self.arrays[owner].gather(indices[positions] - self.bounds[owner], positions, view)
-        return first.columns(array, columns)
+            self.arrays[owner].gather_into(view, positions, indices[positions] - self.bounds[owner])
+        return first.to_table(array, columns)
 
 
 def gathering(rows: Rows) -> Rows:
@@ -116,15 +120,12 @@ def gathering(rows: Rows) -> Rows:
         return rows
     files = [part.parts if isinstance(part, Zipped) else [part] for part in rows.parts]
     arrays = [[array for array in file if type(array) is RawRows] for file in files]
-    layouts = {tuple((a.name, a.dtype, a.shape[1:]) for a in file) for file in arrays}
+    layouts = {tuple((array.name, array.dtype, array.shape[1:]) for array in file) for file in arrays}
     if arrays != files or len(layouts) > 1:
         return rows
-    return side_by_side([_RawConcat(column) for column in zip(*arrays, strict=True)], rows.schema)
+    return side_by_side([_RawConcat(column) for column in zip(*arrays, strict=True)])
 
 
-def side_by_side(parts: Sequence[Rows], schema: Schema | None = None) -> Rows:
-    """Rows of one length as one, with the columns in the order of `schema`."""
-    rows = parts[0] if len(parts) == 1 else Zipped(parts)
-    if schema is not None:
-        rows.schema = schema
-    return rows
+def side_by_side(parts: Sequence[Rows]) -> Rows:
+    """Rows of one length as one."""
+    return parts[0] if len(parts) == 1 else Zipped(parts)

@@ -1,140 +1,214 @@
-"""Arrays that are stored in chunks, and so are read at a fair cost only in boxes of whole chunks."""
+"""Arrays that cannot be read by range: in whole chunks where that is cheap, and otherwise through scratch.
 
+A *band* is the rows of one chunk, with all their values. A *tile* is a box of an array that is staged as a whole.
+"""
+
+import collections
+import functools
 import itertools
+import logging
 import math
-from collections.abc import Iterator, Sequence
-from typing import Protocol, TypeAlias
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
 from dz.core import table as tables
-from dz.core.rows import Concat, RangeRows, Rows
-from dz.core.schema import Array, Json, Schema, row_bytes
+from dz.core.rows import SCAN_BYTES, Concat, RangeRows, Rows
+from dz.core.schema import Array, Field, Schema, row_bytes
 from dz.core.table import Table
 from dz.sources.base import StageRunner
-from dz.sources.columns import Block
-from dz.sources.staging import stage_blocks, staged_pieces
-from dz.sources.threads import ahead
+from dz.sources.columns import InputTable
+from dz.sources.staging import StagedTables, count_rows, group_by_size, read_segments, stage_tables
+from dz.sources.threads import map_ahead
 from dz.storage import Location
+from dz.storage.scratch import joined
 
+logger = logging.getLogger(__name__)
+
+# A range on each of an array's first axes. Axes that it leaves out are whole.
 Box: TypeAlias = tuple[slice, ...]
 
-# The rows of one chunk, with all their values, are a band. Bands beyond this are not read whole, but staged in tiles.
-BAND_BYTES = 64 << 20
+BAND_BYTES = 64 << 20  # An array with larger bands is staged.
 TILE_BYTES = 32 << 20
+# The size of text is known only once it has been read, so one read takes no more rows than this, or one chunk's.
+_MOST_UNMEASURED_ROWS = 1024
+_COPIES_PER_TASK = 256
 
 
-class Grid(Protocol):
-    """A chunked array. It pickles small, and holds no handle."""
+class TileCopy(NamedTuple):
+    """Tiles that one task must stage together. `read` gives a table for each box, and pickles small."""
 
-    @property
-    def schema(self) -> Schema: ...
-
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-
-    @property
-    def chunks(self) -> tuple[int, ...]: ...
-
-    def read(self, box: Box) -> Table:
-        """A box of the array. Axes that it leaves out are read whole."""
+    read: Callable[[Sequence[Box]], Iterable[Table]]
+    boxes: Sequence[Box]
+    nbytes: int
 
 
-class GridRows(Rows):
+class InputArray(Protocol):
+    """An array in a file, in any format."""
+
+    def __len__(self) -> int: ...
+
+    def tile_copies(self) -> Sequence[TileCopy]:
+        """What a build stages, which is nothing if rows can be read in place at a fair cost."""
+
+    def rows_in_place(self, count: int) -> Rows:
+        """At least the first `count` rows. An array that needs staging may stop at the size of a sample."""
+
+
+class InPlaceRows(Rows):
+    """Rows that are their own `InputArray`."""
+
+    def tile_copies(self) -> Sequence[TileCopy]:
+        return []
+
+    def rows_in_place(self, count: int) -> Rows:
+        return self
+
+
+class ChunkedArray(Protocol):
+    """An array that is decoded in chunks. It pickles small, and holds no handle."""
+
+    schema: Schema
+    shape: tuple[int, ...]
+    chunks: tuple[int, ...]
+    item_bytes: int | None  # None if values vary in size.
+
+    def read(self, box: Box) -> Table: ...
+
+
+class GridRows(InPlaceRows):
     """A chunked array, read in whole bands, so that a scan decodes each chunk once."""
 
-    def __init__(self, grid: Grid) -> None:
+    def __init__(self, grid: ChunkedArray) -> None:
         self.schema, self.grid = grid.schema, grid
 
     def __len__(self) -> int:
         return self.grid.shape[0]
 
     @property
-    def needs_tiles(self) -> bool:
-        band = min(self.grid.chunks[0], len(self)) * row_bytes(self.schema)
-        return band > BAND_BYTES and self.grid.chunks[0] > 1
+    def has_large_bands(self) -> bool:
+        band_bytes = min(self.grid.chunks[0], len(self)) * row_bytes(self.schema)
+        return band_bytes > BAND_BYTES and self.grid.chunks[0] > 1
 
     def band_rows(self) -> int:
-        return 1 if self.needs_tiles else self.grid.chunks[0]
+        return 1 if self.has_large_bands else self.grid.chunks[0]
+
+    def tile_copies(self) -> Sequence[TileCopy]:
+        if not self.has_large_bands:
+            return []
+        grid = self.grid
+        item_bytes = max(grid.item_bytes or 1, row_bytes(self.schema) // math.prod(grid.shape[1:]))
+        return copy_each(grid.read, tile_boxes(grid.shape, grid.chunks, item_bytes, range(len(grid.shape))[::-1]))
 
     def scan(self, start: int, stop: int, columns: Sequence[str]) -> Iterator[Table]:
-        usual = self.scan_rows(list(self.schema))
-        band = self.band_rows()
-        step = max(1, usual // band) * band
-        for at in range(start - start % band, stop if start < stop else 0, step):
-            table = self.grid.read((slice(max(at, start), min(at + step, stop)),))
-            yield from tables.pieces({name: table[name] for name in columns}, usual)
+        read = ({name: table[name] for name in columns} for table in self._read_bands(start, stop))
+        for table in read if self.grid.item_bytes else joined(read):
+            yield from tables.bounded_pieces(table, SCAN_BYTES)
+
+    def _read_bands(self, start: int, stop: int) -> Iterator[Table]:
+        band_rows, item_bytes = self.band_rows(), self.grid.item_bytes
+        wanted_rows = SCAN_BYTES // max(1, item_bytes * math.prod(self.grid.shape[1:])) if item_bytes else 1
+        while start < stop:
+            bands = max(1, wanted_rows // band_rows)
+            end = min(stop, (start // band_rows + bands) * band_rows)
+            table = self.grid.read((slice(start, end),))
+            yield table
+            if not item_bytes:
+                rows_that_fit = (end - start) * SCAN_BYTES // tables.nbytes(table)
+                wanted_rows = min(rows_that_fit, 4 * (end - start), _MOST_UNMEASURED_ROWS)
+            start = end
 
     def take(self, indices: Array, columns: Sequence[str]) -> Table:
-        if not len(indices) or self.needs_tiles:
+        if not len(indices) or self.has_large_bands:
             return super().take(indices, columns)
         order = np.argsort(indices, kind="stable")
-        wanted = indices[order]
+        ascending = indices[order]
 
-        def read(rows: Array) -> Table:
+        def take_from_band(rows: Array) -> Table:
             table = self.grid.read((slice(int(rows[0]), int(rows[-1]) + 1),))
             return {name: table[name].take(rows - rows[0], 0) for name in columns}
 
-        bands = np.split(wanted, np.flatnonzero(np.diff(wanted // self.grid.chunks[0])) + 1)
-        return tables.take(tables.concat([*ahead(read, bands, min(4, len(bands)))]), np.argsort(order))
+        bands = np.split(ascending, np.flatnonzero(np.diff(ascending // self.grid.chunks[0])) + 1)
+        taken = tables.concat([*map_ahead(take_from_band, bands, min(4, len(bands)))])
+        return tables.take(taken, np.argsort(order))
 
 
 class Mosaic(RangeRows):
-    """Rows whose values lie in several tiles, each of which has a box of every row.
+    """Rows whose values lie in several tiles, each of which has a box of every row."""
 
-    With `fortran`, the boxes are over a row's values as one axis, in Fortran order.
-    """
-
-    def __init__(self, schema: Schema, tiles: Sequence[tuple[Box, Rows]], fortran: tuple[int, ...] = ()) -> None:
-        self.schema, self.tiles, self.fortran = schema, list(tiles), fortran
+    def __init__(self, schema: Schema, tiles: Sequence[tuple[Box, Rows]]) -> None:
+        self.schema, self.tiles = schema, list(tiles)
 
     def __len__(self) -> int:
         return len(self.tiles[0][1])
 
     def read(self, start: int, stop: int, columns: Sequence[str]) -> Table:
-        count, axes = stop - start, len(self.fortran)
-        flat = (math.prod(self.fortran),) if axes else ()
-        arrays = {n: np.empty((count, *flat, *f.shape[axes:]), f.dtype) for n, f in self.project(columns).items()}
-        found = ahead(lambda tile: tile[1].read(start, stop, columns), self.tiles, min(8, len(self.tiles)))
-        for (box, _), table in zip(self.tiles, found, strict=True):
+        fields = self.project(columns)
+        arrays = {name: np.empty((stop - start, *field.shape), field.dtype) for name, field in fields.items()}
+        read = map_ahead(lambda tile: tile[1].read(start, stop, columns), self.tiles, min(8, len(self.tiles)))
+        for (box, _), table in zip(self.tiles, read, strict=True):
             for name, array in arrays.items():
-                array[(slice(None), *box)] = tables.plain(table[name])
-        if axes:
-            for name, array in arrays.items():
-                turned = array.reshape(count, *self.fortran[::-1], *array.shape[2:])
-                arrays[name] = np.ascontiguousarray(np.moveaxis(turned, range(1, axes + 1), range(axes, 0, -1)))
+                array[:, *box] = tables.plain(table[name])
         return {name: tables.as_values(array) for name, array in arrays.items()}
 
     def slice(self, start: int, stop: int) -> Rows:
-        return Mosaic(self.schema, [(box, rows.slice(start, stop)) for box, rows in self.tiles], self.fortran)
+        return Mosaic(self.schema, [(box, rows.slice(start, stop)) for box, rows in self.tiles])
 
 
-def stage_grids(grids: Sequence[Grid], context: StageRunner) -> list[list[list[tuple[Box, Rows]]]]:
-    """Copy arrays to scratch, decoding each chunk once. For each array, its bands; for each band, its tiles."""
-    boxes = [(number, box) for number, grid in enumerate(grids) for box in _boxes(grid)]
-    done = context.run("Rearranging", _stage_tile, [(grids[number], box) for number, box in boxes]) if boxes else []
-    bands: list[dict[int, list[tuple[Box, Rows]]]] = [{} for _ in grids]
-    for (number, box), result in zip(boxes, done, strict=True):
-        ((piece,),) = staged_pieces([result], [""])
-        bands[number].setdefault(box[0].start, []).append((box[1:], piece.rows))
-    return [list(band.values()) for band in bands]
+def tile_boxes(shape: Sequence[int], chunks: Sequence[int], item_bytes: int, axes: Sequence[int]) -> list[Box]:
+    """Boxes of whole chunks that cover an array, grown to `TILE_BYTES` along each of `axes` in turn.
+
+    They are listed with the first of `axes` varying fastest. So for chunks of one value, and the axes in a file's own
+    order, each box is the next stretch of that file.
+    """
+    sides = [min(chunk, length) for chunk, length in zip(chunks, shape, strict=True)]
+    for axis in axes:
+        sides[axis] *= max(1, TILE_BYTES // (item_bytes * math.prod(sides)))
+        sides[axis] = min(sides[axis], shape[axis])
+    cuts = [
+        [slice(start, min(start + side, length)) for start in range(0, length, side)]
+        for side, length in zip(sides, shape, strict=True)
+    ]
+    return sorted(itertools.product(*cuts), key=lambda box: [box[axis].start for axis in reversed(axes)])
 
 
-def from_bands(schema: Schema, bands: list[list[tuple[Box, Rows]]], fortran: tuple[int, ...] = ()) -> Rows:
-    parts = [tiles[0][1] if len(tiles) == 1 and not fortran else Mosaic(schema, tiles, fortran) for tiles in bands]
-    return Concat(schema, parts)
+def copy_each(read: Callable[[Box], Table], boxes: Sequence[Box]) -> list[TileCopy]:
+    """For tiles that can be read in any order, and so by many tasks at once."""
+    return [TileCopy(functools.partial(map, read), [box], TILE_BYTES) for box in boxes]
 
 
-def _boxes(grid: Grid) -> Iterator[Box]:
-    """Boxes of whole chunks that cover the array, each as wide as `TILE_BYTES` allows."""
-    item = max(1, row_bytes(grid.schema) // math.prod(grid.shape[1:]))
-    sides = [min(chunk, length) for chunk, length in zip(grid.chunks, grid.shape, strict=True)]
-    for axis in reversed(range(len(sides))):
-        sides[axis] = min(grid.shape[axis], sides[axis] * max(1, TILE_BYTES // (item * math.prod(sides))))
-    cuts = [[slice(a, min(a + s, n)) for a in range(0, n, s)] for s, n in zip(sides, grid.shape, strict=True)]
-    return itertools.product(*cuts)
+def stage_arrays(arrays: Sequence[InputArray], runner: StageRunner) -> list[Rows]:
+    """Each array as rows. What cannot be read in place is copied to scratch, once."""
+    copies = [(number, copy) for number, array in enumerate(arrays) for copy in array.tile_copies()]
+    tiles: dict[int, list[tuple[Box, Rows]]] = collections.defaultdict(list)
+    if copies:
+        groups = group_by_size((copy.nbytes for _, copy in copies), _COPIES_PER_TASK)
+        items = [[copies[index][1] for index in group] for group in groups]
+        outputs = runner.run("Reading", _stage_tiles, items, count_rows, returns=StagedTables)
+        for group, output in zip(groups, outputs, strict=True):
+            owners = [(number, box) for number, copy in copies[group.start : group.stop] for box in copy.boxes]
+            for (number, box), (segment,) in zip(owners, read_segments([output], [""] * len(owners)), strict=True):
+                tiles[number].append((box, segment.rows))
+        logger.info("Staged %d of %d arrays, which cannot be read a few rows at a time", len(tiles), len(arrays))
+    return [
+        _assemble(tiles[number]) if number in tiles else array.rows_in_place(len(array))
+        for number, array in enumerate(arrays)
+    ]
 
 
-def _stage_tile(item: tuple[Grid, Box], out: Location) -> Json:
-    grid, box = item
-    return stage_blocks(out, [(0, Block(grid.read(box)))])
+def _stage_tiles(copies: Sequence[TileCopy], out: Location) -> StagedTables:
+    tiles = (InputTable(table) for copy in copies for table in copy.read(copy.boxes))
+    return stage_tables(out, enumerate(tiles))
+
+
+def _assemble(tiles: Sequence[tuple[Box, Rows]]) -> Rows:
+    last_box, last_rows = tiles[-1]
+    row_shape = tuple(side.stop for side in last_box[1:])
+    schema = {
+        name: Field(field.dtype, row_shape + field.shape[len(row_shape) :]) for name, field in last_rows.schema.items()
+    }
+    bands = collections.defaultdict(list)
+    for box, rows in tiles:
+        bands[box[0].start].append((box[1:], rows))
+    return Concat(schema, [band[0][1] if len(band) == 1 else Mosaic(schema, band) for band in bands.values()])

@@ -7,36 +7,33 @@ from dataclasses import dataclass
 import numpy as np
 
 from dz.core import table as tables
-from dz.core.rows import RangeRows, Rows
+from dz.core.rows import RangeRows
 from dz.core.schema import Array, Field, Json
 from dz.core.table import Table
 from dz.errors import CorruptStoreError, IncompleteStoreError, SourceError, StoreError, listed
 from dz.sources import listing
-from dz.sources.base import Listing, OpenedSource, Part
-from dz.sources.chunked import Arrays, ChunkedSource
-from dz.sources.columns import choose
-from dz.sources.settle import opened
+from dz.sources.arrays import ArraySource, PartArrays, describe_keyed
+from dz.sources.base import Listing, Part
+from dz.sources.columns import select_names
+from dz.sources.tiles import InPlaceRows
 from dz.storage import File, Location
 from dz.store.layout import WORK
 from dz.store.manifest import ROOT, Manifest, find_manifest, read_manifest
 from dz.store.reader import StoreReader
 
 _METADATA = (ROOT, ".zarray", ".zgroup")
-_NOT_ZARR = "Pass the folder that holds zarr.json, .zarray or .zgroup."
 
 
 @dataclass(frozen=True)
-class ZarrSource(ChunkedSource):
+class ZarrSource(ArraySource):
     """Each array or group is one part. Its first file is its metadata, and the others are all that lie below it."""
 
     locations: tuple[Location, ...]
     keys: tuple[str, ...] | None = None
+    decode: bool = False
 
     def describe(self) -> dict[str, Json]:
-        return {"kind": "read_zarr", "keys": self.keys and [*self.keys]}
-
-    def __str__(self) -> str:
-        return listing.call("read_zarr", self.locations)
+        return describe_keyed("read_zarr", self.keys, self.decode)
 
     def list(self) -> Listing:
         try:
@@ -47,18 +44,14 @@ class ZarrSource(ChunkedSource):
             raise SourceError(str(error)) from None
         return Listing(listing.common_folder([part.name.rpartition("/")[0] for part in parts]), parts)
 
-    def arrays(self, part: Part) -> Arrays:
+    def arrays(self, part: Part, appending: bool = False) -> PartArrays:
         folder = _parent(part.files[0].location)
-        keys = self.keys and [key.strip("/") for key in self.keys]
+        keys = [key.strip("/") for key in self.keys or ()]
         if own := _own_store(folder):
-            return Arrays(str(folder), [_store_rows(*own, keys, folder)])
+            return PartArrays(str(folder), [_store_rows(*own, keys, folder)])
         from dz.sources.zarr_foreign import foreign_arrays
 
-        return foreign_arrays(folder, part.files, keys)
-
-    def direct(self, parts: Sequence[Part]) -> OpenedSource | None:
-        found = self.all_arrays(parts)
-        return None if any(a.needs_tiles for a in found) else opened([[arrays.piece()] for arrays in found], None)
+        return foreign_arrays(folder, part.files, keys, self.decode, appending)
 
 
 def _parent(location: Location) -> Location:
@@ -76,7 +69,7 @@ def _parts(location: Location) -> list[Part]:
             f"{location} cannot be listed, so a missing chunk would go unseen. Copy it to disk or a bucket."
         )
     names += sorted(name for name in entries if name not in _METADATA and not name.startswith(f"{WORK}/"))
-    files = (File(Location(entries[n].url, location.options), entries[n].size, entries[n].version) for n in names)
+    files = (File(Location(each.url, location.options), each.size, each.version) for each in map(entries.pop, names))
     return [Part(location.public_url, tuple(files))]
 
 
@@ -95,7 +88,9 @@ def _matching(location: Location) -> list[Location]:
         _refuse_unfinished(store)
     if location.stat():
         raise SourceError(f"{location} is a file, and a Zarr store is a folder. Unpack it if it is an archive.")
-    raise SourceError(f"There is no Zarr array or group at {location}. {_NOT_ZARR}")
+    raise SourceError(
+        f"There is no Zarr array or group at {location}. Pass the folder that holds zarr.json, .zarray or .zgroup."
+    )
 
 
 def _refuse_unfinished(store: Location) -> None:
@@ -130,13 +125,13 @@ def _own_store(folder: Location) -> tuple[Location, Manifest, list[str]] | None:
     return None
 
 
-def _store_rows(
-    store: Location, manifest: Manifest, path: list[str], keys: Sequence[str] | None, place: object
-) -> Rows:
+def _store_rows(store: Location, manifest: Manifest, path: list[str], keys: list[str], place: object) -> InPlaceRows:
+    """The split is named by `path`, or by what all `keys` start with, or is the only one."""
     splits = {split.path: split.name for split in manifest.splits}
     columns = {name: name for name in keys or manifest.fields}
-    if not path and keys and len(heads := {key.partition("/")[0] for key in keys}) == 1 and heads <= splits.keys():
-        path, columns = [*heads], {key: key.partition("/")[2] for key in keys}
+    key_folders = {key.partition("/")[0] for key in keys}
+    if not path and len(key_folders) == 1 and key_folders <= splits.keys():
+        path, columns = [*key_folders], {key: key.partition("/")[2] for key in keys}
     elif not path and len(splits) == 1:
         path = [*splits]
     elif len(path) == 2:
@@ -146,16 +141,17 @@ def _store_rows(
             f"{store} is a dz store with the splits {listed(splits)}. Name one in the path, as in "
             f'read_zarr("{store / next(iter(splits))}").'
         )
-    choose(manifest.fields, [*columns.values()], place)
+    select_names(manifest.fields, [*columns.values()], place)
     return _StoreRows(StoreReader(store, manifest, splits[path[0]]), columns)
 
 
-class _StoreRows(RangeRows):
+class _StoreRows(RangeRows, InPlaceRows):
     """A split as `dz.open` reads it: checked, and expanded if it is compact. `columns` maps each to its field."""
 
     def __init__(self, reader: StoreReader, columns: dict[str, str]) -> None:
         self.reader, self.columns = reader, columns
-        self.schema = {name: Field(reader.fields[f].dtype, reader.fields[f].shape) for name, f in columns.items()}
+        fields = {name: reader.fields[field] for name, field in columns.items()}
+        self.schema = {name: Field(field.dtype, field.shape) for name, field in fields.items()}
 
     def __len__(self) -> int:
         return len(self.reader)

@@ -1,56 +1,73 @@
 """Zarr that other programs wrote, decoded by zarr-python from bytes that dz's storage fetches."""
 
 import asyncio
+import base64
 import collections
 import contextlib
 import math
 import os
 import re
-from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import zarr
 from zarr.abc.store import Store
 
-from dz.core.rows import Rows
 from dz.core.table import Table
-from dz.errors import DzError, SourceError, StoreError, printable, quoted
-from dz.sources.chunked import Arrays, packing_warnings
-from dz.sources.columns import choose, schema_for, table_of, with_rows
+from dz.core.units import ceil_div
+from dz.errors import DzError, DzWarning, SourceError, StoreError, printable, quoted
+from dz.sources.arrays import PartArrays, arrays_with_rows
+from dz.sources.attributes import decode_values, meaningful_attributes, undecoded_warnings
+from dz.sources.columns import schema_for, select_names, table_of
 from dz.sources.tiles import Box, GridRows
 from dz.storage import File, Location
 
 _CHUNK_KEY = re.compile(r"c|(?:c[./])?\d+(?:[./]\d+)*")
+_BASE64_FLOAT = re.compile(r"[A-Za-z0-9+/]{11}=")
 
 
-def foreign_arrays(folder: Location, files: Sequence[File], keys: Sequence[str] | None) -> Arrays:
+def foreign_arrays(
+    folder: Location, files: Sequence[File], keys: Sequence[str], decode: bool, appending: bool
+) -> PartArrays:
     """The arrays at or below `folder`, whose files are `files`."""
     sizes = {file.location.url[len(folder.url) + 1 :]: file.size for file in files}
-    nodes = dict.fromkeys(
-        path for path, _, name in (n.rpartition("/") for n in sizes) if name in ("zarr.json", ".zarray")
-    )
-    found = _open_arrays(folder, [key for key in keys or () if key in nodes])
+    nodes = [name.rpartition("/")[0] for name in sizes if name.rpartition("/")[2] in ("zarr.json", ".zarray")]
+    found = _open_arrays(folder, set(keys).intersection(nodes))
     if not keys or len(found) < len(keys):
         found = _open_arrays(folder, nodes)
-    by_key = {path or "x": path for path in found}
-    chosen = {key: found[by_key[key]] for key in choose(by_key, keys, folder)}
-    kept, warnings = with_rows({key: array.shape for key, array in chosen.items()}, folder, asked=bool(keys))
-    warnings += (*packing_warnings({key: chosen[key].attrs for key in kept}, folder),)
-    counts = _chunk_files(sizes, {by_key[key] for key in kept}, folder)
-    rows: list[Rows] = []
+    paths = {path or "x": path for path in found}
+    arrays = {key: found[paths[key]] for key in select_names(paths, keys, folder)}
+    kept, warnings = arrays_with_rows({key: array.shape for key, array in arrays.items()}, folder, keys, appending)
+    attributes = {key: _attributes(arrays[key], folder) for key in kept}
+    if not decode:
+        warnings += undecoded_warnings(attributes, folder)
+    chunk_files = _count_chunk_files(sizes, {paths[key] for key in kept}, folder)
+    rows = []
     for key in kept:
-        array, path = chosen[key], by_key[key]
+        array, path = arrays[key], paths[key]
         name = None if len(kept) == 1 and array.dtype.names else key
-        rows.append(GridRows(_Array(folder / path if path else folder, name, array)))
-        total = math.prod(-(-n // side) for n, side in zip(array.shape, array.shards or array.chunks, strict=True))
-        if counts[path] < total:
-            warnings += (
-                f"{folder}: {total - counts[path]:,} of the {total:,} chunk files of {quoted(key)} are absent, and "
-                f"read as {quoted(array.fill_value)}. Zarr leaves out a chunk that holds nothing else; if that is "
-                "not why, the store is incomplete.",
+        rows.append(GridRows(_Array(folder / path if path else folder, name, array, attributes[key] if decode else {})))
+        total = math.prod(map(ceil_div, array.shape, array.shards or array.chunks))
+        if absent := max(0, total - chunk_files[path]):
+            message = (
+                f"{folder}: {absent:,} of the {total:,} chunk files of {quoted(key)} are absent, and read as "
+                f"{quoted(array.fill_value)}. Zarr leaves out a chunk that holds nothing else; if that is not why, the "
+                "store is incomplete."
             )
-    return Arrays(str(folder), rows, warnings)
+            warnings.append(DzWarning(message))
+    return PartArrays(str(folder), rows, warnings)
+
+
+def _attributes(array: Any, folder: Location) -> dict[str, Any]:
+    """xarray keeps `_FillValue` as the fill value in version 2, and in version 3 writes a float's in base64."""
+    attributes = dict(array.attrs)
+    if "_ARRAY_DIMENSIONS" in attributes and array.metadata.zarr_format == 2 and array.fill_value is not None:
+        attributes.setdefault("_FillValue", array.fill_value)
+    if _BASE64_FLOAT.fullmatch(str(attributes.get("_FillValue"))):
+        attributes["_FillValue"] = np.frombuffer(base64.b64decode(attributes["_FillValue"]), "<f8")
+    with _failing(folder):
+        return meaningful_attributes(attributes, np.dtype(array.dtype))
 
 
 def _open_arrays(folder: Location, paths: Iterable[str]) -> dict[str, Any]:
@@ -58,7 +75,7 @@ def _open_arrays(folder: Location, paths: Iterable[str]) -> dict[str, Any]:
     return {path: node for path, node in nodes.items() if isinstance(node, zarr.Array)}
 
 
-def _chunk_files(sizes: dict[str, int], paths: set[str], folder: Location) -> collections.Counter[str]:
+def _count_chunk_files(sizes: dict[str, int], paths: set[str], folder: Location) -> collections.Counter[str]:
     counts: collections.Counter[str] = collections.Counter()
     for name, size in sizes.items():
         path = name
@@ -97,13 +114,19 @@ def _open(location: Location) -> Any:
 
 
 class _Array:
-    """A grid. The open array stays behind when it is pickled, and in a forked child."""
+    """A `ChunkedArray` that zarr-python reads. The open array stays behind when it is pickled, and in a fork."""
 
-    def __init__(self, location: Location, name: str | None, array: Any) -> None:
-        self.location, self.name = location, name
+    # Released pickles lack these.
+    item_bytes: int | None = None
+    attributes: Mapping[str, Any] = {}
+
+    def __init__(self, location: Location, name: str | None, array: Any, attributes: Mapping[str, Any]) -> None:
+        self.location, self.name, self.attributes = location, name, attributes
         self.shape: tuple[int, ...] = array.shape
         self.chunks: tuple[int, ...] = array.chunks
-        self.schema = schema_for(name, np.dtype(array.dtype), self.shape[1:], location)
+        dtype = decode_values(np.empty(0, array.dtype), attributes, location).dtype
+        self.item_bytes = None if dtype.hasobject else dtype.itemsize
+        self.schema = schema_for(name, dtype, self.shape[1:], location)
         self._opened = os.getpid(), array
 
     def __getstate__(self) -> dict[str, Any]:
@@ -112,15 +135,17 @@ class _Array:
     def read(self, box: Box) -> Table:
         if self._opened[0] != os.getpid():
             self._opened = os.getpid(), _open(self.location)
+        array = self._opened[1]
+        if array.shape != self.shape:
+            raise SourceError(f"{self.location} changed while it was being read. Run again once nothing writes to it.")
         with _failing(self.location):
-            if self._opened[1].shape != self.shape:
-                raise SourceError(
-                    f"{self.location} changed while it was being read. Run again once nothing writes to it."
-                )
-            return table_of([(self.name, self._opened[1][box])], self.location)
+            stored = array[box]
+        return table_of([(self.name, decode_values(stored, self.attributes, self.location))], self.location)
 
 
 class _ReadOnlyStore(Store):  # type: ignore[misc]
+    """zarr-python's interface over dz's storage, with its retries and its errors that hold no secret."""
+
     supports_writes = supports_deletes = supports_listing = False
 
     def __init__(self, location: Location) -> None:

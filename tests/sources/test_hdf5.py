@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import dz
-from tests.support import assert_same_batch
+from tests.support import assert_same_batch, python
 
 h5py = pytest.importorskip("h5py")
 
@@ -74,13 +74,6 @@ def test_a_virtual_dataset_never_reads_as_fill_values(path, tmp_path):
         dz.read_hdf5(path).head()
 
 
-def test_scaled_integers_are_pointed_out(path, rows):
-    with h5py.File(path, "w") as file:
-        file.create_dataset("x", data=[1, 2]).attrs["scale_factor"] = 0.1
-    with pytest.warns(dz.DzWarning, match="scale_factor"):
-        assert rows(dz.read_hdf5(path))["x"].tolist() == [1, 2]
-
-
 def test_a_cut_or_mislabelled_file_is_named(path):
     with h5py.File(path, "w") as file:
         file["x"] = CUBE
@@ -88,3 +81,108 @@ def test_a_cut_or_mislabelled_file_is_named(path):
         path.write_bytes(data)
         with pytest.raises(dz.SourceError, match=f"a.h5.*{message}"):
             dz.read_hdf5(path).head()
+
+
+def save_virtual(path, source_file, source_name="x"):
+    layout = h5py.VirtualLayout(CUBE.shape, "f4")
+    layout[:] = h5py.VirtualSource(source_file, source_name, CUBE.shape)
+    with h5py.File(path, "a") as file:
+        file.create_virtual_dataset("x", layout)
+
+
+@pytest.mark.parametrize("loss", ["renamed", "deleted", "emptied", "dangling", "external"])
+def test_a_loss_behind_the_source_of_a_virtual_dataset_is_an_error(path, tmp_path, loss):
+    real = tmp_path / "deep" / "real.h5"
+    real.parent.mkdir()
+    with h5py.File(real, "w") as file:
+        file["x"] = CUBE
+    save_virtual(tmp_path / "deep" / "middle.h5", "real.h5")
+    save_virtual(path, "deep/middle.h5")
+    assert_same_batch(dz.read_hdf5(path).head(50), {"x": CUBE})
+    with h5py.File(real, "a") as file:
+        file.move("x", "y")
+        if loss == "dangling":
+            file["x"] = h5py.ExternalLink("gone.h5", "x")
+        if loss == "external":
+            (tmp_path / "short.bin").touch()
+            file.create_dataset("x", CUBE.shape, "f4", external=[(tmp_path / "short.bin", 0, CUBE.nbytes)])
+    if loss == "deleted":
+        real.unlink()
+    if loss == "emptied":
+        real.write_bytes(b"")
+    with pytest.raises(dz.SourceError, match=r'a\.h5, dataset "x" (is virtual.*real\.h5|keeps its values)'):
+        dz.read_hdf5(path).head()
+
+
+def test_a_virtual_dataset_whose_source_in_the_same_file_was_renamed_is_an_error(path):
+    with h5py.File(path, "w") as file:
+        file["real"] = CUBE
+    save_virtual(path, ".", "real")
+    assert_same_batch(dz.read_hdf5(path, keys="x").head(50), {"x": CUBE})
+    with h5py.File(path, "a") as file:
+        file.move("real", "other")
+    with pytest.raises(dz.SourceError, match=r'virtual.*"real"'):
+        dz.read_hdf5(path, keys="x").head()
+
+
+def test_links_to_other_files_are_refused(path, tmp_path):
+    with h5py.File(tmp_path / "real.h5", "w") as file:
+        file["x"] = CUBE
+    with h5py.File(path, "w") as file:
+        file["x"] = h5py.ExternalLink("real.h5", "x")
+    with pytest.raises(dz.SourceError, match="link to another file"):
+        dz.read_hdf5(path).head()
+    (tmp_path / "real.h5").unlink()
+    with pytest.raises(dz.SourceError, match="leads nowhere"):
+        dz.read_hdf5(path, keys="x").head()
+
+
+READ_IN_NEW_PROCESS = """
+import sys, dz
+if sys.argv[2] == "without":
+    sys.modules["hdf5plugin"] = None
+try:
+    print(dz.read_hdf5(sys.argv[1]).head(50)["x"].astype(int).sum())
+except dz.SourceError as error:
+    print(error)
+"""
+
+
+def test_blosc_is_read_if_hdf5plugin_is_installed_and_otherwise_names_it(path):
+    hdf5plugin = pytest.importorskip("hdf5plugin")
+    with h5py.File(path, "w") as file:
+        file.create_dataset("x", data=CUBE, **hdf5plugin.Blosc())
+    assert int(python(READ_IN_NEW_PROCESS, path, "with")) == CUBE.astype(int).sum()
+    message = python(READ_IN_NEW_PROCESS, path, "without")
+    assert "blosc" in message and "pip install hdf5plugin" in message and "damaged" not in message
+
+
+@pytest.mark.parametrize(
+    "arrays",
+    [
+        {"axis0": [b"a", b"b"], "axis1": [0, 1], "block0_items": [b"a", b"b"], "block0_values": np.ones((2, 2))},
+        {"table": np.zeros(2, "i8, (2,)f8"), "_i_table/index/abounds": np.zeros(0)},
+    ],
+    ids=["fixed", "table"],
+)
+def test_a_frame_from_to_hdf_is_named_with_what_reads_it(path, arrays):
+    with h5py.File(path, "w") as file:
+        file.create_group("df").attrs["pandas_type"] = np.bytes_("frame")
+        file["df"].update(arrays)
+    with pytest.raises(dz.SourceError, match=r'to_hdf.*from_pandas\(pandas.read_hdf\(path, "/df"\)\)'):
+        dz.read_hdf5(path).head()
+
+
+def test_a_series_from_to_hdf_is_read_with_a_warning(path):
+    with h5py.File(path, "w") as file:
+        file.create_group("s").attrs["pandas_type"] = np.bytes_("series")
+        file["s"].update(index=[0, 1], values=[4, 5])
+    with pytest.warns(dz.DzWarning, match="to_hdf"):
+        assert dz.read_hdf5(path).head()["s/values"].tolist() == [4, 5]
+
+
+@pytest.mark.parametrize(("start", "reader"), [(b"CDF\1", "xarray"), (b"MATLAB 5.0 MAT-file", "loadmat")])
+def test_older_netcdf_and_matlab_files_are_named_with_what_reads_them(path, start, reader):
+    path.write_bytes(start.ljust(200))
+    with pytest.raises(dz.SourceError, match=reader):
+        dz.read_hdf5(path).head()

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import dz
+from dz.sources import archive
 from tests.support import assert_same_batch, everything
 
 CUBE = np.arange(40 * 5 * 6, dtype="f8").reshape(40, 5, 6)
@@ -142,8 +143,8 @@ def test_truncated_and_mislabelled_files_are_refused_by_name(tmp_path):
         dz.read_npy(tmp_path / "a.npz").head()
     with pytest.raises(dz.SourceError, match=r"a\.npy is not an \.npz.*read_npy"):
         dz.read_npz(tmp_path / "a.npy").head()
-    with zipfile.ZipFile(tmp_path / "b.npz", "w", zipfile.ZIP_DEFLATED) as archive:
-        archive.writestr("x.npy", (tmp_path / "a.npy").read_bytes()[:-8])
+    with zipfile.ZipFile(tmp_path / "b.npz", "w", zipfile.ZIP_DEFLATED) as zipped:
+        zipped.writestr("x.npy", (tmp_path / "a.npy").read_bytes()[:-8])
     for name, read in {"a.npy": dz.read_npy, "a.npz": dz.read_npz, "b.npz": dz.read_npz}.items():
         if name != "b.npz":
             (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:-30])
@@ -166,14 +167,84 @@ def test_any_damaged_byte_of_an_archive_gives_rows_or_a_source_error(tmp_path, s
 
 
 def test_a_deflated_member_that_fails_its_checksum_is_refused(tmp_path, rows):
-    archive = zipfile.ZipFile(tmp_path / "a.npz", "w", zipfile.ZIP_DEFLATED, compresslevel=0)
-    with archive, archive.open("x.npy", "w") as member:
+    zipped = zipfile.ZipFile(tmp_path / "a.npz", "w", zipfile.ZIP_DEFLATED, compresslevel=0)
+    with zipped, zipped.open("x.npy", "w") as member:
         np.save(member, np.zeros(100_000))
     data = bytearray((tmp_path / "a.npz").read_bytes())
     data[400_000] = 1
     (tmp_path / "a.npz").write_bytes(data)
     with pytest.raises(dz.SourceError, match=r"a\.npz.*damaged.*CRC"):
         rows(dz.read_npz(tmp_path / "a.npz"))
+
+
+def damage(path, position):
+    data = bytearray(path.read_bytes())
+    data[position] ^= 1
+    path.write_bytes(data)
+
+
+@pytest.mark.parametrize("array", [CUBE, np.asfortranarray(CUBE), CUBE.astype(object)], ids=["C", "F", "objects"])
+def test_a_stored_member_that_fails_its_checksum_is_refused_wherever_all_of_it_is_read(tmp_path, rows, array):
+    np.savez(tmp_path / "a.npz", x=array)
+    damage(tmp_path / "a.npz", 9000)
+    pipeline = dz.read_npz(tmp_path / "a.npz")
+    reads = [lambda: pipeline.head(40), lambda: rows(pipeline)]
+    if array.dtype != object:
+        reads.append(lambda: pipeline.dataset()[np.arange(40)[::-1]])
+    for read in reads:
+        with pytest.raises(dz.SourceError, match=r"a\.npz.*damaged.*CRC.*x\.npy"):
+            read()
+
+
+def test_a_stored_member_is_checked_by_reads_that_follow_one_another(tmp_path):
+    np.savez(tmp_path / "a.npz", x=CUBE)
+    damage(tmp_path / "a.npz", 5000)
+    dataset = dz.read_npz(tmp_path / "a.npz").dataset()
+    assert len(dataset[0:20]["x"]) == len(dataset[10:30]["x"]) == 20
+    for _ in range(2):
+        with pytest.raises(dz.SourceError, match="CRC"):
+            dataset[30:40]
+
+
+def test_a_stored_member_that_several_workers_share_is_checked(tmp_path, rows, client, small_shards):
+    np.savez(tmp_path / "a.npz", x=np.tile(CUBE, (10, 1, 1)))
+    damage(tmp_path / "a.npz", 50_000)
+    with pytest.raises(dz.SourceError, match="CRC"):
+        rows(dz.read_npz(tmp_path / "a.npz"), client=client)
+
+
+@pytest.mark.parametrize("read", [dz.read_npz, dz.read_files])
+@pytest.mark.parametrize("position", [32, 46 + 4], ids=["comment length", "name"])
+def test_damage_to_the_directory_hides_no_member(tmp_path, read, position):
+    np.savez(tmp_path / "a.npz", x=[1], y=[2])
+    data = bytearray((tmp_path / "a.npz").read_bytes())
+    data[data.index(b"PK\1\2") + position] = 100
+    (tmp_path / "a.npz").write_bytes(data)
+    with pytest.raises(dz.SourceError, match=r"a\.npz.*damaged"):
+        read(tmp_path / "a.npz").head()
+
+
+def test_an_archive_that_needs_a_password_is_not_called_damaged(tmp_path):
+    np.savez(tmp_path / "a.npz", x=[1])
+    damage(tmp_path / "a.npz", (tmp_path / "a.npz").read_bytes().index(b"PK\1\2") + 8)
+    with pytest.raises(dz.SourceError, match=r"a\.npz needs a password"):
+        dz.read_npz(tmp_path / "a.npz").head()
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_the_short_way_through_a_small_archive_gives_what_zipfile_gives(save):
+    save(stream := io.BytesIO(), x=CUBE, label=3)
+    with zipfile.ZipFile(stream) as zipped:
+        wanted = {name: zipped.read(f"{name}.npy") for name in ("x", "label")}
+    assert archive._unpack_plain(stream.getvalue()) == wanted
+
+
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("shape", [(3000,), (1500, 3), (3, 7, 900), (60, 5, 6)])
+def test_a_deflated_member_of_many_tiles_has_its_values_in_place(tmp_path, rows, small_pieces, shape, order):
+    array = np.arange(np.prod(shape), dtype="i4").reshape(shape, order=order)
+    np.savez_compressed(tmp_path / "a.npz", x=array)
+    assert_same_batch(rows(dz.read_npz(tmp_path / "a.npz")), {"x": array})
 
 
 def test_single_values_are_left_out_with_a_warning_and_keys_pick_members(tmp_path, rows):
@@ -261,8 +332,8 @@ def test_public_archives_name_their_lengths_and_read_with_keys(public, rows, nam
     path = public / "scipy" / name
     with pytest.raises(dz.SourceError, match=f"{lengths}.*keys="):
         rows(dz.read_npz(path))
-    with np.load(path) as archive:
-        assert_same_batch(rows(dz.read_npz(path, keys=keys)), {key: archive[key] for key in keys})
+    with np.load(path) as loaded:
+        assert_same_batch(rows(dz.read_npz(path, keys=keys)), {key: loaded[key] for key in keys})
         sample = dz.read_files(path).head()
-        for key in archive:
-            np.testing.assert_array_equal(sample[key][0], archive[key].astype(sample[key].dtype.char.replace("O", "U")))
+        for key in loaded:
+            np.testing.assert_array_equal(sample[key][0], loaded[key].astype(sample[key].dtype.char.replace("O", "U")))

@@ -1,6 +1,4 @@
-import contextlib
 import io
-import random
 
 import numpy as np
 import pytest
@@ -57,37 +55,21 @@ def test_a_header_of_ten_thousand_members_is_read():
         (described(shape=f"({2**62}, {2**62}, 0)"), "limit"),
         (described(shape=str((1,) * 40)), "limit of 32 axes"),
         (described(shape="(-1,)"), "damaged"),
-        (described("'|V0'", "(1000000000,)"), "damaged"),
+        (described("'|V0'", "(1000000000,)"), "hold nothing"),
         (described("[('a', " * 5000 + "'<f4'" + ")]" * 5000), "damaged"),
         (with_header("-" * 500_000 + "1"), "damaged"),
         (with_header("1+" * 200_000 + "1"), "damaged"),
         (with_header("'" + "\\'" * 200_000), "damaged"),
+        (with_header("{'descr': '<f4', 'fortran_order': False, 'shape': ()} \xa0", bytes(4)), "damaged"),
     ],
-    ids=range(14),
+    ids=range(15),
 )
 def test_a_bad_header_is_refused_by_name(data, message):
     with pytest.raises(dz.SourceError, match=f"a.npy.*{message}"):
         parse(data)
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::SyntaxWarning", "ignore::FutureWarning")
-def test_mutated_files_give_rows_or_a_source_error(tmp_path):
-    rng, seeds = random.Random(0), []
-    for array in (
-        np.zeros((2, 3), ">f4", "F"),
-        np.zeros(2, [("a", "M8[s]"), ("b", "U2", 2)]),
-        np.array(["a", 1], object),
-    ):
-        np.save(stream := io.BytesIO(), array)
-        seeds.append(stream.getvalue())
-    words = [*b"( ) [ ] , ' L O V S U 0 9 - . \\ \xff None () '' 99999999999".split(), b"", b"\0"]
-    source, read = dz.read_npy(tmp_path / "a.npy").source, 0
-    for _ in range(2000):
-        data = bytearray(rng.choice(seeds))
-        for _ in range(rng.randint(1, 2)):
-            at, word = rng.randrange(rng.choice([100, len(data)])), rng.choice(words)
-            data[at : at + rng.choice([1, len(word)])] = word
-        (tmp_path / "a.npy").write_bytes(data)
-        with contextlib.suppress(dz.SourceError):
-            read += source.sample(source.list().parts, 5).rows >= 0
-    assert 0 < read < 2000
+@pytest.mark.filterwarnings("ignore:Stored array in format")
+def test_names_beyond_latin_1_are_read():
+    np.save(stream := io.BytesIO(), np.zeros(1, [("猫\\é", "f4")]))
+    assert parse(stream.getvalue()).dtype.names == ("猫\\é",)

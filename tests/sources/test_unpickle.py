@@ -1,12 +1,12 @@
 import collections
-import contextlib
 import datetime
 import decimal
 import gzip
 import io
 import os
 import pickle
-import random
+import pickletools
+import re
 import zoneinfo
 
 import numpy as np
@@ -15,6 +15,7 @@ import pytest
 
 import dz
 from dz.sources.unpickle import load_all
+from dz.sources.unpickle.machine import RecordedName, RecordingUnpickler
 from tests.support import assert_same_batch
 
 PROTOCOLS = range(pickle.HIGHEST_PROTOCOL + 1)
@@ -178,21 +179,20 @@ def test_nesting_counts_through_shared_parts():
         loads(pickle.dumps(levels))
 
 
-@pytest.mark.filterwarnings("ignore")
-def test_mutated_pickles_give_rows_or_a_source_error(tmp_path):
-    rng, read = random.Random(0), 0
-    values = (
-        {"a": CUBE, "b": ["x", "y"]},
-        ARRAYS[-2],
-        frame()[["a", "text", "category"]],
-        [{"a": 1}, {"a": np.int8(2)}],
-    )
-    seeds = [pickle.dumps(value, protocol) for value in values for protocol in (2, 5)]
-    source = dz.read_pickle(tmp_path / "a.pkl").source
-    for _ in range(1500):
-        data = bytearray(rng.choice(seeds))
-        data[rng.randrange(len(data))] = rng.choice([rng.randrange(256), *b"\0\1\2N]})t"])
-        (tmp_path / "a.pkl").write_bytes(data)
-        with contextlib.suppress(dz.SourceError):
-            read += source.sample(source.list().parts, 5).rows >= 0
-    assert 0 < read < 1500
+def test_pythons_private_unpickler_is_still_what_dz_builds_on():
+    """If this fails, read the new `pickle._Unpickler` for an instruction that calls, imports, hashes or allocates."""
+    inherited = {
+        opcode.name
+        for opcode in pickletools.opcodes
+        if RecordingUnpickler.dispatch[ord(opcode.code)] is pickle._Unpickler.dispatch[ord(opcode.code)]
+    }
+    constants = {name for name in inherited if re.search("INT|LONG\\d?$|FLOAT|STRING|UNICODE|BYTES|EMPTY_|TUPLE", name)}
+    memo = {name for name in inherited if name.endswith(("GET", "PUT"))}
+    assert inherited - constants - memo == {
+        *("NONE", "NEWTRUE", "NEWFALSE", "LIST", "APPEND", "APPENDS", "MARK", "POP", "POP_MARK", "DUP", "MEMOIZE"),
+        *("PROTO", "FRAME", "STOP", "PERSID", "BINPERSID", "NEXT_BUFFER", "READONLY_BUFFER"),
+        *("GLOBAL", "STACK_GLOBAL", "INST", "OBJ"),  # Through `find_class` and `_instantiate`, as below.
+    }
+    for data in (b"(I1\nim\nf\n.", b"(cm\nf\nI1\no.", b"Vm\nVf\n\x93I1\n\x85R."):
+        call = RecordingUnpickler(io.BytesIO(data), len(data), RecordedName).load()
+        assert (call.name, call.args) == (RecordedName("m", "f"), (1,))

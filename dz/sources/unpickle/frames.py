@@ -6,13 +6,13 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from dz.sources.unpickle.machine import Builder, LimitError, Name
+from dz.sources.unpickle.machine import Builder, PickleLimitError, RecordedName
 from dz.sources.unpickle.plain import as_bytes, checked, unused
 
 TYPES = {
     f"pandas.{kind}Index"
     for kind in ("", "Range", "Multi", "Datetime", "Timedelta", "Period", "Categorical", "Interval")
-} | {"pandas.Int64Index", "pandas.UInt64Index", "pandas.Float64Index"}
+} | {"pandas.Int64Index", "pandas.UInt64Index", "pandas.Float64Index", "pandas.NA", "pandas.NaT"}
 
 _COLUMN_LIMIT = 100_000
 _UNITS: dict[int, Any] = {7: "s", 8: "ms", 9: "us", 10: "ns"}
@@ -22,7 +22,7 @@ def _array(value: Any) -> Any:
     return checked(value, np.ndarray, pd.api.extensions.ExtensionArray, pd.Index)
 
 
-def _sized(index: Any, length: int) -> Any:
+def _check_length(index: Any, length: int) -> Any:
     """A range costs nothing to pickle, so its length is checked before anything goes through it."""
     if len(checked(index, pd.Index)) != length:
         raise ValueError("an index has another length than its values")
@@ -30,12 +30,12 @@ def _sized(index: Any, length: int) -> Any:
 
 
 def _index(args: tuple[Any, ...], state: Any) -> Any:
-    kind, fields = checked(args[0], Name).key, checked(args[1], dict)
+    kind, fields = checked(args[0], RecordedName).key, checked(args[1], dict)
     if kind == "pandas.RangeIndex":
         return pd.RangeIndex(fields["start"], fields["stop"], fields["step"], name=fields.get("name"))
     if kind == "pandas.MultiIndex":
         pairs = zip(fields["levels"], fields.get("codes", fields.get("labels")), strict=True)
-        return pd.MultiIndex.from_arrays([_picked(level, codes) for level, codes in pairs], names=fields["names"])
+        return pd.MultiIndex.from_arrays([_from_codes(level, codes) for level, codes in pairs], names=fields["names"])
     if kind == "pandas.IntervalIndex":
         left, right = (_array(fields[side]) for side in ("left", "right"))
         if isinstance(left, pd.RangeIndex) or isinstance(right, pd.RangeIndex):
@@ -45,7 +45,7 @@ def _index(args: tuple[Any, ...], state: Any) -> Any:
     return pd.Index(data, dtype=data.dtype, name=fields.get("name"), tupleize_cols=False)
 
 
-def _picked(categories: Any, codes: Any) -> Any:
+def _from_codes(categories: Any, codes: Any) -> Any:
     """The values that codes stand for."""
     codes = checked(codes, np.ndarray)
     if codes.dtype.kind != "i" or codes.ndim != 1:
@@ -57,7 +57,7 @@ def _picked(categories: Any, codes: Any) -> Any:
     return pd.Categorical.from_codes(codes, checked(categories, pd.Index))
 
 
-def _backed(state: Any) -> tuple[Any, Any]:
+def _dtype_and_values(state: Any) -> tuple[Any, Any]:
     """The dtype and the values of an array that wraps one of NumPy's."""
     if isinstance(state, dict):
         values = next(state[key] for key in ("_ndarray", "_codes", "_data") if key in state)
@@ -67,7 +67,7 @@ def _backed(state: Any) -> tuple[Any, Any]:
 
 
 def _periods(args: tuple[Any, ...], state: Any) -> Any:
-    dtype, ordinals = _backed(state)
+    dtype, ordinals = _dtype_and_values(state)
     periods = pd.arrays.PeriodArray(ordinals.astype(np.int64).ravel(), dtype=checked(dtype, pd.PeriodDtype))
     return periods.to_timestamp().to_numpy().reshape(ordinals.shape)
 
@@ -106,12 +106,12 @@ def _frame(args: tuple[Any, ...], state: Any) -> Any:
     for values, positions in blocks:
         lines = [values] if _array(values).ndim == 1 else values
         if len(lines) > _COLUMN_LIMIT:
-            raise LimitError(f"has a DataFrame of more than {_COLUMN_LIMIT:,} columns")
+            raise PickleLimitError(f"has a DataFrame of more than {_COLUMN_LIMIT:,} columns")
         positions = range(len(labels))[positions] if isinstance(positions, slice) else _array(positions).tolist()
         for position, line in zip(positions, lines, strict=True):
-            _sized(index, len(line))
+            _check_length(index, len(line))
             columns[position] = pd.Series(line, dtype=line.dtype, copy=False)
-    frame = pd.DataFrame({n: columns[n] for n in range(len(_sized(labels, len(columns))))}, copy=False)
+    frame = pd.DataFrame({n: columns[n] for n in range(len(_check_length(labels, len(columns))))}, copy=False)
     frame.columns = labels
     return frame.set_axis(index) if columns else frame
 
@@ -119,7 +119,7 @@ def _frame(args: tuple[Any, ...], state: Any) -> Any:
 def _series(args: tuple[Any, ...], state: Any) -> Any:
     ((values, _),), (index,) = state.get("_mgr", state.get("_data"))
     name = state.get("_name", state.get("name"))
-    return pd.Series(_array(values), _sized(index, len(values)), values.dtype, name)
+    return pd.Series(_array(values), _check_length(index, len(values)), values.dtype, name)
 
 
 BUILDERS: dict[str, Builder] = {
@@ -130,7 +130,7 @@ BUILDERS: dict[str, Builder] = {
     "pandas._unpickle_block": lambda args, state: args[:2],
     **{f"pandas._new_{kind}Index": _index for kind in ("", "Datetime", "Timedelta", "Interval")},
     **{
-        f"pandas.{kind}": lambda args, state: _backed(state)[1]
+        f"pandas.{kind}": lambda args, state: _dtype_and_values(state)[1]
         for kind in ("DatetimeArray", "TimedeltaArray", "StringArray", "NumpyExtensionArray", "PandasArray")
     },
     **{
@@ -143,13 +143,11 @@ BUILDERS: dict[str, Builder] = {
         for kind in ("String", "Arrow", "DatetimeTZ", "NumpyE", "Boolean", "Float32", "Float64")
     },
     **{f"pandas.{sign}Int{bits}Dtype": unused for sign in ("", "U") for bits in (8, 16, 32, 64)},
-    "pandas.Categorical": lambda args, state: _picked(*_backed(state)),
+    "pandas.Categorical": lambda args, state: _from_codes(*_dtype_and_values(state)),
     "pandas.CategoricalDtype": lambda args, state: state["categories"],
     "pandas.PeriodArray": _periods,
     "pandas.PeriodDtype": lambda args, state: pd.PeriodDtype(checked(args[0], str)),
     "pandas.FrozenList": lambda args, state: args[0],
-    "pandas.NA": lambda args, state: None,
-    "pandas.NaT": lambda args, state: None,
     "pandas._nat_unpickle": lambda args, state: None,
     "pandas.__nat_unpickle": lambda args, state: None,
     "pandas._unpickle_timestamp": lambda args, state: np.datetime64(args[0], _UNITS[args[3] if args[3:] else 10]),

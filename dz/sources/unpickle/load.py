@@ -14,9 +14,17 @@ import numpy as np
 
 from dz.core.schema import Array
 from dz.errors import DzError, SourceError, printable, quoted
-from dz.sources.npy_header import MAGIC, Header, mislabelled
+from dz.sources.npy_header import MAGIC, NpyHeader, mislabelled
 from dz.sources.unpickle import plain
-from dz.sources.unpickle.machine import OWN, Builder, LimitError, Machine, Name, RefusedError, Resolver
+from dz.sources.unpickle.machine import (
+    HANDLED_NAMES,
+    Builder,
+    PickleLimitError,
+    Rebuilder,
+    RecordedName,
+    RecordingUnpickler,
+    RefusedNameError,
+)
 
 # What a pickle may stand for, by repeating its parts or by being compressed: this much, or so many times its size.
 EXPANSION_BYTES = 256 << 20
@@ -24,7 +32,7 @@ EXPANSION_RATIO = 1_000
 
 _COMPRESSED = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
 _JOBLIB_COMPRESSED = re.compile(rb"ZF0x|x[\x01\x5e\x9c\xda]|\x04\x22\x4d\x18")
-_FOREIGN = (MAGIC, b"PK\3\4", b"\x89HDF", b"PAR1", b"version https:")
+_FOREIGN = (MAGIC, b"PK\3\4", b"\x89HDF", b"PAR1", b"version https:", b"\x28\xb5\x2f\xfd", b"MATLAB")
 _OLD_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}
 
 
@@ -39,7 +47,7 @@ def load_all(stream: IO[bytes], size: int, place: object, trusted: bool) -> list
     if not start or start.startswith(_FOREIGN):
         raise mislabelled(place, start, "a pickle")
     if _JOBLIB_COMPRESSED.match(start):
-        raise _joblib(place)
+        raise _joblib_error(place)
     for magic, opener in _COMPRESSED.items():
         if start.startswith(magic):
             stream, size = _unpacked(opener(stream), size, place)  # type: ignore[operator]
@@ -49,7 +57,7 @@ def load_all(stream: IO[bytes], size: int, place: object, trusted: bool) -> list
     return objects
 
 
-def load_array(stream: IO[bytes], header: Header, size: int, place: object, trusted: bool) -> Array:
+def load_array(stream: IO[bytes], header: NpyHeader, size: int, place: object, trusted: bool) -> Array:
     """The object array that follows a .npy header."""
     array = _load(stream, size, place, trusted)
     if not isinstance(array, np.ndarray) or array.shape != header.shape:
@@ -61,7 +69,8 @@ def _unpacked(packed: IO[bytes], size: int, place: object) -> tuple[IO[bytes], i
     limit, stream = max(EXPANSION_BYTES, EXPANSION_RATIO * size), io.BytesIO()
     try:
         while data := packed.read(1 << 20):
-            if stream.write(data) and stream.tell() > limit:
+            stream.write(data)
+            if stream.tell() > limit:
                 raise SourceError(
                     f"{place} unpacks to more than {limit:,} bytes, the limit for its size. Unpack it first."
                 )
@@ -75,32 +84,34 @@ def _unpacked(packed: IO[bytes], size: int, place: object) -> tuple[IO[bytes], i
 def _load(stream: IO[bytes], size: int, place: object, trusted: bool) -> Any:
     try:
         if trusted:
-            return _Trusting(stream, encoding="latin-1").load()
-        recorded = Machine(stream, size, _known).load()
-        return Resolver(_builder, max(EXPANSION_BYTES, EXPANSION_RATIO * size)).resolve(recorded)
+            return _TrustingUnpickler(stream, encoding="latin-1").load()
+        recorded = RecordingUnpickler(stream, size, _record_name).load()
+        return Rebuilder(_builder, max(EXPANSION_BYTES, EXPANSION_RATIO * size)).resolve(recorded)
     except DzError:
         raise
     except _JoblibError:
-        raise _joblib(place) from None
-    except RefusedError as error:
+        raise _joblib_error(place) from None
+    except RefusedNameError as error:
         raise SourceError(
             f"{place}: the pickle asks for {quoted(error, 200)}, and so could run code. Only arrays, DataFrames, and "
-            "plain values and containers are read. If you trust the file, pass trusted=True."
+            "plain values and containers are read. If you trust the file, pass trusted=True.",
+            hint={"trusted": True},
         ) from None
-    except LimitError as error:
+    except PickleLimitError as error:
         raise SourceError(f"{place}: the pickle {error}, which is past the limit. Save plain arrays instead.") from None
     except EOFError:
         raise SourceError(
             f"{place} is truncated, or is not a pickle: it promises more than it holds. Copy or save it again."
         ) from None
     except Exception as error:  # A pickle's instructions can be combined to fail in any way.
-        way_out = "" if trusted else " If Python itself can load it and you trust it, pass trusted=True."
+        advice = "" if trusted else " If Python itself can load it and you trust it, pass trusted=True."
         raise SourceError(
-            f"{place} cannot be loaded as a pickle ({type(error).__name__}: {printable(str(error)[:200])}).{way_out}"
+            f"{place} cannot be loaded as a pickle ({type(error).__name__}: {printable(str(error)[:200])}).{advice}",
+            hint={} if trusted else {"trusted": True},
         ) from (error if trusted else None)
 
 
-def _joblib(place: object) -> SourceError:
+def _joblib_error(place: object) -> SourceError:
     return SourceError(
         f"{place} is in joblib's format, which is not a plain pickle. Load it with joblib.load, and pass the result "
         "to dz.from_numpy or save it with numpy.savez."
@@ -112,13 +123,13 @@ def _check_joblib(module: str) -> None:
         raise _JoblibError
 
 
-class _Trusting(pickle.Unpickler):
+class _TrustingUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         _check_joblib(module)
         return super().find_class(module, name)
 
 
-def _tables(key: str) -> Any:
+def _module_for(key: str) -> Any:
     if not key.startswith(("pandas.", "pyarrow.")):
         return plain
     from dz.sources.unpickle import frames
@@ -127,19 +138,19 @@ def _tables(key: str) -> Any:
 
 
 @functools.lru_cache(256)
-def _known(module: str, name: str) -> Name:
+def _record_name(module: str, name: str) -> RecordedName:
     _check_joblib(module)
     package = module.partition(".")[0]
     full, key = f"{module}.{name}", f"{_OLD_MODULES.get(package, package)}.{name}"
     if module in ("pandas._libs.tslibs.offsets", "pandas.tseries.offsets"):
-        return Name("frequency", full)
-    if key in OWN or key in _tables(key).BUILDERS or key in _tables(key).TYPES:
-        return Name(key, full)
-    raise RefusedError(full)
+        return RecordedName("frequency", full)
+    if key in HANDLED_NAMES or key in _module_for(key).BUILDERS or key in _module_for(key).TYPES:
+        return RecordedName(key, full)
+    raise RefusedNameError(full)
 
 
-def _builder(name: Name) -> Builder:
-    builder: Builder | None = plain.unused if name.key == "frequency" else _tables(name.key).BUILDERS.get(name.key)
+def _builder(name: RecordedName) -> Builder:
+    builder: Builder | None = plain.unused if name.key == "frequency" else _module_for(name.key).BUILDERS.get(name.key)
     if builder is None:
-        raise RefusedError(name.full)
+        raise RefusedNameError(name.full)
     return builder

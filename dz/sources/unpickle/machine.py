@@ -16,19 +16,19 @@ _MAKERS = {"copyreg._reconstructor", "pandas.__pyx_unpickle_NDArrayBacked"}  # T
 _MAPPINGS = {"collections.OrderedDict", "collections.defaultdict"}
 
 # The names that the machine deals with itself.
-OWN = {*_MAKERS, *_MAPPINGS, "builtins.getattr"}
+HANDLED_NAMES = {*_MAKERS, *_MAPPINGS, "builtins.getattr"}
 
 
-class RefusedError(Exception):
+class RefusedNameError(Exception):
     """The pickle names something that is not data; the argument is its name."""
 
 
-class LimitError(Exception):
+class PickleLimitError(Exception):
     """The argument completes the sentence "The pickle …"."""
 
 
 @dataclass(frozen=True, slots=True)
-class Name:
+class RecordedName:
     """A class or function that a pickle names, by its package and its own name: modules move between releases."""
 
     key: str
@@ -36,14 +36,17 @@ class Name:
 
 
 @dataclass(eq=False, slots=True)
-class Call:
-    name: Name
+class RecordedCall:
+    name: RecordedName
     args: tuple[Any, ...]
     state: Any = None
 
 
-class Machine(pickle._Unpickler):
+class RecordingUnpickler(pickle._Unpickler):
     """Python's own unpickler, which unlike the one in C lets each instruction be replaced.
+
+    The one in C allocates whatever length a pickle names, and crashes on a deep key. So dz needs this private class,
+    here alone, and a test notices a change in its instructions.
 
     `known` gives the name to record for a module and a name, or raises. No read asks for more than `size` bytes.
     """
@@ -52,27 +55,29 @@ class Machine(pickle._Unpickler):
     read: Callable[[int], bytes]
     pop_mark: Callable[[], list[Any]]
 
-    def __init__(self, stream: IO[bytes], size: int, known: Callable[[str, str], Name]) -> None:
-        super().__init__(_Bounded(stream, size), encoding="latin-1")
+    def __init__(self, stream: IO[bytes], size: int, known: Callable[[str, str], RecordedName]) -> None:
+        super().__init__(_BoundedStream(stream, size), encoding="latin-1")
         self.known = known
 
-    def find_class(self, module: str, name: str) -> Name:
+    def find_class(self, module: str, name: str) -> RecordedName:
         return self.known(module, name)
 
     def _instantiate(self, name: Any, args: Iterable[Any]) -> None:
-        if not isinstance(name, Name):
+        if not isinstance(name, RecordedName):
             raise pickle.UnpicklingError("it calls something that is not a function")
         args = tuple(args)
         if name.key in _MAKERS:
             self._instantiate(args[0], ())
         elif name.key == "builtins.getattr":
-            if not (isinstance(args[0], Name) and args[0].key == "zoneinfo.ZoneInfo" and args[1] == "_unpickle"):
-                raise RefusedError(name.full)
+            if not (
+                isinstance(args[0], RecordedName) and args[0].key == "zoneinfo.ZoneInfo" and args[1] == "_unpickle"
+            ):
+                raise RefusedNameError(name.full)
             self.stack.append(args[0])
         elif name.key in _MAPPINGS and not (args and isinstance(args[0], list)):
             self.stack.append({})
         else:
-            self.stack.append(Call(name, args))
+            self.stack.append(RecordedCall(name, args))
 
     def _call(self) -> None:
         args = self.stack.pop()
@@ -82,7 +87,7 @@ class Machine(pickle._Unpickler):
 
     def _build(self) -> None:
         state = self.stack.pop()
-        if isinstance(self.stack[-1], Call):
+        if isinstance(self.stack[-1], RecordedCall):
             self.stack[-1].state = state
         elif not isinstance(self.stack[-1], dict):
             raise pickle.UnpicklingError("it sets attributes of something that it did not make")
@@ -93,7 +98,7 @@ class Machine(pickle._Unpickler):
     def _set_items(self, items: list[Any]) -> None:
         if type(self.stack[-1]) is not dict:
             raise pickle.UnpicklingError("it sets items of something that is not a dict")
-        self.stack[-1].update(zip(_keys(items[::2]), items[1::2], strict=True))
+        self.stack[-1].update(zip(_checked_keys(items[::2]), items[1::2], strict=True))
 
     def _set_item(self) -> None:
         self._set_items([self.stack.pop(-2), self.stack.pop()])
@@ -104,15 +109,15 @@ class Machine(pickle._Unpickler):
         self._set_items(items)
 
     def _add_items(self) -> None:
-        items = _keys(self.pop_mark())
+        items = _checked_keys(self.pop_mark())
         set.update(self.stack[-1], items)
 
     def _frozenset(self) -> None:
-        items = _keys(self.pop_mark())
+        items = _checked_keys(self.pop_mark())
         self.stack.append(frozenset(items))
 
     def _unsupported(self) -> None:
-        raise RefusedError("an object that is not plain data")
+        raise RefusedNameError("an object that is not plain data")
 
     dispatch: ClassVar[dict[int, Callable[[Any], None]]] = {
         **pickle._Unpickler.dispatch,
@@ -128,7 +133,7 @@ class Machine(pickle._Unpickler):
     }
 
 
-def _keys(keys: list[Any]) -> list[Any]:
+def _checked_keys(keys: list[Any]) -> list[Any]:
     """Hashing a tuple recurses in C with no limit, and visits a shared tuple each time that it meets it."""
     for key in keys:
         if type(key) is tuple or type(key) is frozenset:
@@ -137,11 +142,11 @@ def _keys(keys: list[Any]) -> list[Any]:
                 if type(value) is tuple or type(value) is frozenset:
                     waiting.extend(value)
                 if len(waiting) > KEY_LIMIT:
-                    raise LimitError(f"has a key of more than {KEY_LIMIT:,} values")
+                    raise PickleLimitError(f"has a key of more than {KEY_LIMIT:,} values")
     return keys
 
 
-class _Bounded:
+class _BoundedStream:
     """A stream that checks a length before it allocates for it."""
 
     def __init__(self, stream: IO[bytes], size: int) -> None:
@@ -153,46 +158,49 @@ class _Bounded:
         return data
 
 
-class Resolver:
+class Rebuilder:
     """Rebuilds values from the inside out.
 
     A pickle can refer to one list twice, and to that pair twice, so a few bytes can stand for any number of values.
-    `weight` is about the bytes that all would take written out, and may not pass `limit`.
+    `expanded_bytes` is about the bytes that all would take written out, and may not pass `limit`.
     """
 
-    def __init__(self, builder: Callable[[Name], Builder], limit: int) -> None:
-        self.builder, self.limit, self.weight = builder, limit, 0
+    def __init__(self, builder: Callable[[RecordedName], Builder], limit: int) -> None:
+        self.builder, self.limit, self.expanded_bytes = builder, limit, 0
+        # For each container's id: its result, its bytes, and its levels.
         self.done: dict[int, tuple[Any, int, int]] = {}
         self.deepest = 0
 
     def resolve(self, value: Any, depth: int = 0) -> Any:
         kind = type(value)
-        if kind in _LEAVES or kind is bytes or kind is Name:
-            self.weight += len(value) if kind is str or kind is bytes else 8
-            return self.builder(value)((), None) if kind is Name and value.key in ("pandas.NA", "pandas.NaT") else value
+        if kind is RecordedName and value.key in ("pandas.NA", "pandas.NaT"):
+            value, kind = None, type(None)
+        if kind in _LEAVES or kind is bytes or kind is RecordedName:
+            self.expanded_bytes += len(value) if kind is str or kind is bytes else 8
+            return value
         if known := self.done.get(id(value)):
-            result, weight, height = known
-            self.weight += weight
+            result, size, height = known
+            self.expanded_bytes += size
             self._check(depth + height)
             return result
-        before, outer = self.weight, self.deepest
+        bytes_before, outer_depth = self.expanded_bytes, self.deepest
         self.deepest = 0
         self._check(depth + 1)
         result = self._rebuild(value, kind, depth + 1)
-        self.done[id(value)] = result, self.weight - before, self.deepest - depth
-        self._check(outer)
+        self.done[id(value)] = result, self.expanded_bytes - bytes_before, self.deepest - depth
+        self._check(outer_depth)
         return result
 
     def _check(self, depth: int) -> None:
         self.deepest = max(self.deepest, depth)
         if depth > NESTING_LIMIT:
-            raise LimitError(f"is nested more than {NESTING_LIMIT} levels deep, or holds itself")
-        if self.weight > self.limit:
-            raise LimitError(f"repeats its own parts until they stand for more than {self.limit:,} bytes")
+            raise PickleLimitError(f"is nested more than {NESTING_LIMIT} levels deep, or holds itself")
+        if self.expanded_bytes > self.limit:
+            raise PickleLimitError(f"repeats its own parts until they stand for more than {self.limit:,} bytes")
 
     def _rebuild(self, value: Any, kind: type, depth: int) -> Any:
-        self.weight += 8
-        if kind is Call:
+        self.expanded_bytes += 8
+        if kind is RecordedCall:
             args = tuple([self.resolve(arg, depth) for arg in value.args])
             state = self.resolve(value.state, depth)
             self._check(depth)
@@ -200,7 +208,7 @@ class Resolver:
         if kind is dict:
             return {self.resolve(key, depth): self.resolve(item, depth) for key, item in value.items()}
         if kind is list and set(map(type, value)) <= _LEAVES:
-            self.weight += 8 * len(value)
+            self.expanded_bytes += 8 * len(value)
             return value
         if kind in (list, tuple, set, frozenset):
             return kind([self.resolve(item, depth) for item in value])

@@ -11,7 +11,7 @@ import numpy as np
 
 from dz.core.column_types import objects
 from dz.core.schema import Array
-from dz.sources.unpickle.machine import Builder, Name
+from dz.sources.unpickle.machine import Builder, RecordedName
 
 _TYPE_CODE = re.compile(r"[biufcmMOSUV]\d{1,9}")
 _OBJECT_RECORD_BYTES = 4096
@@ -50,7 +50,7 @@ def _encoded(args: tuple[Any, ...], state: Any) -> bytes:
 
 def _dtype(args: tuple[Any, ...], state: Any) -> np.dtype[Any]:
     """From the description alone. The flags in the state, which say whether it holds objects, are not believed."""
-    code = "V0" if isinstance(args[0], Name) and args[0].key == "numpy.record" else args[0]
+    code = "V0" if isinstance(args[0], RecordedName) and args[0].key == "numpy.record" else args[0]
     if not _TYPE_CODE.fullmatch(code):
         raise ValueError("a dtype is not one of NumPy's")
     _, order, subarray, names, members, size = state[:6]
