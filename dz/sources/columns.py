@@ -197,12 +197,3 @@ def name_items(
             hint={"names": ...},
         )
     return list(zip(names, values, strict=True))
-
-
-# The former names, until the sources of arrays have moved.
-Block, name_list, by_name, choose, named = InputTable, check_name_list, by_column_name, select_names, name_items
-InputTable.marks = property(lambda self: self.missing)  # type: ignore[attr-defined]
-
-
-def with_rows(shapes: Any, place: object, *, asked: bool, way_out: str | None = None) -> Any:
-    return check_row_counts(shapes, place, asked=asked, remedy=way_out)

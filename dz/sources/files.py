@@ -169,7 +169,7 @@ class RowPerFileSource(FileSource):
         }
 
     def __str__(self) -> str:
-        return listing.call("read_files", self.locations)  # Describing it would look through the function.
+        return listing.format_call("read_files", self.locations)  # Describing it would look through the function.
 
     def list(self) -> Listing:
         if self.decoder.read is not None:

@@ -55,7 +55,7 @@ def locate(paths: Paths, storage_options: StorageOptions) -> tuple[Location, ...
     return tuple(Location.of(path, storage_options) for path in many)
 
 
-def call(function: str, locations: Sequence[Location]) -> str:
+def format_call(function: str, locations: Sequence[Location]) -> str:
     """A source as it is printed."""
     more = ", …" if len(locations) > 1 else ""
     return f"{function}({str(locations[0])!r}{more})"

@@ -53,7 +53,7 @@ class FileSource(Source):
         return PathColumnSource(self, usage)
 
     def __str__(self) -> str:
-        return listing.call(self.describe()["kind"], self.locations)
+        return listing.format_call(self.describe()["kind"], self.locations)
 
 
 def folder_values(path: str) -> dict[str, str | None]:

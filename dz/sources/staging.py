@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import msgspec
 
-from dz.core import records
 from dz.core import table as tables
 from dz.core.rows import SCAN_BYTES
 from dz.core.schema import Json, Schema, schema_from_json, schema_to_json
@@ -26,7 +25,7 @@ class StagedWarning(msgspec.Struct):
 
     @staticmethod
     def of(warning: DzWarning) -> "StagedWarning":
-        hint = {name: None if value is ... else value for name, value in getattr(warning, "hint", {}).items()}
+        hint = {name: None if value is ... else value for name, value in warning.hint.items()}
         return StagedWarning(str(warning), hint)
 
     def restored(self) -> DzWarning:
@@ -90,7 +89,6 @@ def read_segments(outputs: Iterable[TaskOutput[StagedTables]], places: Sequence[
     """The segments of each input, in order. `places` names the inputs."""
     segments: list[list[Segment]] = [[] for _ in places]
     for out, result in outputs:
-        result = records.from_plain(result, StagedTables) if isinstance(result, dict) else result
         schemas = [schema_from_json(schema) for schema in result.schemas]
         for found in result.segments:
             rows = staged(out, found.frames, schemas[found.schema_number])
@@ -112,11 +110,3 @@ def group_by_size(sizes: Iterable[int], most_inputs: int) -> list[range]:
             groups.append(range(index, index + 1))
             total = size
     return groups
-
-
-# The former names, until the sources of arrays have moved.
-stage_blocks, staged_pieces, grouped = stage_tables, read_segments, group_by_size
-
-
-def staged_rows(result: Json) -> int:
-    return int(result["rows"])

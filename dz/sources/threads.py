@@ -30,7 +30,3 @@ def map_ahead(function: Callable[[Item], Result], items: Iterable[Item], threads
                 yield waiting.popleft().result()
         while waiting:
             yield waiting.popleft().result()
-
-
-# The former names, until the sources of arrays have moved.
-readers, ahead = reader_threads, map_ahead

@@ -163,7 +163,7 @@ def _issue_warnings(segments: Sequence[Segment]) -> None:
             message += f" This holds for {len(by_place):,} inputs."
         if len(alike) > _MOST_WARNINGS:
             message += f" There are {len(alike):,} such warnings."
-        warn(message, hint=getattr(first, "hint", None))
+        warn(message, hint=first.hint)
 
 
 def _with_names(segment: Segment, expected: Schema, owner: str) -> Segment:

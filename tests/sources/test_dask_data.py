@@ -4,6 +4,7 @@ import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pytest
+import zarr
 
 import dz
 from tests.support import assert_same_batch
@@ -44,7 +45,7 @@ def test_a_graph_that_columns_share_is_computed_once(rows):
     assert sorted(calls) == [0, 1, 2, 3, 4]
 
 
-def test_partitions_settle_on_one_type(rows):
+def test_partitions_are_unified_to_one_type(rows):
     parts = [{"n": [1, 2], "t": [None, None]}, {"n": [], "t": []}, {"n": [2.5], "t": ["a"]}]
     frames = [dask.delayed(pd.DataFrame)(part) for part in parts]
     with dask.config.set({"dataframe.convert-string": False}):
@@ -58,6 +59,38 @@ def test_a_collection_is_identified_by_its_graph(tmp_path):
     assert len(dz.from_dask(da.arange(10, chunks=5) * 2).write(tmp_path / "store")["train"]) == 10
     with pytest.raises(dz.StoreError):
         dz.from_dask(da.arange(10, chunks=5) * 3).write(tmp_path / "store")
+
+
+def from_zarr(path, values):
+    zarr.create_array(path, data=values, overwrite=True)
+    return da.from_zarr(path)
+
+
+def from_a_function(path, values):
+    np.savetxt(path, values, "%d")
+    return da.from_delayed(dask.delayed(lambda: np.loadtxt(path, int), pure=True)(), (4,), int)
+
+
+def from_a_map(path, values):
+    np.savetxt(path, values, "%d")
+    return dd.from_map(pd.read_csv, [str(path)], names=["x"], meta={"x": int})
+
+
+def from_delayed_frames(path, values):
+    np.savetxt(path, values, "%d")
+    return dd.from_delayed([dask.delayed(pd.read_csv, pure=True)(path, names=["x"])], meta={"x": int})[["x"]]
+
+
+@pytest.mark.parametrize("collection", [from_zarr, from_a_function, from_a_map, from_delayed_frames])
+def test_a_change_in_the_files_that_a_graph_reads_is_noticed(tmp_path, collection):
+    pipeline = dz.from_dask(collection(tmp_path / "input", np.arange(4)))
+    for mode in ("create", "create", "append"):
+        assert pipeline.write(tmp_path / "store", mode)["train"][:]["x"].tolist() == [0, 1, 2, 3]
+    pipeline = dz.from_dask(collection(tmp_path / "input", np.arange(4) + 10))
+    for mode in ("create",):
+        with pytest.raises(dz.DzError, match="changed"):
+            pipeline.write(tmp_path / "store", mode)
+    assert pipeline.write(tmp_path / "store", "overwrite")["train"][:]["x"].tolist() == [10, 11, 12, 13]
 
 
 def test_other_objects_are_refused():

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 
 import dz
+from dz.sources import memory
 from tests.support import assert_same_batch
 
 
@@ -46,6 +47,12 @@ def test_data_is_identified_by_content(tmp_path, values):
         dz.from_numpy({"a": values}).write(tmp_path / "store")
 
 
+def test_long_text_keeps_the_name_that_released_stores_know_it_by(monkeypatch):
+    monkeypatch.setattr(memory, "SCAN_BYTES", 1 << 20)
+    data = {"t": text("", "é", 'a"b')[np.arange(600_000) % 3], "n": np.arange(600_000)}
+    assert dz.from_numpy(data).source.list().parts[0].name == "memory:c89d47b7cf2ec8e08e8aca4aa2d8cde7"
+
+
 def test_the_types_of_pandas_follow_the_rules_of_csv(rows):
     columns = {
         0: pd.array([1, 2], "Int16"),
@@ -75,7 +82,7 @@ def test_the_types_of_pandas_follow_the_rules_of_csv(rows):
 
 
 @pytest.mark.parametrize("dtype", ["Int64", object])
-def test_large_ids_with_gaps_keep_their_digits(rows, dtype):
+def test_large_ids_with_missing_values_keep_their_digits(rows, dtype):
     frame = pd.DataFrame({"id": pd.Series([123, None, 1582218195625938945], dtype=dtype)})
     with pytest.warns(dz.DzWarning, match="as text"):
         assert_same_batch(rows(dz.from_pandas(frame)), {"id": text("123", "", "1582218195625938945")})

@@ -39,7 +39,7 @@ def test_a_part_whose_column_is_all_null_takes_the_type_of_the_others(saved, row
 
 
 @pytest.mark.parametrize("parts", [[[123, None, BIG]], [[123, None], [BIG]], [[123], [None], [BIG]]])
-def test_large_ids_with_gaps_keep_their_digits_however_they_are_divided(saved, rows, parts):
+def test_large_ids_with_missing_values_keep_their_digits_however_they_are_divided(saved, rows, parts):
     with pytest.warns(dz.DzWarning, match='"id".*as text'):
         assert_same_batch(rows(saved(*({"id": part} for part in parts))), {"id": text("123", "", str(BIG))})
 
