@@ -1,14 +1,15 @@
 """The modules and classes that released pickles name, and where they are now.
 
-A class that can be inside a pickled dataset, loader or preprocessor keeps its attributes. To rename it, rename its
-module too, and list the old module here: a module that still exists is never looked up in this table.
+A class that can be inside a pickled dataset, loader or preprocessor keeps its attributes, or lists their old names
+with `renaming_attributes`. To rename the class, rename its module too, and list the old module here: a module that
+still exists is never looked up in this table.
 """
 
 import importlib
 import importlib.abc
 import importlib.machinery
 import types
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 # Each old module, with the modules that now hold its names.
@@ -17,6 +18,12 @@ _MODULES: dict[str, tuple[str, ...]] = {
     "dz.build.derived": ("dz.execute.derived",),
     "dz.build.origin": ("dz.execute.origin",),
     "dz.build.plan": ("dz.execute.plan",),
+    "dz.loader.cursor": ("dz.loader.sampler.cursor",),
+    "dz.loader.order": ("dz.loader.sampler.order", "dz.loader.sampler.grid"),
+    "dz.loader.parts": ("dz.loader.mixing",),
+    "dz.loader.passes": ("dz.loader.runner",),
+    "dz.loader.schedule": ("dz.loader.sampler.schedule",),
+    "dz.loader.shares": ("dz.loader.sampler.weights",),
     "dz.rows": ("dz.core.rows",),
     "dz.schema": ("dz.core.schema",),
     "dz.sources.settle": ("dz.sources.unify",),
@@ -25,12 +32,18 @@ _MODULES: dict[str, tuple[str, ...]] = {
     "dz.steps.kernels": ("dz.steps.scaling", "dz.steps.categories", "dz.steps.derived"),
     "dz.steps.ops": ("dz.steps.op", "dz.steps.splits", "dz.steps.window"),
     "dz.steps.order": ("dz.steps.splits", "dz.steps.window"),
+    "dz.store.reader": ("dz.loader.reader",),
     "dz.table": ("dz.core.table", "dz.core.column_types"),
 }
 # For each old module, the classes that have another name now.
 _NAMES: dict[str, dict[str, str]] = {
     "dz.build.derived": {"Augmented": "AugmentedRows", "Mapped": "MappedRows"},
     "dz.build.origin": {"Numbered": "NumberedRows"},
+    "dz.loader.cursor": {"Progress": "EpochProgress"},
+    "dz.loader.order": {"Order": "RowOrder", "Part": "Component", "_Stream": "_ComponentOrder"},
+    "dz.loader.parts": {"Share": "WeightedRows"},
+    "dz.loader.passes": {"Passes": "EpochRunner", "Sources": "ReaderSet"},
+    "dz.loader.shares": {"Fork": "WeightTree"},
     "dz.sources.settle": {"Conformed": "CastRows"},
     "dz.sources.zipped": {"_Renamed": "RenamedRows"},
     "dz.steps.inverse": {"Hottest": "Argmax", "Lost": "Irreversible"},
@@ -52,6 +65,15 @@ _NAMES: dict[str, dict[str, str]] = {
     },
     "dz.table": {"Text": "DictionaryArray"},
 }
+
+
+def renaming_attributes(**new_names: str) -> Callable[[Any, dict[str, Any]], None]:
+    """A `__setstate__` for a class whose attributes had other names, given as `old="new"`."""
+
+    def set_state(instance: Any, state: dict[str, Any]) -> None:
+        vars(instance).update({new_names.get(name, name): value for name, value in state.items()})
+
+    return set_state
 
 
 class MovedModuleFinder(importlib.abc.MetaPathFinder, importlib.abc.Loader):

@@ -5,20 +5,20 @@ from typing import Any, Unpack
 
 import numpy as np
 
+from dz.core.arguments import check_int
 from dz.core.display import Shown, field_rows
 from dz.core.hashing import digest
 from dz.core.rows import Rows
 from dz.core.schema import Array, Schema, row_bytes
 from dz.core.units import format_bytes
 from dz.errors import ArgumentError, UnknownNameError, quoted
-from dz.loader.grid import grid_of
 from dz.loader.loader import Loader, Options
-from dz.loader.options import share_of, whole
-from dz.loader.parts import Share
+from dz.loader.mixing import WeightedRows
+from dz.loader.options import check_weight
+from dz.loader.reader import Reader, SourceReader, StoreReader
 from dz.steps.expand import Expr
 from dz.storage import Location
 from dz.store.manifest import Manifest
-from dz.store.reader import Reader, SourceReader, StoreReader
 
 _SCAN_BYTES = 8 << 20
 _DASK_BYTES = 64 << 20
@@ -55,7 +55,7 @@ class Dataset(Shown):
 
     def __getitem__(self, index: Any) -> dict[str, Any]:
         if hasattr(index, "__index__") and getattr(index, "ndim", 0) == 0:
-            return self.__getitems__([whole(index, "index", None)])[0]
+            return self.__getitems__([check_int(index, "index", None)])[0]
         return self._reader.take(self._rows(index), self._reader.fields)
 
     def __getitems__(self, indices: Sequence[int]) -> list[dict[str, Any]]:
@@ -84,19 +84,21 @@ class Dataset(Shown):
         The options are `shuffle`, `seed`, `fields`, `last_batch`, `rank`, `world_size`, `balance`, `epoch_size`,
         `transform`, `memory`, `cache`, `cache_size` and `threads`: see `dz.Loader`.
         """
-        return Loader([Share(self._reader, self._members)], batch_size, **options)
+        return Loader([WeightedRows(self._reader, self._members)], batch_size, **options)
 
     def to_dask(self) -> dict[str, Any]:
         """Each field as a lazy Dask array. Its reads are checked, and the fields of a compact store are expanded."""
         import dask.array
 
-        arrays, piece = {}, grid_of(self._reader).piece_rows
-        identity = digest([self._reader.label, self._reader.content_key, Share(self._reader, self._members).identity()])
+        arrays, chunk_rows = {}, self._reader.grid().chunk_rows
+        identity = digest(
+            [self._reader.label, self._reader.content_key, WeightedRows(self._reader, self._members).identity()]
+        )
         for name, field in self._reader.fields.items():
             rows = max(1, _DASK_BYTES // max(1, field.row_bytes))
             arrays[name] = dask.array.from_array(
                 _Column(self, name),
-                chunks=(rows // piece * piece or rows, *field.shape),
+                chunks=(rows // chunk_rows * chunk_rows or rows, *field.shape),
                 name=f"dz-{digest([identity, name])}",
                 fancy=False,
                 meta=np.empty((0,) * (1 + len(field.shape)), field.dtype),
@@ -154,7 +156,7 @@ class _Column:
 class Mix:
     """Several datasets, drawn from by weight. Made by `dz.mix`."""
 
-    def __init__(self, shares: Sequence[Share]) -> None:
+    def __init__(self, shares: Sequence[WeightedRows]) -> None:
         self._shares = shares
 
     def __len__(self) -> int:
@@ -185,7 +187,9 @@ def mix(datasets: Sequence[Dataset], weights: Sequence[float] | None = None) -> 
     weights = [1.0] * len(datasets) if weights is None else weights
     if np.shape(weights) != (len(datasets),):
         raise ArgumentError(f"mix: expected a weight for each of the {len(datasets)} datasets, found {weights!r}.")
-    shares = [Share(d._reader, d._members, share_of(w, "mix")) for d, w in zip(datasets, weights, strict=True)]
+    shares = [
+        WeightedRows(d._reader, d._members, check_weight(w, "mix")) for d, w in zip(datasets, weights, strict=True)
+    ]
     for number, share in enumerate(shares):
         if share.weight and not share.rows:
             raise ArgumentError(f"mix: dataset {number} has no rows to draw. Leave it out, or give it a weight of 0.")

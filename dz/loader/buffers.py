@@ -9,11 +9,13 @@ import mmap
 import threading
 import weakref
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from dz.core.schema import Array
+from dz.core.schema import Array, Batch, Schema
+from dz.core.units import ceil_div
 
 ALIGNMENT = 64
 _WORTH_KEEPING = 128 << 10
@@ -32,6 +34,11 @@ def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     return np.ndarray(shape, dtype, spare, -address(spare) % ALIGNMENT)
 
 
+def allocate(schema: Schema, rows: int, new_array: Callable[[tuple[int, ...], np.dtype[Any]], Array] = empty) -> Batch:
+    """Room for some rows of each field."""
+    return {key: new_array((rows, *field.shape), field.dtype) for key, field in schema.items()}
+
+
 def aligned(array: Array, dtype: np.dtype[Any] | None = None) -> Array:
     """The array itself if it is aligned, contiguous, writable and of `dtype` (by default its own); else such a copy."""
     dtype = array.dtype.newbyteorder("=") if dtype is None else dtype
@@ -42,17 +49,17 @@ def aligned(array: Array, dtype: np.dtype[Any] | None = None) -> Array:
     return out
 
 
-def _allocate(size: int) -> memoryview:
+def _new_memory(size: int) -> memoryview:
     if size < _HUGE_PAGE:
         return empty((size,), np.dtype(np.uint8)).data
     # A map goes back to the system as soon as it is dropped, where the allocator would keep it for one thread.
-    memory = mmap.mmap(-1, -(-size // _HUGE_PAGE) * _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    memory = mmap.mmap(-1, ceil_div(size, _HUGE_PAGE) * _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
     with contextlib.suppress(AttributeError, OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
     return memoryview(memory)
 
 
-class Buffers:
+class BufferPool:
     """Keeps at most `limit` bytes that are not in use. Safe to share between threads."""
 
     def __init__(self, limit: int) -> None:
@@ -92,37 +99,4 @@ class Buffers:
         room = min(self.limit, idle - size if memory is None else idle)
         while self._free and idle > room:
             idle -= len(self._free.pop(0))
-        return _allocate(size + size // 64) if memory is None else memory
-
-
-class Slab:
-    """Lends out stretches of a large array from `Buffers`, so that one which is kept does not hold all the memory."""
-
-    def __init__(self, whole: Array) -> None:
-        flat: Any = whole.base
-        self._flat, self._row = weakref.ref(flat), whole[0].nbytes
-        self._lent: list[tuple[weakref.ref[Array], int, int]] = []
-
-    @staticmethod
-    def suits(array: Array) -> bool:
-        return array.nbytes >= _HUGE_PAGE and not array.dtype.hasobject
-
-    def lend(self, whole: Array, start: int, stop: int) -> Array:
-        rows = whole[start:stop]
-        # Through a memory view, so that this array and not the whole is the base of the caller's views.
-        flat = np.frombuffer(rows.reshape(-1).view(np.uint8).data, whole.dtype)
-        self._lent.append((weakref.ref(flat), start * self._row, stop * self._row))
-        return flat.reshape(rows.shape)
-
-    def trim(self) -> bool:
-        """Once nothing more will be lent: give back the pages that no stretch is on, and say whether any is alive."""
-        flat: Any = self._flat()  # Held, so that the memory is not used again meanwhile.
-        if flat is None:
-            return False
-        alive = sorted((start, stop) for watch, start, stop in list(self._lent) if watch() is not None)
-        edges = [0, *(edge for stretch in alive for edge in stretch), flat.nbytes]
-        for start, stop in zip(edges[::2], edges[1::2], strict=True):
-            first, last = -(-start // mmap.PAGESIZE), stop // mmap.PAGESIZE
-            if first < last:
-                flat.base.obj.madvise(mmap.MADV_DONTNEED, first * mmap.PAGESIZE, (last - first) * mmap.PAGESIZE)
-        return bool(alive)
+        return _new_memory(size + size // 64) if memory is None else memory

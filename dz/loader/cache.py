@@ -12,6 +12,7 @@ import re
 import shutil
 import threading
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from dz.core.hashing import digest
 from dz.errors import ArgumentError, printable, warn
@@ -23,8 +24,8 @@ _ENTRY = re.compile(r"[0-9a-f]{32}\.(block|partial)")
 _COUNT_BYTES = 8
 
 
-class Cache:
-    """`owners` are the identities of the stores in use. Without a `limit`, a tenth of the disk is left free."""
+class DiskCache:
+    """`owners` are the keys of the stores and sources in use. Without a `limit`, a tenth of the disk is left free."""
 
     def __init__(self, folder: PathLike, limit: int | None, owners: Iterable[str]) -> None:
         location = Location.of(folder)
@@ -47,13 +48,8 @@ class Cache:
                 f"cache: cannot use {location}: {error.strerror or error}. Pass a folder that can be written to."
             ) from None
 
-    def get(self, owner: str, key: str, start: int = 0, stop: int | None = None) -> bytes | None:
-        """A range of an entry, unchecked; None if there is no such entry."""
-        try:
-            with open(self._path(owner, key), "rb", buffering=0) as file:
-                return file.readall() if stop is None else os.pread(file.fileno(), stop - start, start)
-        except OSError:
-            return None
+    def section(self, owner: str) -> "CacheSection":
+        return CacheSection(self, os.path.join(self.root, digest(owner)))
 
     def has_room(self, size: int) -> bool:
         if self.fault:
@@ -64,9 +60,8 @@ class Cache:
         except OSError:
             return True
 
-    def put(self, owner: str, key: str, data: Buffer) -> None:
+    def put(self, path: str, data: Buffer) -> None:
         """Add or replace an entry if there is room. A disk that fails ends the adding, not the epoch."""
-        path = self._path(owner, key)
         partial = path.removesuffix("block") + "partial"
         try:
             with self._locked() as ledger:
@@ -74,7 +69,7 @@ class Cache:
                 used = self._evict(self._others, used, self.limit - len(data))
                 fits = used + len(data) <= self.limit
                 # Counted first, so that a kill leaves the count too high, which the next survey mends.
-                _write_count(ledger, used + len(data) * fits)
+                _write_count(ledger, used + len(data) if fits else used)
                 if fits:
                     os.makedirs(os.path.dirname(path), exist_ok=True)
                     with open(partial, "wb") as file:
@@ -85,15 +80,12 @@ class Cache:
             with contextlib.suppress(OSError):
                 os.unlink(partial)
 
-    def report(self) -> None:
+    def warn_of_fault(self) -> None:
         """Warn of a fault once, in the caller's thread."""
         if self.fault and not self._warned:
             self._warned = True
             problem = self.fault.strerror or self.fault
             warn(f"The cache in {printable(self.root)} takes no more: {problem}. Free some space, or set cache_size.")
-
-    def _path(self, owner: str, key: str) -> str:
-        return os.path.join(self.root, digest(owner), f"{digest(key)}.block")
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[int]:
@@ -134,6 +126,32 @@ class Cache:
         while used > wanted and paths:
             used -= _remove(paths.pop())
         return used
+
+
+class CacheSection(NamedTuple):
+    """The entries of one owner."""
+
+    cache: DiskCache
+    folder: str
+
+    def get(self, key: str, start: int = 0, stop: int | None = None) -> bytes | None:
+        """A range of an entry, unchecked; None if there is no such entry."""
+        try:
+            with open(self._path(key), "rb", buffering=0) as file:
+                if stop is None:
+                    return file.readall()
+                return os.pread(file.fileno(), min(stop - start, os.fstat(file.fileno()).st_size), start)
+        except OSError:
+            return None
+
+    def put(self, key: str, data: Buffer) -> None:
+        self.cache.put(self._path(key), data)
+
+    def has_room(self, size: int) -> bool:
+        return self.cache.has_room(size)
+
+    def _path(self, key: str) -> str:
+        return os.path.join(self.folder, f"{digest(key)}.block")
 
 
 def _remove(path: str) -> int:

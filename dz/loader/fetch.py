@@ -1,257 +1,210 @@
-"""Reading a store's chunks for a loader: counted, through the cache, and held for as long as windows need them."""
+"""The third stage: performing read requests. They are counted, go through the disk cache, and may start early."""
 
+import functools
+import os
 import threading
 import time
-from collections import OrderedDict, deque
-from collections.abc import Sequence
-from concurrent.futures import CancelledError
-from dataclasses import dataclass, field
-from typing import Any
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
-import numpy as np
-
+from dz.core import table as tables
+from dz.core.rows import Rows
 from dz.core.schema import Array
-from dz.loader import grid
-from dz.loader.cache import Cache
+from dz.core.table import Table
+from dz.loader.cache import CacheSection
+from dz.loader.decode import decode_chunks
+from dz.loader.requests import ArrayCosts, ReadRequest
 from dz.loader.stats import Meter
+from dz.loader.workers import ThreadPool
 from dz.storage import Buffer, Location
-from dz.store import ranges, sparse
 from dz.store import shard as shards
-from dz.store.array import StoredArray
-from dz.store.layout import power_of_two
-from dz.store.reader import StoreReader
-from dz.store.shard import DamageError, Tail
+from dz.store.array import IndexCache, StoredArray
+from dz.store.layout import Layout
+from dz.store.manifest import SplitRecord
+from dz.store.memo import LruCache, Once
+from dz.store.shard import CHECKSUM_BYTES, ShardIndex
 
-_MINOR_BYTES = 16 << 20
-_VIEW_BYTES = 200  # What holding one chunk costs besides its bytes.
+# What a request gives: its checked chunks or, if they are decoded early, one array of all their rows.
+Chunks: TypeAlias = list[memoryview] | Array
 
 
-class LoaderArray(StoredArray):
-    """An array whose requests are counted.
-
-    Attributes
-    ----------
-    unpacked
-        Whether chunks are held as arrays of rows: those that are longer than a piece, and so serve several, decoded;
-        and those in `row-lz4` as their records.
-    in_place
-        Whether `read_in_place` may be used.
-    block
-        The chunks in a request when memory is ample, and in an entry of the cache. A power of two.
-    """
+class MeteredArray(StoredArray):
+    """A stored array whose requests are counted, and go through the disk cache if there is one."""
 
     def __init__(
-        self, reader: StoreReader, index: int, piece_rows: int, run_rows: int, meter: Meter, cache: Cache | None
+        self,
+        store: Location,
+        layout: Layout,
+        split: SplitRecord,
+        number: int,
+        indexes: IndexCache,
+        costs: ArrayCosts,
+        meter: Meter,
+        cache: CacheSection | None,
     ) -> None:
-        super().__init__(reader.store, reader.layout, reader.split, index, self._read)
-        self.meter, self.cache, self.owner = meter, cache, reader.store_identity
-        if cache is None:
-            self.tails = reader.opened()[0][self.spec.slot].tails
-        rows = self.spec.chunk_rows
-        self.row_bytes = grid.stored_weight(self.spec, self.record, self.split.rows)
-        self.row_bytes = self.spec.record_bytes or self.row_bytes
-        self.unpacked = rows > piece_rows or bool(self.spec.record_bytes)
-        plain = self.spec.codec == "raw" and not (self.unpacked or self.spec.field.is_text)
-        self.in_place = plain and cache is None and self.store.is_local
-        self.stored_bytes = self.record.nbytes // max(1, self.chunks)
-        self.held_bytes = _VIEW_BYTES + (rows * self.row_bytes if self.unpacked else self.stored_bytes)
-        total = sum(record.nbytes for record in self.split.arrays)
-        # A label beside wide features is read in long stretches and kept, so that it costs few requests.
-        self.minor = self.held_bytes * self.chunks <= _MINOR_BYTES and 32 * self.record.nbytes <= total
-        self.block = max(1, run_rows // rows)
-        # All of a store that is one pool is needed at once, so its requests need not stop where its runs do.
-        if self.minor or 2 * total <= 3 * grid.POOL_RUNS * grid.RUN_BYTES:
-            self.block = max(self.block, power_of_two(3 * grid.RUN_BYTES // (2 * self.held_bytes)))
+        super().__init__(store, layout, split, number, indexes)
+        self.costs, self.meter, self.cache = costs, meter, cache
+        is_plain = self.spec.codec == "raw" and self.spec.field.column_type.fixed_size
+        self.can_fetch_into = is_plain and store.is_local and cache is None
 
-    def unpack(self, chunks: list[memoryview]) -> Sequence[Any]:
-        spec = self.spec
-        if spec.record_bytes:
-            return [sparse.spread(chunks, spec.chunk_rows, spec.record_bytes).reshape(-1, spec.record_bytes)]
-        if not self.unpacked:
-            return chunks
-        decoded = [shards.decode(chunk, spec) for chunk in chunks]
-        return decoded if len(decoded) == 1 else [np.concatenate(decoded)]
-
-    def read_in_place(self, chunk: int, out: Array) -> bool:
-        """Read a full raw chunk straight into its rows. If anything is amiss it is left to `fetch`, which says what."""
-        shard, slot = divmod(chunk, self.slots)
-        flat, trailer = out.reshape(-1).view(np.uint8), bytearray(4)
-        try:
-            tail = self._tail(shard, fresh=False)
-            start, began = tail.index.item(slot, 0), time.perf_counter()
-            self.location(shard).read_into([(start, flat.data), (start + len(flat), memoryview(trailer))])
-        except (DamageError, FileNotFoundError, EOFError):
-            return False
-        self.meter.read(len(flat) + 4, time.perf_counter() - began)
-        return bool(shards.crc(flat) == int.from_bytes(trailer, "little") == tail.checksums[slot])
-
-    def _read(self, location: Location, start: int, stop: int | None, fresh: bool) -> Buffer:
+    def fetch_into(self, chunk: int, out: Array) -> bool:
         began = time.perf_counter()
-        data = location.read(start, stop)
-        self.meter.read(len(data), time.perf_counter() - began)
-        return data
+        sound = super().fetch_into(chunk, out)
+        self.meter.count_read(out.nbytes + CHECKSUM_BYTES, time.perf_counter() - began)
+        return sound
 
-    def _read_tail(self, shard: int, fresh: bool) -> Buffer:
-        if self.cache is None:
-            return super()._read_tail(shard, fresh)
+    def read_index(self, shard: int, fresh: bool) -> Buffer:
         key = f"{self.split.path}/{self.spec.path}/{shard}"
-        if not fresh and (held := self.cache.get(self.owner, key)) is not None:
-            self.meter.hit()
-            return held
-        self.cache.put(self.owner, key, data := super()._read_tail(shard, fresh))
+        if self.cache and not fresh and (cached := self.cache.get(key)) is not None:
+            self.meter.count_hit()
+            return cached
+        data = self._read(shard, -shards.index_bytes(self.slots), None)
+        if self.cache:
+            self.cache.put(key, data)
         return data
 
-    def _read_chunks(self, shard: int, tail: Tail, first: int, last: int, fresh: bool) -> Buffer:
+    def read_chunks(self, shard: int, index: ShardIndex, first: int, last: int, fresh: bool) -> Buffer:
         if self.cache is None:
-            return super()._read_chunks(shard, tail, first, last, fresh)
-        base, parts = shard * self.slots, list[Buffer]()
-        for edge in range((base + first) // self.block * self.block - base, last, self.block):
-            a, b = max(edge, 0), min(edge + self.block, self.slots, self.chunks - base)
-            key, (origin, end) = f"{self.split.path}/{self.spec.path}/{shard} {a} {b}", tail.span(a, b)
-            start, stop = tail.span(max(a, first), min(b, last))
-            held = self.cache.get(self.owner, key, start - origin, stop - origin)
-            if held is not None and not fresh:
-                self.meter.hit()
-                parts.append(held)
-            elif held is not None or self.cache.has_room(end - origin):
-                self.cache.put(self.owner, key, data := self._read(self.location(shard), origin, end, fresh))
-                parts.append(data[start - origin : stop - origin])
+            return self._read(shard, *index.byte_range(first, last))
+        # An entry is a whole block, whatever was asked for, so that it serves loaders with any options.
+        size, chunks_before = self.costs.block_chunks, shard * self.slots
+        found: list[Buffer] = []
+        for edge in range(first - (chunks_before + first) % size, last, size):
+            block_first, block_last = max(edge, 0), min(edge + size, self.slots, self.chunks - chunks_before)
+            key = f"{self.split.path}/{self.spec.path}/{shard} {block_first} {block_last}"
+            block_start, block_stop = index.byte_range(block_first, block_last)
+            start, stop = index.byte_range(max(block_first, first), min(block_last, last))
+            cached = self.cache.get(key, start - block_start, stop - block_start)
+            if cached is not None and not fresh:
+                self.meter.count_hit()
+                found.append(cached)
+            elif cached is not None or self.cache.has_room(block_stop - block_start):
+                block = self._read(shard, block_start, block_stop)
+                self.cache.put(key, block)
+                found.append(block[start - block_start : stop - block_start])
             else:
-                parts.append(self._read(self.location(shard), start, stop, fresh))
-        return parts[0] if len(parts) == 1 else b"".join(parts)
+                found.append(self._read(shard, start, stop))
+        return found[0] if len(found) == 1 else b"".join(found)
+
+    def is_in_page_cache(self, chunk: int) -> bool:
+        """Whether the system says that it can give about this chunk at once. Not every filesystem will say."""
+        if not self.store.is_local or not hasattr(os, "RWF_NOWAIT"):
+            return False
+        shard, slot = divmod(chunk, self.slots)
+        try:
+            with open(self.location(shard).url, "rb", buffering=0) as file:
+                offset = os.fstat(file.fileno()).st_size * slot // min(self.slots, self.chunks - shard * self.slots)
+                return bool(os.preadv(file.fileno(), [bytearray(1)], offset, os.RWF_NOWAIT))
+        except OSError:
+            return False
+
+    def _read(self, shard: int, start: int, stop: int | None) -> Buffer:
+        began = time.perf_counter()
+        data = self.location(shard).read(start, stop)
+        self.meter.count_read(len(data), time.perf_counter() - began)
+        return data
 
 
-class Unit:
-    """Neighbouring chunks that one request fetches, for whichever thread asks first."""
+class Reply(Once[Chunks]):
+    """The chunks of one request, which the first thread that needs them fetches.
 
-    __slots__ = ("_error", "_lock", "array", "chunks", "cost", "first", "last", "rows_left", "unserved", "used")
+    They are freed with the last task that refers to them, so the next read finds their memory in the processor's cache.
+    """
 
-    def __init__(self, array: LoaderArray, first: int, last: int) -> None:
-        self.array, self.first, self.last = array, first, last
-        self.cost = (last - first) * array.held_bytes
-        self.rows_left = min(last * array.spec.chunk_rows, array.split.rows) - first * array.spec.chunk_rows
-        self.unserved = self.rows_left
-        self.used = 0  # The number of the last claim on it.
-        self.chunks: Sequence[Any] | None = None
-        self._error: Exception | None = None
+    __slots__ = ("array", "decode_early", "nbytes", "request", "rows_left")
+
+    def __init__(self, array: MeteredArray, request: ReadRequest, decode_early: bool) -> None:
+        super().__init__()
+        self.array, self.request, self.decode_early = array, request, decode_early
+        costs = array.costs
+        self.nbytes = (request.last - request.first) * costs.reply_bytes(decode_early)
+        # For `ReplyCache` to count down.
+        self.rows_left = min(request.last * costs.chunk_rows, costs.rows) - request.first * costs.chunk_rows
+
+    def chunks(self) -> Chunks:
+        return self.get(self._fetch)
+
+    def _fetch(self) -> Chunks:
+        chunks = self.array.fetch(self.request.first, self.request.last)
+        return decode_chunks(self.array.spec, chunks) if self.decode_early else chunks
+
+
+class ReplyCache(LruCache[Reply]):
+    """Replies of which some rows have not been asked for yet; with `rows_repeat`, any replies."""
+
+    def __init__(self, limit: int, rows_repeat: bool = False) -> None:
+        super().__init__(limit)
+        self._rows_repeat = rows_repeat
+
+    def note_use(self, reply: Reply, rows: int) -> None:
+        if not self._rows_repeat:
+            reply.rows_left -= rows
+        if reply.rows_left > 0:
+            self.setdefault(reply.request, reply, reply.nbytes)
+        else:
+            self.discard(reply.request)
+
+
+class Prefetcher:
+    """Fetches for tasks that have yet to run, in their order, while the unused replies stay within `limit` bytes.
+
+    No task depends on it: one whose replies have not been fetched does that itself.
+    """
+
+    def __init__(self, threads: ThreadPool, limit: int) -> None:
+        self._threads, self._room = threads, limit
+        self._waiting: OrderedDict[object, Sequence[Reply]] = OrderedDict()
+        self._started: dict[object, int] = {}
         self._lock = threading.Lock()
 
-    def fetch(self) -> Sequence[Any]:
-        """Each chunk's bytes or, if the array is `unpacked`, one array of all their rows."""
+    def add(self, replies: Sequence[Reply]) -> Callable[[], None]:
+        """Add one task's replies, and give the function that it calls once it has used them."""
+        task = object()
         with self._lock:
-            if self._error:
-                raise self._error
-            if self.chunks is None:
-                try:
-                    chunks = self.array.fetch(self.first, self.last)
-                except Exception as error:
-                    self._error = error  # Storage has retried already.
-                    raise
-                self.chunks = self.array.unpack(chunks)
-            return self.chunks
+            self._waiting[task] = replies
+            self._start_more()
+        return functools.partial(self._release, task)
 
-    def prefetch(self) -> None:
-        if self.unserved > 0:
-            self.fetch()
-
-    def served(self, rows: int) -> None:
-        """Let the bytes go with their last row, so that the next read finds their memory still in the cache."""
+    def _release(self, task: object) -> None:
         with self._lock:
-            self.unserved -= rows
-            if self.unserved == self.rows_left <= 0:
-                self.chunks = None
+            self._waiting.pop(task, None)
+            self._room += self._started.pop(task, 0)
+            self._start_more()
+
+    def _start_more(self) -> None:
+        while self._waiting:
+            task, replies = next(iter(self._waiting.items()))
+            nbytes = sum(reply.nbytes for reply in replies)
+            if nbytes > self._room and self._started:
+                return
+            del self._waiting[task]
+            self._started[task] = nbytes
+            self._room -= nbytes
+            for reply in replies:
+                self._threads.submit(reply.chunks)
 
 
-@dataclass
-class Claim:
-    """The units that one load needs, by array and number. One that found no room is left out, and `whole` is false."""
-
-    number: int
-    units: list[dict[int, Unit]]
-    new: list[Unit] = field(default_factory=list)
-    whole: bool = True
-    spent: int = 0  # The bytes of units that no later load needs.
-    done: threading.Event = field(default_factory=threading.Event)
-
-
-class Units:
-    """Holds units within `budget` bytes. Only the thread that plans loads calls `claim`.
-
-    Parameters
-    ----------
-    sizes
-        The chunks in a unit of each array.
-    patience
-        After how many claims that did not need it a unit is the first to give way.
-    repeats
-        Whether rows are drawn again, so that a unit is worth keeping after all of them were.
-    """
-
-    def __init__(
-        self, arrays: Sequence[LoaderArray], sizes: Sequence[int], budget: int, patience: int, repeats: bool
-    ) -> None:
-        self.arrays, self.sizes, self.room, self.patience, self.repeats = arrays, sizes, budget, patience, repeats
-        self._held: OrderedDict[tuple[int, int], Unit] = OrderedDict()
-        self._open: deque[Claim] = deque()
-        self._claims = self._retired = 0
-        self._closed = False
-
-    def claim(self, rows: Array) -> Claim:
-        """Set room aside for these rows, waiting for earlier loads to be decoded if that frees some."""
-        self._claims += 1
-        claim = Claim(self._claims, [{} for _ in self.arrays])
-        needs: dict[int, list[tuple[int, int, int]]] = {}
-        found: list[tuple[int, int, int]] = []
-        for index, (array, size) in enumerate(zip(self.arrays, self.sizes, strict=True)):
-            unit_rows = size * array.spec.chunk_rows
-            if unit_rows not in needs:
-                needs[unit_rows] = list(ranges.groups(rows >> unit_rows.bit_length() - 1))
-            for number, start, stop in needs[unit_rows]:
-                found.append((index, number, stop - start))
-                if unit := self._held.get((index, number)):
-                    unit.used = claim.number
-                    self._held.move_to_end((index, number))
-        for index, number, count in found:
-            unit = claim.units[index].get(number) or self._held.get((index, number)) or self._add(claim, index, number)
-            if unit:
-                claim.units[index][number] = unit
-                unit.rows_left -= 0 if self.repeats else count
-                if unit.rows_left <= 0 and (index, number) in self._held:
-                    del self._held[index, number]
-                    claim.spent += unit.cost
-        self._open.append(claim)
-        while self._open and self._open[0].done.is_set():
-            self._retire()
-        return claim
-
-    def close(self) -> None:
-        self._closed = True
-        for claim in list(self._open):
-            claim.done.set()
-
-    def _add(self, claim: Claim, index: int, number: int) -> Unit | None:
-        array, size = self.arrays[index], self.sizes[index]
-        unit = Unit(array, number * size, min((number + 1) * size, array.chunks))
-        while unit.cost > self.room:
-            oldest = next(iter(self._held.values()), None)
-            idle = oldest is not None and oldest.used <= self._retired
-            if oldest and idle and (not self._open or claim.number - oldest.used > self.patience):
-                self.room += self._held.popitem(last=False)[1].cost
-            elif self._open:
-                if self._closed:
-                    raise CancelledError
-                self._open[0].done.wait()
-                self._retire()
-            else:
-                claim.whole = False
-                return None
-        self.room -= unit.cost
-        unit.used = claim.number
-        self._held[index, number] = unit
-        claim.new.append(unit)
-        return unit
-
-    def _retire(self) -> None:
-        claim = self._open.popleft()
-        self.room += claim.spent
-        self._retired = claim.number
+def fetch_source_rows(
+    rows: Rows, slots: Sequence[str], start: int, stop: int, meter: Meter, cache: CacheSection | None
+) -> Table:
+    """A range of a source, which makes its own requests. The disk cache holds its rows, each array with a checksum."""
+    table: Table = {}
+    if cache:
+        for slot in slots:
+            entry = memoryview(cache.get(f"{slot} {start} {stop}") or b"")
+            body, checksum = entry[:-CHECKSUM_BYTES], entry[-CHECKSUM_BYTES:]
+            if body and shards.crc(body) == int.from_bytes(checksum, "little"):
+                meter.count_hit()
+                table[slot] = shards.unflatten(body, rows.schema[slot], stop - start)
+    if missing := [slot for slot in slots if slot not in table]:
+        began = time.perf_counter()
+        table |= (fetched := rows.read(start, stop, missing))
+        meter.count_read(tables.nbytes(fetched), time.perf_counter() - began, len(missing))
+        if cache:
+            for slot, values in fetched.items():
+                flat = shards.flatten(tables.plain(values))
+                if cache.has_room(len(flat) + CHECKSUM_BYTES):
+                    checksum_bytes = shards.crc(flat).to_bytes(CHECKSUM_BYTES, "little")
+                    cache.put(f"{slot} {start} {stop}", b"".join([flat.data, checksum_bytes]))
+    return table

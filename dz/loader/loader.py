@@ -2,23 +2,29 @@
 
 import importlib
 import importlib.util
+import logging
 from collections.abc import Generator, Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
+from dz.core.arguments import check_int
 from dz.core.hashing import digest
 from dz.core.schema import Batch, Schema
 from dz.core.units import parse_bytes
 from dz.errors import ArgumentError, DzError, listed
-from dz.loader import options, parts
-from dz.loader.budget import default_threads
-from dz.loader.cursor import Cursor
-from dz.loader.order import Order, Part
-from dz.loader.parts import Balance, Share
-from dz.loader.passes import MASK, Passes, Sources, Transform
-from dz.loader.schedule import LAST_BATCH, Batching
-from dz.loader.shares import whole_weights
+from dz.loader import mixing, options
+from dz.loader.collate import MASK
+from dz.loader.memory import default_threads
+from dz.loader.mixing import Balance, WeightedRows
+from dz.loader.runner import EpochRunner, ReaderSet, Transform
+from dz.loader.sampler.cursor import Cursor
+from dz.loader.sampler.order import Component, RowOrder
+from dz.loader.sampler.schedule import LAST_BATCH, Batching
+from dz.loader.sampler.weights import whole_weights
 from dz.loader.stats import Stats
+from dz.moved import renaming_attributes
 from dz.storage import Location, PathLike
+
+_log = logging.getLogger(__name__)
 
 Names = str | Sequence[str] | Mapping[str, str]
 
@@ -80,7 +86,7 @@ class Loader:
 
     def __init__(
         self,
-        shares: Sequence[Share],
+        shares: Sequence[WeightedRows],
         batch_size: int,
         *,
         shuffle: bool = False,
@@ -97,57 +103,59 @@ class Loader:
         cache_size: int | str | None = None,
         threads: int | None = None,
     ) -> None:
-        self.batch_size, seed = options.whole(batch_size, "batch_size", 1), options.whole(seed, "seed", None)
+        self.batch_size, seed = check_int(batch_size, "batch_size", 1), check_int(seed, "seed", None)
         self.rank, self.world_size = options.find_rank(rank, world_size)
-        epoch_size = None if epoch_size is None else options.whole(epoch_size, "epoch_size", 1)
-        threads = default_threads() if threads is None else options.whole(threads, "threads", 1)
-        schema, memory = parts.common_fields(shares, fields), parse_bytes(memory, "memory")
+        epoch_size = None if epoch_size is None else check_int(epoch_size, "epoch_size", 1)
+        threads = default_threads() if threads is None else check_int(threads, "threads", 1)
+        schema, memory = mixing.common_fields(shares, fields), parse_bytes(memory, "memory")
         _check(schema, shuffle, last_batch, transform)
         if cache is None and cache_size is not None:
             raise ArgumentError("cache_size limits a cache, and there is none. Pass a folder as cache=.")
         if epoch_size and not shares[0].rows:
             raise ArgumentError(f"epoch_size={epoch_size:,}, but the dataset has no rows to draw.")
 
-        readers = {share.reader.content_key: share.reader for share in shares}
-        sources = Sources(
+        # Datasets of the same rows share a reader, so that one decoding serves them all.
+        readers = {dataset.reader.content_key: dataset.reader for dataset in shares}
+        datasets = [dataset._replace(reader=readers[dataset.reader.content_key]) for dataset in shares]
+        sources = ReaderSet(
             list(readers.values()),
             None if cache is None else Location.of(cache).url,
             None if cache_size is None else parse_bytes(cache_size, "cache_size"),
         )
-        data = digest([share.identity() for share in shares])
-        shares = [share._replace(reader=readers[share.reader.content_key]) for share in shares]
-        if balance is not None:
-            shares = parts.balanced(shares, balance, sources.read)
-        weights = whole_weights([share.weight for share in shares])
-        identities = list(dict.fromkeys(reader.identity for reader in sources.readers))
-        drawn = [
-            Part(sources.readers.index(share.reader), share.members, weight, identities.index(share.reader.identity))
-            for share, weight in zip(shares, weights, strict=True)
-        ]
-        order = Order(sources.grids, drawn, shuffle=bool(shuffle), seed=seed, epoch_size=epoch_size)
+        drawn = datasets if balance is None else mixing.balanced(datasets, balance, sources.chunk_source)
+        grids = [reader.grid() for reader in sources.readers]
+        order = RowOrder(grids, _components(drawn, sources), shuffle=bool(shuffle), seed=seed, epoch_size=epoch_size)
 
-        by = balance[0] if isinstance(balance, tuple | list) else balance
-        draws = digest([by, weights, order.sizes, order.epoch_size])
-        identity = {"data": data, "seed": seed, "shuffle": bool(shuffle), "draws": draws}
+        balanced_field = balance[0] if isinstance(balance, tuple | list) else balance
+        weights = [component.weight for component in order.components]
+        identity = {
+            "data": digest([dataset.identity() for dataset in datasets]),
+            "seed": seed,
+            "shuffle": bool(shuffle),
+            "draws": digest([balanced_field, weights, order.sizes, order.epoch_size]),
+        }
         # Without a shuffle, and with every row once, all epochs are alike, so ranks cannot fall out of step.
-        varies = bool(shuffle) or len(drawn) > 1 or order.epoch_size != order.sizes[0]
+        epochs_differ = bool(shuffle) or len(drawn) > 1 or order.epoch_size != order.sizes[0]
         batching = Batching(self.world_size, self.batch_size, last_batch)
-        self._cursor = Cursor(identity, order.epoch_size, batching, varies and self.world_size > 1)
-        self._passes = Passes(sources, order, self._cursor, schema, self.rank, transform, memory, threads)
-        self._length = len(self._passes)
-        self._passes.prepare(list(schema), ())
+        self._cursor = Cursor(identity, order.epoch_size, batching, epochs_differ and self.world_size > 1)
+        self._runner = EpochRunner(sources, order, self._cursor, schema, self.rank, transform, memory, threads)
+        self._length = len(self._runner)
+        _, budget = self._runner.prepare(list(schema), ())
+        _log.info("%r has shuffle buffers of %d rows, and %s", self, order.buffer_rows, budget)
+
+    __setstate__ = renaming_attributes(_passes="_runner")
 
     def __len__(self) -> int:
         """The batches in a whole epoch, the same on every rank."""
         return self._length
 
     def __iter__(self) -> Generator[Batch]:
-        return self._passes.epoch(list(self._passes.fields), _unchanged)
+        return self._runner.epoch(list(self._runner.fields), _unchanged)
 
     def __repr__(self) -> str:
-        order = "shuffled" if self._passes.order.shuffle else "in order"
+        order = "shuffled" if self._runner.order.shuffle else "in order"
         ranks = f", rank {self.rank} of {self.world_size}" if self.world_size > 1 else ""
-        return f"<Loader: {len(self):,} batches of {self.batch_size:,}, {order}{ranks}; {listed(self._passes.fields)}>"
+        return f"<Loader: {len(self):,} batches of {self.batch_size:,}, {order}{ranks}; {listed(self._runner.fields)}>"
 
     @property
     def epoch(self) -> int:
@@ -158,11 +166,11 @@ class Loader:
     @property
     def stats(self) -> Stats:
         """Rows, bytes, requests, cache hits and seconds so far."""
-        return self._passes.sources.meter.snapshot()
+        return self._runner.sources.meter.snapshot()
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next `iter` begin this epoch. A state of the same epoch that was just loaded stays in force."""
-        self._cursor.set_epoch(options.whole(epoch, "epoch", 0))
+        self._cursor.set_epoch(check_int(epoch, "epoch", 0))
 
     def state_dict(self, batches: int | None = None) -> dict[str, Any]:
         """Where the loader stands, as small JSON. One rank's state serves all.
@@ -173,13 +181,13 @@ class Loader:
             How many batches of this epoch were used, from its start. Pass it where a framework reads ahead; by
             default all that were handed out count.
         """
-        return self._cursor.dump(
-            self._cursor.position(None if batches is None else options.whole(batches, "batches", 0))
-        )
+        return self._cursor.dump(self._cursor.position(None if batches is None else check_int(batches, "batches", 0)))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next `iter` give the rest of the saved epoch, even with another batch size or world size."""
-        self._cursor.move(self._cursor.parse(state))
+        position = self._cursor.parse(state)
+        _log.info("Resuming epoch %d after %d batches", position.epoch, position.steps)
+        self._cursor.move(position)
 
     def torch(self, *fields: str, device: Any = None) -> Any:
         """A PyTorch `IterableDataset` of batches: tuples of these fields, or dicts if none is named.
@@ -187,7 +195,7 @@ class Loader:
         It needs no `DataLoader`; in one, pass `batch_size=None`. With `device`, batches arrive there, and the fields
         of a compact store are expanded there.
         """
-        return _adapter("torch").TorchBatches(self._passes, fields, device)
+        return _adapter("torch").TorchBatches(self._runner, fields, device)
 
     def tensorflow(
         self, *fields: str, device: Any = None, shapes: Mapping[str, Sequence[int | None]] | None = None
@@ -202,18 +210,26 @@ class Loader:
             The shape of a row of some fields, with `None` for an axis whose length varies. It is for a transform
             whose shapes vary too seldom for a few batches to show it.
         """
-        return _adapter("tensorflow").dataset(self._passes, fields, device, shapes)
+        return _adapter("tensorflow").dataset(self._runner, fields, device, shapes)
 
     def jax(self, *fields: str, sharding: Any = None, device: Any = None) -> Any:
         """An iterable of batches of JAX arrays: tuples of these fields, or dicts if none is named.
 
         With `sharding` or `device`, batches arrive there, and the fields of a compact store are expanded there.
         """
-        return _adapter("jax").JaxBatches(self._passes, fields, sharding, device)
+        return _adapter("jax").JaxBatches(self._runner, fields, sharding, device)
 
     def keras(self, x: Names, y: Names | None = None, sample_weight: Names | None = None) -> Any:
         """What Keras's `fit`, `evaluate` and `predict` take. Each argument is a field, or a tuple or dict of them."""
-        return _adapter("keras").KerasBatches(self._passes, x, y, sample_weight)
+        return _adapter("keras").KerasBatches(self._runner, x, y, sample_weight)
+
+
+def _components(drawn: Sequence[WeightedRows], sources: ReaderSet) -> list[Component]:
+    identities = list(dict.fromkeys(reader.identity for reader in sources.readers))
+    return [
+        Component(sources.readers.index(reader), members, weight, salt=identities.index(reader.identity))
+        for (reader, members, _), weight in zip(drawn, whole_weights([each.weight for each in drawn]), strict=True)
+    ]
 
 
 def _check(schema: Schema, shuffle: object, last_batch: object, transform: object) -> None:

@@ -2,33 +2,22 @@
 
 import math
 import numbers
-import operator
 import os
 import sys
 from collections.abc import Iterable
 from typing import Any
 
+from dz.core.arguments import check_int
 from dz.errors import ArgumentError, UnknownNameError, quoted, suggest
 
 
-def whole(value: Any, argument: str, least: int | None) -> int:
-    try:
-        number = None if isinstance(value, bool) else operator.index(value)
-    except TypeError:
-        number = None
-    if number is None or (least is not None and number < least):
-        bound = "" if least is None else f" of at least {least}"
-        raise ArgumentError(f"{argument}: expected a whole number{bound}, found {value!r}.")
-    return number
-
-
-def share_of(value: Any, argument: str) -> float:
+def check_weight(value: Any, argument: str) -> float:
     if not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
         raise ArgumentError(f"{argument}: expected weights of 0 or more, found {value!r}.")
     return float(value)
 
 
-def known(names: Iterable[Any], choices: Iterable[str]) -> None:
+def check_fields(names: Iterable[Any], choices: Iterable[str]) -> None:
     choices = list(choices)
     for name in names:
         if not isinstance(name, str):
@@ -39,21 +28,21 @@ def known(names: Iterable[Any], choices: Iterable[str]) -> None:
 
 def find_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
     """What was given, and for the rest what the running job says."""
-    if world_size is not None and whole(world_size, "world_size", 1) == 1 and rank is None:
+    if world_size is not None and check_int(world_size, "world_size", 1) == 1 and rank is None:
         return 0, 1
     if rank is None or world_size is None:
-        running = _running()
-        if running is None and (world_size is not None or rank):
+        job = _running_job()
+        if job is None and (world_size is not None or rank):
             raise ArgumentError("Pass both rank and world_size: no distributed job is running that could say.")
-        rank = (running or (0, 1))[0] if rank is None else rank
-        world_size = (running or (0, 1))[1] if world_size is None else world_size
-    rank, world_size = whole(rank, "rank", 0), whole(world_size, "world_size", 1)
+        rank = (job or (0, 1))[0] if rank is None else rank
+        world_size = (job or (0, 1))[1] if world_size is None else world_size
+    rank, world_size = check_int(rank, "rank", 0), check_int(world_size, "world_size", 1)
     if rank >= world_size:
         raise ArgumentError(f"rank={rank} is not below world_size={world_size}. Ranks count from 0.")
     return rank, world_size
 
 
-def _running() -> tuple[int, int] | None:
+def _running_job() -> tuple[int, int] | None:
     # A framework that has not been imported runs no job, and importing it would take seconds.
     torch, jax = sys.modules.get("torch.distributed"), sys.modules.get("jax")
     if torch and torch.is_available() and torch.is_initialized():

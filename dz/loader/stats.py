@@ -25,6 +25,13 @@ class Stats:
     decode_seconds
         Time that they spent decoding, shuffling, expanding and transforming. Storage is what limits a loader if
         `stall_seconds` is the larger of the two.
+
+    Examples
+    --------
+    >>> loader = dz.from_numpy({"x": np.arange(10)}).dataset().loader(4)
+    >>> _ = list(loader)
+    >>> loader.stats.rows, loader.stats.batches
+    (10, 3)
     """
 
     rows: int = 0
@@ -39,35 +46,33 @@ class Stats:
 
 
 class Meter:
-    """Counts from many threads. The caller's own thread adds to `rows`, `batches` and `wait_seconds` directly."""
+    """Adds to `Stats` from many threads."""
 
     def __init__(self) -> None:
-        self.stats = Stats()
+        self._stats = Stats()
         self._lock = threading.Lock()
-        self._quick = 1.0  # The share of recent reads that the page cache could have served.
 
     def snapshot(self) -> Stats:
-        return replace(self.stats)
+        return replace(self._stats)
 
-    def read(self, size: int, seconds: float, requests: int = 1) -> None:
+    def count_batch(self, rows: int, waited_seconds: float) -> None:
+        # Only the caller's thread comes here, so it need not queue for the lock.
+        self._stats.batches += 1
+        self._stats.rows += rows
+        self._stats.wait_seconds += waited_seconds
+
+    def count_read(self, nbytes: int, seconds: float, requests: int = 1) -> None:
         with self._lock:
-            self.stats.bytes += size
-            self.stats.requests += requests
-            self.stats.fetch_seconds += seconds
-            quick = seconds < 3e-4 + size * 2e-9
-            self._quick += (quick - self._quick) * (1 if self.stats.requests == requests else 0.1)
+            self._stats.bytes += nbytes
+            self._stats.requests += requests
+            self._stats.fetch_seconds += seconds
 
-    def hit(self) -> None:
+    def count_hit(self) -> None:
         with self._lock:
-            self.stats.cache_hits += 1
+            self._stats.cache_hits += 1
 
-    def worked(self, seconds: float, stalled: float = 0.0) -> None:
-        """A decoding thread took `seconds`, of which it was `stalled` for some."""
+    def count_work(self, seconds: float, stalled_seconds: float = 0.0) -> None:
+        """A task took `seconds`, some of them waiting for storage."""
         with self._lock:
-            self.stats.decode_seconds += seconds - stalled
-            self.stats.stall_seconds += stalled
-
-    @property
-    def slow(self) -> bool:
-        """Whether reads take longer than the page cache would, as from a cold disk or a network filesystem."""
-        return self._quick < 0.05
+            self._stats.decode_seconds += seconds - stalled_seconds
+            self._stats.stall_seconds += stalled_seconds

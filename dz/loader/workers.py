@@ -4,16 +4,18 @@ The standard executor's threads are joined when the interpreter exits, which wou
 """
 
 import atexit
+import functools
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterable
-from concurrent.futures import CancelledError, Future
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
 _EXIT_SECONDS = 10.0
+_REQUESTS_AT_ONCE = 32
 _shielded: set[threading.Thread] = set()
 
 
@@ -25,20 +27,28 @@ def join(threads: Iterable[threading.Thread], seconds: float) -> None:
             thread.join(max(0.0, deadline - time.monotonic()))
 
 
-# Exit handlers run last first, so every engine has stopped its workers by then.
+# Exit handlers run last first, so every epoch has stopped its threads by then.
 atexit.register(lambda: join(_shielded.copy(), _EXIT_SECONDS))
 
 
-class Workers:
+def map_at_once(function: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
+    """`map` on enough threads to hide the latency of requests."""
+    items = list(items)
+    if len(items) < 2:
+        return list(map(function, items))
+    with ThreadPoolExecutor(min(_REQUESTS_AT_ONCE, len(items)), "dz-read") as pool:
+        return list(pool.map(function, items))
+
+
+class ThreadPool:
     """Runs calls in the order given, so one may wait for any that came before it. Threads start as they are needed."""
 
-    def __init__(self, count: int, name: str) -> None:
-        self.count, self.name = count, name
+    def __init__(self, size: int, name: str) -> None:
         self.threads: list[threading.Thread] = []
-        self._calls: queue.SimpleQueue[tuple[Future[Any], Callable[..., Any], tuple[Any, ...]] | None]
-        self._calls = queue.SimpleQueue()
-        # Re-entrant, since the garbage collector may call `stop` from a thread that holds it.
-        self._lock, self._stopped, self._open = threading.RLock(), False, 0
+        self._size, self._name = size, name
+        self._calls: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = queue.SimpleQueue()
+        self._unfinished, self._stopped = 0, False
+        self._lock = threading.RLock()  # The garbage collector may call `stop` from a thread that holds it.
 
     def submit(self, function: Callable[..., T], *args: Any) -> Future[T]:
         future: Future[T] = Future()
@@ -46,25 +56,19 @@ class Workers:
             if self._stopped:
                 future.cancel()
                 return future
-            self._calls.put((future, function, args))
-            self._open += 1
-            self.widen(self.count)
-        return future
-
-    def widen(self, count: int) -> None:
-        """Allow this many threads."""
-        with self._lock:
-            self.count = max(self.count, count)
-            while not self._stopped and len(self.threads) < min(self.count, self._open):
-                thread = threading.Thread(target=self._work, name=self.name, daemon=True)
+            self._calls.put((future, functools.partial(function, *args)))
+            self._unfinished += 1
+            if len(self.threads) < min(self._size, self._unfinished):
+                thread = threading.Thread(target=self._work, name=self._name, daemon=True)
                 thread.start()
                 self.threads.append(thread)
+        return future
 
     def stop(self) -> None:
         """Cancel what has not begun. Each thread ends after its present call."""
         with self._lock:
             self._stopped = True
-            for _ in range(self.count):
+            for _ in range(self._size):
                 self._calls.put(None)
 
     def shield(self, function: Callable[..., T], *args: Any) -> T:
@@ -81,20 +85,69 @@ class Workers:
             _shielded.discard(thread)
 
     def _work(self) -> None:
-        while call := self._calls.get():
-            self._run(*call)
-            del call  # An idle thread must not keep the last call's buffers alive.
+        while self._run_next():
             with self._lock:
-                self._open -= 1
+                self._unfinished -= 1
 
-    def _run(self, future: Future[T], function: Callable[..., T], args: tuple[Any, ...]) -> None:
-        if self._stopped:
-            future.cancel()
-            return
+    def _run_next(self) -> bool:
+        if (entry := self._calls.get()) is None:
+            return False
+        future, call = entry
         try:
-            future.set_result(function(*args))
+            if self._stopped:
+                raise CancelledError
+            result = call()
+            del entry, call  # Whoever waits for the result may count on the call's buffers being free.
+            future.set_result(result)
         except BaseException as error:
             if self._stopped:
                 future.cancel()  # The error's traceback would hold the call's buffers, in a cycle.
             else:
                 future.set_exception(error)
+        return True
+
+
+class ReadAhead(Generic[T]):
+    """Runs an iterator in a thread of its own, while the `cost` of the items not yet done with is below `capacity`."""
+
+    def __init__(self, items: Iterator[T], capacity: int, cost: Callable[[T], int] = lambda item: 1) -> None:
+        self._capacity, self._cost, self._stopped = capacity, cost, False
+        self._ready: queue.SimpleQueue[T | BaseException | None] = queue.SimpleQueue()
+        self._freed: queue.SimpleQueue[int] = queue.SimpleQueue()  # It costs a tenth of what a semaphore does.
+        self.threads = [threading.Thread(target=self._work, args=(items,), name="dz-loader", daemon=True)]
+        self.threads[0].start()
+
+    def take(self) -> T | None:
+        """The next item, or None after the last. Raises what the iterator did, or `CancelledError` after `stop`."""
+        item = None if self._stopped else self._ready.get()
+        if self._stopped:
+            raise CancelledError
+        if isinstance(item, BaseException):
+            raise item
+        if item is None:
+            self._ready.put(None)  # For the next call.
+        return item
+
+    def done_with(self, item: T) -> None:
+        self._freed.put(self._cost(item))
+
+    def stop(self) -> None:
+        self._stopped = True
+        self._freed.put(self._capacity)
+        self._ready.put(None)
+
+    def _work(self, items: Iterator[T]) -> None:
+        used = 0
+        try:
+            for item in items:
+                used += self._cost(item)
+                self._ready.put(item)
+                del item
+                while used >= self._capacity and not self._stopped:
+                    used -= self._freed.get()
+                if self._stopped:
+                    return
+            self._ready.put(None)
+        except BaseException as error:
+            # An error refers to this object through its traceback, and after `stop` nobody would take it out again.
+            self._ready.put(None if self._stopped else error)

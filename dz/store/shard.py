@@ -2,14 +2,13 @@
 
 A shard is its chunks, each ending in its CRC32C; then a table of those checksums, in bytes that Zarr's index leaves
 unclaimed; then the index and its CRC32C. The manifest holds a digest of table and index, so a reader that has fetched
-only this tail can tell every chunk of this shard from the same chunk of any other.
+only these can tell every chunk of this shard from the same chunk of any other.
 """
 
 import hashlib
 import math
 import struct
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,6 +25,8 @@ from dz.store.layout import ArraySpec, Codec, Weight
 
 LEVEL = 5
 DIGEST_CHARS = 16
+CHECKSUM_BYTES = 4
+_LARGEST_SHARD = 1 << 40
 _ABSENT = 2**64 - 1
 _BLOSC_LIMIT = 1 << 30
 _BLOSC_SIZES = struct.Struct("<4xi4xi")
@@ -139,7 +140,7 @@ def decode(chunk: Buffer, spec: ArraySpec, out: Array | None = None) -> Array:
     They are decoded into the contiguous `out` if it is given. Otherwise those of a raw chunk are a view of it, which
     is read-only and may be unaligned.
     """
-    body = memoryview(chunk)[:-4]
+    body = memoryview(chunk)[:-CHECKSUM_BYTES]
     if spec.codec != "raw" and spec.field.column_type.fixed_size:
         out = np.empty((spec.chunk_rows, *spec.field.shape), spec.field.dtype) if out is None else out
         blosc.decompress(body, out.reshape(-1).view(np.uint8))
@@ -158,7 +159,7 @@ def check_last_chunk(chunk: Buffer, spec: ArraySpec, rows: int, checksum: int | 
     """
     try:
         if spec.codec != "raw":
-            _check_blosc_header(memoryview(chunk)[:-4], spec)
+            _check_blosc_header(memoryview(chunk)[:-CHECKSUM_BYTES], spec)
         values = decode(chunk, spec)[:rows]
         sound = crc(flatten(values)) == checksum
         if sound and spec.record_bytes:
@@ -182,75 +183,66 @@ def _check_blosc_header(body: memoryview, spec: ArraySpec) -> None:
         raise ValueError("a Blosc header with other sizes")
 
 
-def filler(spec: ArraySpec, out: Array) -> Callable[[memoryview, int], None]:
-    """`decode` for many checked chunks of numbers: a function that writes one to the contiguous `out` from a row on."""
-    flat, row = out.reshape(-1).view(np.uint8), spec.field.row_bytes
-    size, view, decompress = row * spec.chunk_rows, np.frombuffer, blosc.decompress
-
-    def copy(chunk: memoryview, at: int) -> None:
-        flat[at * row : at * row + size] = view(chunk, np.uint8, size)
-
-    def inflate(chunk: memoryview, at: int) -> None:
-        decompress(view(chunk, np.uint8, len(chunk) - 4), flat[at * row : at * row + size])
-
-    return copy if spec.codec == "raw" else inflate
-
-
-def tail_bytes(slots: int) -> int:
-    """The length of the tail of a shard that has room for `slots` chunks."""
+def index_bytes(slots: int) -> int:
+    """The length of the checksums and the index of a shard that has room for `slots` chunks."""
     return 20 * slots + 4
 
 
 @dataclass(frozen=True)
-class Tail:
-    """Each chunk's offset and length, and its checksum."""
+class ShardIndex:
+    """The end of a shard: each chunk's offset and length in `ranges`, and its checksum."""
 
-    index: Array
+    ranges: Array
     checksums: Array
 
     @staticmethod
-    def parse(data: Buffer, slots: int) -> "Tail":
-        if len(data) != tail_bytes(slots):
+    def parse(data: Buffer, slots: int) -> "ShardIndex":
+        if len(data) != index_bytes(slots):
             raise DamageError("is cut short" if len(data) else "is empty")
         view = memoryview(data)
         if crc(view[4 * slots : -4]) != int.from_bytes(view[-4:], "little"):
             raise DamageError("has a damaged index, or is cut short")
-        tail = Tail(
+        index = ShardIndex(
             np.frombuffer(view[4 * slots : -4], "<u8").reshape(slots, 2), np.frombuffer(view[: 4 * slots], "<u4")
         )
-        if tail.checksums[tail.index[:, 0] == _ABSENT].any():
+        if index.checksums[index.ranges[:, 0] == _ABSENT].any():
             raise DamageError("has a damaged table of checksums")
-        return tail
+        return index
 
     def digest(self, chunks: int) -> str:
         """Of the first `chunks` chunks, which an append leaves as they are."""
-        data = self.index[:chunks].tobytes() + self.checksums[:chunks].tobytes()
+        data = self.ranges[:chunks].tobytes() + self.checksums[:chunks].tobytes()
         return hashlib.blake2b(data, digest_size=DIGEST_CHARS // 2).hexdigest()
 
-    def span(self, first: int, last: int) -> tuple[int, int]:
+    def byte_range(self, first: int, last: int) -> tuple[int, int]:
         """The bytes that hold the chunks from `first` up to `last`."""
-        start, (offset, length) = int(self.index[first, 0]), self.index[last - 1].tolist()
-        if _ABSENT in (start, offset) or not start <= offset <= offset + length < 1 << 40:
+        start, (offset, length) = self.ranges.item(first, 0), self.ranges[last - 1].tolist()
+        if _ABSENT in (start, offset) or not start <= offset <= offset + length < _LARGEST_SHARD:
             raise DamageError("lacks a chunk")
         return start, offset + length
 
-    def chunks(self, data: Buffer, first: int, last: int) -> Iterator[memoryview]:
-        """Cut the bytes of `span(first, last)` into chunks, checking each."""
-        view, flat, base = memoryview(data), np.frombuffer(data, np.uint8), int(self.index[first, 0])
+    def checked_chunks(self, data: Buffer, first: int, last: int) -> list[memoryview]:
+        """Cut the bytes of `byte_range(first, last)` into chunks, and check each."""
+        view, flat, base = memoryview(data), np.frombuffer(data, np.uint8), self.ranges.item(first, 0)
+        chunks = []
         for (offset, length), wanted in zip(
-            self.index[first:last].tolist(), self.checksums[first:last].tolist(), strict=True
+            self.ranges[first:last].tolist(), self.checksums[first:last].tolist(), strict=True
         ):
-            start = offset - base
-            if not 0 <= start <= start + length - 4 <= len(view) - 4:
+            start, stop = offset - base, offset - base + length
+            body_stop = stop - CHECKSUM_BYTES
+            is_inside = 0 <= start <= body_stop and stop <= len(view)
+            found = google_crc32c.value(flat[start:body_stop]) if is_inside else None
+            if not found == wanted == int.from_bytes(view[body_stop:stop], "little"):
                 raise DamageError("has a chunk that fails its checksum")
-            chunk, found = view[start : start + length], google_crc32c.value(flat[start : start + length - 4])
-            if int.from_bytes(chunk[-4:], "little") != wanted or found != wanted:
-                raise DamageError("has a chunk that fails its checksum")
-            yield chunk
+            chunks.append(view[start:stop])
+        return chunks
+
+
+Tail = ShardIndex
 
 
 class ShardEncoder:
-    """Lays chunks end to end, and makes the tail that describes them."""
+    """Lays chunks end to end, and makes the index that describes them."""
 
     def __init__(self, slots: int) -> None:
         self.slots = slots
@@ -260,7 +252,7 @@ class ShardEncoder:
     def add(self, body: Buffer) -> bytes:
         """Note a chunk, and return the checksum that must follow it."""
         checksum = crc(body)
-        self.lengths.append(len(body) + 4)
+        self.lengths.append(len(body) + CHECKSUM_BYTES)
         self.checksums.append(checksum)
         return checksum.to_bytes(4, "little")
 

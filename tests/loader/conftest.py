@@ -1,6 +1,6 @@
 import pytest
 
-from dz.loader import grid
+from dz.loader.sampler import grid
 from dz.store import layout
 from tests.loader.stores import numbered
 
@@ -8,14 +8,20 @@ from tests.loader.stores import numbered
 def shrink(patch):
     for name, value in {"CHUNK_BYTES": 2048, "SHARD_BYTES": 65536}.items():
         patch.setattr(layout, name, value)
-    sizes = {"RUN_BYTES": 4096, "POOL_RUNS": 6, "WINDOW_PIECES": 16, "WINDOW_BYTES": 40_000, "SOURCE_PIECE_BYTES": 2048}
+    sizes = {
+        "EXTENT_BYTES": 4096,
+        "POOL_EXTENTS": 6,
+        "BUFFER_CHUNKS": 16,
+        "BUFFER_BYTES": 40_000,
+        "SOURCE_CHUNK_BYTES": 2048,
+    }
     for name, value in sizes.items():
         patch.setattr(grid, name, value)
 
 
 @pytest.fixture
 def small(monkeypatch):
-    """Sizes at which a few thousand rows make many chunks, shards, runs, pools and windows."""
+    """Sizes at which a few thousand rows make many chunks, shards, extents, pools and shuffle buffers."""
     shrink(monkeypatch)
 
 

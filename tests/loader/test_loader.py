@@ -11,7 +11,7 @@ import pytest
 
 import dz
 from dz.errors import ArgumentError, UnknownNameError
-from dz.loader import grid
+from dz.loader.sampler import grid
 from dz.store import layout
 from tests.loader.stores import checked_ids, ids, loader_threads, numbered, series, source, table
 from tests.support import assert_same_batch, everything, python
@@ -82,14 +82,13 @@ def test_the_caller_owns_its_batches(tmp_path, shuffle):
 
 @pytest.mark.parametrize("size", [100, 257])
 @pytest.mark.parametrize("noise", [False, True])
-def test_batches_that_are_kept_outlive_the_windows_that_they_were_cut_from(build, monkeypatch, size, noise):
-    monkeypatch.setattr(grid, "WINDOW_BYTES", 3 << 20)
+def test_batches_that_are_kept_outlive_their_shuffle_buffers(build, monkeypatch, size, noise):
+    monkeypatch.setattr(grid, "BUFFER_BYTES", 3 << 20)
     monkeypatch.setattr(layout, "CHUNK_BYTES", 1 << 15)
     x = np.random.default_rng(0).random((20_000, 333), "f4")
     x[x < (0 if noise else 0.98)] = 0
     dataset = build(dz.from_numpy({"id": np.arange(len(x)), "x": x, "text": np.arange(len(x)).astype(str)}))["train"]
     loader = dataset.loader(size, shuffle=True, memory="30MB")
-    assert loader._passes.prepare(["x"], ())[2].deals
     kept, seen = [], []
     for number, batch in enumerate(loader):
         assert batch["x"].ctypes.data % 64 == 0 and batch["text"].astype(int).tolist() == ids([batch])
@@ -350,8 +349,8 @@ def test_an_open_loader_keeps_its_rows_through_an_append(small, tmp_path):
 
 
 def test_a_loop_that_is_left_early_leaves_no_thread_or_buffer(tmp_path, monkeypatch):
-    from dz.loader.buffers import Buffers
-    from dz.loader.fetch import Unit
+    from dz.loader.buffers import BufferPool
+    from dz.loader.fetch import Reply
 
     monkeypatch.setattr(layout, "CHUNK_BYTES", 1 << 14)
     loader = numbered(tmp_path / "s", 30_000).loader(8, shuffle=True)
@@ -362,7 +361,7 @@ def test_a_loop_that_is_left_early_leaves_no_thread_or_buffer(tmp_path, monkeypa
             assert loader_threads()
             break
         assert not loader_threads()
-        assert not [item for item in gc.get_objects() if type(item) in (Unit, Buffers)]
+        assert not [item for item in gc.get_objects() if type(item) in (Reply, BufferPool)]
     finally:
         gc.enable()
 

@@ -7,9 +7,10 @@ from hypothesis import strategies as st
 
 from dz.core.hashing import digest
 from dz.errors import ArgumentError
-from dz.loader.order import Grid, Order, Part, permutation
-from dz.loader.schedule import Batching, Deal, Position
-from dz.loader.shares import Fork, whole_weights
+from dz.loader.sampler.grid import Grid
+from dz.loader.sampler.order import Component, RowOrder, permutation
+from dz.loader.sampler.schedule import Batching, Position, Schedule
+from dz.loader.sampler.weights import WeightTree, whole_weights
 
 
 @st.composite
@@ -28,7 +29,7 @@ def rows(order, epoch, intervals=None):
 
 
 def plain(grid, seed=0, **options):
-    return Order([grid], [Part(0)], shuffle=True, seed=seed, **options)
+    return RowOrder([grid], [Component(0)], shuffle=True, seed=seed, **options)
 
 
 @given(grids(), st.integers(-5, 2**70), st.integers(0, 10**6))
@@ -45,7 +46,7 @@ def test_a_stretch_is_the_same_wherever_reading_began(grid, data):
 @given(grids(), st.data(), st.booleans())
 def test_a_subset_gives_each_member_as_often_as_it_was_listed(grid, data, shuffle):
     members = data.draw(st.lists(st.integers(0, grid.rows - 1), min_size=1, max_size=200))
-    found = rows(Order([grid], [Part(0, np.array(members))], shuffle=shuffle, seed=1), 2)
+    found = rows(RowOrder([grid], [Component(0, np.array(members))], shuffle=shuffle, seed=1), 2)
     assert sorted(found) == sorted(members)
     assert shuffle or found == members
 
@@ -53,8 +54,8 @@ def test_a_subset_gives_each_member_as_often_as_it_was_listed(grid, data, shuffl
 @settings(max_examples=60)
 @given(st.lists(st.tuples(grids(80), st.integers(1, 7)), min_size=1, max_size=4), st.integers(1, 300), st.booleans())
 def test_each_part_of_a_mix_runs_through_its_rows_before_it_repeats(parts, epoch_size, shuffle):
-    weighted = [Part(number, None, weight) for number, (_, weight) in enumerate(parts)]
-    order = Order([grid for grid, _ in parts], weighted, shuffle=shuffle, seed=0, epoch_size=epoch_size)
+    weighted = [Component(number, None, weight) for number, (_, weight) in enumerate(parts)]
+    order = RowOrder([grid for grid, _ in parts], weighted, shuffle=shuffle, seed=0, epoch_size=epoch_size)
     drawn = np.array([row for epoch in range(4) for row in rows(order, epoch)])
     assert len(drawn) == 4 * epoch_size
     for number, (grid, _) in enumerate(parts):
@@ -67,11 +68,11 @@ def test_each_part_of_a_mix_runs_through_its_rows_before_it_repeats(parts, epoch
 @given(st.lists(st.integers(1, 60), min_size=1, max_size=30), st.integers(0, 10**15), st.integers(1, 300))
 def test_any_stretch_of_draws_meets_the_weights(weights, first, count):
     counts = np.zeros(len(weights))
-    for part, _, places in Fork.of(weights).deal(first, np.arange(count)):
+    for part, _, places in WeightTree.of(weights).assign(first, np.arange(count)):
         counts[part] = len(places)
     assert counts.sum() == count
     assert np.abs(counts - count * np.array(weights) / sum(weights)).max() < 2
-    exact = {part: len(places) for part, _, places in Fork.of(weights).deal(first, np.arange(sum(weights)))}
+    exact = {part: len(places) for part, _, places in WeightTree.of(weights).assign(first, np.arange(sum(weights)))}
     assert exact == dict(enumerate(weights))
 
 
@@ -87,17 +88,19 @@ def test_every_draw_comes_once_however_the_batching_changes(count, legs):
     position, seen = Position(), []
     for number, (batching, steps) in enumerate(legs, 1):
         try:
-            deal, first = position.resume(count, batching)
+            schedule, first = position.resume(count, batching)
         except ArgumentError:
             left = count - len(seen)
             assert batching.last_batch == "keep"
             assert -(-left // (batching.world_size * batching.batch_size)) * batching.world_size > left
             return
-        last = deal.steps if number == len(legs) else min(deal.steps, first + steps)
+        last = schedule.steps if number == len(legs) else min(schedule.steps, first + steps)
         for rank in range(batching.world_size):
             for step in range(first, last):
-                batch = [draw for start, stop in deal.share(rank, step, step + 1) for draw in range(start, stop)]
-                assert len(batch) == deal.size(rank, step) <= batching.batch_size
+                batch = [
+                    draw for start, stop in schedule.rank_intervals(rank, step, step + 1) for draw in range(start, stop)
+                ]
+                assert len(batch) == schedule.batch_rows(rank, step) <= batching.batch_size
                 assert len(batch) >= {"keep": 1, "drop": batching.batch_size, "pad": 0}[batching.last_batch]
                 seen += batch
         position = position.after(batching, last - first)
@@ -106,8 +109,11 @@ def test_every_draw_comes_once_however_the_batching_changes(count, legs):
 
 
 def test_five_rows_give_two_ranks_two_batches_each():
-    deal = Deal.of([(0, 5)], Batching(2, 2, "keep"))
-    assert [[deal.size(rank, step) for step in range(deal.steps)] for rank in range(2)] == [[2, 1], [1, 1]]
+    schedule = Schedule.of([(0, 5)], Batching(2, 2, "keep"))
+    assert [[schedule.batch_rows(rank, step) for step in range(schedule.steps)] for rank in range(2)] == [
+        [2, 1],
+        [1, 1],
+    ]
 
 
 @pytest.mark.parametrize("count", [100_000, 7_500_000])
@@ -121,7 +127,7 @@ def test_a_sorted_store_gives_mixed_batches_to_the_end(count):
 
 
 def test_a_subset_at_one_end_of_a_store_is_mixed_as_well():
-    order = Order([Grid(7_500_000, 64, 128, 128, 16384)], [Part(0, np.arange(100_000))], shuffle=True, seed=0)
+    order = RowOrder([Grid(7_500_000, 64, 128, 128, 16384)], [Component(0, np.arange(100_000))], shuffle=True, seed=0)
     assert len({row // 1000 for row in rows(order, 0, [(0, 1024)])}) > 80
 
 
@@ -132,6 +138,8 @@ def test_every_row_is_as_likely_to_come_early_as_late():
 
 
 def test_the_order_is_that_of_earlier_releases():
-    order = Order([Grid(5000, 8, 4, 6, 128)] * 2, [Part(0, None, 3), Part(1, np.arange(7), 1)], shuffle=True, seed=5)
+    order = RowOrder(
+        [Grid(5000, 8, 4, 6, 128)] * 2, [Component(0, None, 3), Component(1, np.arange(7), 1)], shuffle=True, seed=5
+    )
     assert permutation(8, 1).tolist() == [2, 4, 6, 3, 0, 1, 7, 5]
     assert digest(rows(order, 2)) == "d5dff7697e6b29d7326942b77bec2be7"

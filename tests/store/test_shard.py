@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from numcodecs import blosc
 
 import dz
-from dz.store.shard import DamageError, ShardEncoder, Tail, crc, tail_bytes
+from dz.store.shard import DamageError, ShardEncoder, ShardIndex, crc, index_bytes
 
 
 def encoded(bodies, slots):
@@ -19,25 +19,25 @@ def encoded(bodies, slots):
 
 
 @given(st.lists(st.binary(max_size=9), min_size=1, max_size=4), st.data())
-def test_no_change_to_a_shards_tail_goes_unnoticed(bodies, data):
+def test_no_change_to_a_shards_index_goes_unnoticed(bodies, data):
     body, tail = encoded(bodies, 5)
-    sound = Tail.parse(tail, 5)
-    assert [bytes(chunk[:-4]) for chunk in sound.chunks(body, 0, len(bodies))] == bodies
+    sound = ShardIndex.parse(tail, 5)
+    assert [bytes(chunk[:-4]) for chunk in sound.checked_chunks(body, 0, len(bodies))] == bodies
     at = data.draw(st.integers(0, len(tail) - 1))
     changed = tail[:at] + data.draw(st.binary(max_size=2).filter(lambda new: new != tail[at : at + 1])) + tail[at + 1 :]
     with contextlib.suppress(DamageError):
-        assert Tail.parse(changed, 5).digest(len(bodies)) != sound.digest(len(bodies))
+        assert ShardIndex.parse(changed, 5).digest(len(bodies)) != sound.digest(len(bodies))
 
 
 @given(st.lists(st.sampled_from([0, 1, 4, 9, 2**40, 2**63, 2**64 - 1]), min_size=6, max_size=6), st.binary(max_size=30))
 def test_an_index_of_nonsense_with_a_sound_checksum_gives_only_checked_chunks(numbers, body):
     index = np.array(numbers, "<u8").tobytes()
     data = bytes(12) + index + crc(index).to_bytes(4, "little")
-    assert len(data) == tail_bytes(3)
+    assert len(data) == index_bytes(3)
     with contextlib.suppress(DamageError):
-        tail = Tail.parse(data, 3)
-        start, stop = tail.span(0, 3)
-        for chunk in tail.chunks(body[start:stop], 0, 3):
+        tail = ShardIndex.parse(data, 3)
+        start, stop = tail.byte_range(0, 3)
+        for chunk in tail.checked_chunks(body[start:stop], 0, 3):
             assert crc(chunk[:-4]) == int.from_bytes(chunk[-4:], "little")
 
 
@@ -71,7 +71,7 @@ def test_a_forged_last_chunk_is_called_corrupt(tmp_path, pipeline, change):
     layout = pipeline.write(tmp_path / "s").manifest.layout
     slots = layout.shard_rows // layout.arrays[0].chunk_rows
     (path,) = (path for path in (tmp_path / "s/train/x/c").rglob("*") if path.is_file())
-    body = path.read_bytes()[: -tail_bytes(slots) - 4]
+    body = path.read_bytes()[: -index_bytes(slots) - 4]
     path.write_bytes(b"".join(encoded([change(body)], slots)))
     store = dz.open(tmp_path / "s")
     for read in (store.verify, lambda: store["train"][3], lambda: list(store["train"].loader(8, shuffle=True))):

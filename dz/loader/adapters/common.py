@@ -11,8 +11,8 @@ import numpy as np
 from dz.core.schema import Array, Batch
 from dz.errors import ArgumentError, quoted
 from dz.loader import buffers, options
-from dz.loader.form import packed_key, packed_schema
-from dz.loader.passes import MASK, Passes
+from dz.loader.collate import MASK, packed_key, packed_schema
+from dz.loader.runner import EpochRunner
 from dz.steps.expand import Expansion
 
 T = TypeVar("T")
@@ -32,7 +32,7 @@ class FieldSelection:
         this before it reads.
     """
 
-    def __init__(self, passes: Passes, fields: Sequence[str], framework: str) -> None:
+    def __init__(self, passes: EpochRunner, fields: Sequence[str], framework: str) -> None:
         self._requested = tuple(fields)
         self._framework = framework
         self._follows_transform = not fields and passes.transform is not None
@@ -43,7 +43,7 @@ class FieldSelection:
         if passes.transform:
             # A transform's fields are known only from its batches, so until then any name will do.
             available = [name for name in fields if isinstance(name, str)]
-        options.known(fields, available)
+        options.check_fields(fields, available)
         if passes.padded and MASK not in self.names:
             raise ArgumentError(
                 f'With last_batch="pad", only "{MASK}" tells real rows from padding, and it is left out. Name it among '
@@ -59,7 +59,7 @@ class FieldSelection:
         names = list(batch) if self._follows_transform else self.names
         keys = [key for name in names for key in self._keys(name)]
         if any(key not in batch for key in keys):
-            options.known(keys, batch)
+            options.check_fields(keys, batch)
         for key in keys:
             self._require_numbers(key, batch[key].dtype)
         return {key: buffers.aligned(batch[key]) for key in keys}

@@ -15,8 +15,8 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding, SingleDeviceSha
 from dz.core.schema import Array, Batch
 from dz.errors import ArgumentError, listed, warn
 from dz.loader.adapters.common import PREFETCH_BATCHES, FieldSelection, cast_for_jax, prefetch
-from dz.loader.form import packed_schema
-from dz.loader.passes import Passes
+from dz.loader.collate import packed_schema
+from dz.loader.runner import EpochRunner
 from dz.steps.expand import Expansion
 
 logger = logging.getLogger(__name__)
@@ -41,7 +41,7 @@ class JaxBatches:
     (Array([0, 1], dtype=int32),)
     """
 
-    def __init__(self, passes: Passes, fields: Sequence[str], sharding: Any, device: Any) -> None:
+    def __init__(self, passes: EpochRunner, fields: Sequence[str], sharding: Any, device: Any) -> None:
         if sharding is not None and device is not None:
             raise ArgumentError("Pass sharding or device, not both.")
         self._passes = passes
@@ -85,11 +85,11 @@ class JaxBatches:
     def _require_equal_batches(self) -> None:
         """Raise, on every rank alike, unless the ranks' batches have one size at each step of the coming epoch."""
         cursor = self._passes.cursor
-        deal, _ = cursor.upcoming().resume(self._passes.order.epoch_size, cursor.batching)
+        schedule, _ = cursor.upcoming().resume(self._passes.order.epoch_size, cursor.batching)
         if self._passes.padded:
             return
-        for step in range(deal.full, deal.steps):
-            sizes = {deal.size(rank, step) for rank in range(cursor.batching.world_size)}
+        for step in range(schedule.full, schedule.steps):
+            sizes = {schedule.batch_rows(rank, step) for rank in range(cursor.batching.world_size)}
             if len(sizes) > 1:
                 raise ArgumentError(
                     f"At the end of the epoch some ranks have {min(sizes):,} rows and others {max(sizes):,}, which do "

@@ -11,8 +11,8 @@ from dz.core.arguments import check_int
 from dz.core.schema import Batch
 from dz.errors import ArgumentError
 from dz.loader.adapters.common import FieldSelection, cast_for_jax, refuse_keras_sharding
-from dz.loader.passes import Passes
-from dz.loader.schedule import Position
+from dz.loader.runner import EpochRunner
+from dz.loader.sampler.schedule import Position
 
 
 class KerasBatches(keras.utils.PyDataset):  # type: ignore[misc]
@@ -36,7 +36,7 @@ class KerasBatches(keras.utils.PyDataset):  # type: ignore[misc]
     # over by asking for `num_batches` and then ending the epoch, or by ending one that it never began. A sweep that
     # started since the last hook was then a probe, and the loader is put back to where that started.
 
-    def __init__(self, passes: Passes, x: Any, y: Any, sample_weight: Any) -> None:
+    def __init__(self, passes: EpochRunner, x: Any, y: Any, sample_weight: Any) -> None:
         super().__init__()
         if x is None or (y is None and sample_weight is not None):
             raise ArgumentError("Keras takes x alone, x and y, or x, y and sample_weight. Name y too.")

@@ -12,8 +12,9 @@ from dz.core.units import ceil_div
 from dz.errors import ArgumentError, listed, quoted
 from dz.loader import options
 from dz.loader.adapters.common import PREFETCH_BATCHES, FieldSelection, refuse_keras_sharding
-from dz.loader.passes import MASK, Passes
-from dz.loader.schedule import Position
+from dz.loader.collate import MASK
+from dz.loader.runner import EpochRunner
+from dz.loader.sampler.schedule import Position
 
 logger = logging.getLogger(__name__)
 
@@ -22,7 +23,7 @@ RowShapes: TypeAlias = Mapping[str, Sequence[int | None]]
 SAMPLE_BATCHES = 8  # From these the shapes that a transform returns are learned.
 
 
-def dataset(passes: Passes, fields: Sequence[str], device: Any = None, shapes: RowShapes | None = None) -> Any:
+def dataset(passes: EpochRunner, fields: Sequence[str], device: Any = None, shapes: RowShapes | None = None) -> Any:
     """The dataset that `Loader.tensorflow` returns. Each pass over it is the loader's next epoch."""
     world_size = passes.cursor.batching.world_size
     refuse_keras_sharding(world_size)
@@ -73,7 +74,7 @@ def _with_length(data: Any, length: int) -> Any:
     return data.concatenate(endless_nothing).take(length)
 
 
-def _stored_specs(passes: Passes, selection: FieldSelection) -> dict[str, Any]:
+def _stored_specs(passes: EpochRunner, selection: FieldSelection) -> dict[str, Any]:
     batching = passes.cursor.batching
     rows = None if batching.last_batch == "keep" else batching.batch_size
     specs = {}
@@ -85,7 +86,7 @@ def _stored_specs(passes: Passes, selection: FieldSelection) -> dict[str, Any]:
     return specs
 
 
-def _sampled_specs(passes: Passes, selection: FieldSelection) -> dict[str, Any]:
+def _sampled_specs(passes: EpochRunner, selection: FieldSelection) -> dict[str, Any]:
     """The types that a transform returns. An axis whose length differs among a few batches is left unknown."""
     # The first batches of a shuffle are a fair sample. Rows in their stored order may be sorted by length.
     stride = 1 if passes.order.shuffle else max(1, ceil_div(len(passes), SAMPLE_BATCHES))
@@ -105,7 +106,7 @@ def _sampled_specs(passes: Passes, selection: FieldSelection) -> dict[str, Any]:
 def _with_row_shapes(specs: dict[str, Any], shapes: RowShapes) -> dict[str, Any]:
     if not isinstance(shapes, Mapping):
         raise ArgumentError(f'shapes: expected a dict such as {{"tokens": (None,)}}, found {shapes!r}.')
-    options.known(shapes, specs)
+    options.check_fields(shapes, specs)
     specs = dict(specs)
     for name, row_shape in shapes.items():
         found = specs[name]

@@ -13,9 +13,9 @@ from dz.core.schema import Batch
 from dz.errors import ArgumentError, listed, warn
 from dz.loader.adapters.common import FieldSelection
 from dz.loader.adapters.torch_device import TensorExpander, Tensors, can_expand_on, pinned, resolve_device, to_device
-from dz.loader.cursor import UNFINISHED
-from dz.loader.passes import Passes
-from dz.loader.schedule import Position
+from dz.loader.runner import EpochRunner
+from dz.loader.sampler.cursor import UNFINISHED
+from dz.loader.sampler.schedule import Position
 
 logger = logging.getLogger(__name__)
 
@@ -100,7 +100,7 @@ class TorchBatches(IterableDataset):  # type: ignore[misc]
     [tensor([0, 1]), tensor([2, 3]), tensor([4])]
     """
 
-    def __init__(self, passes: Passes, fields: Sequence[str], device: Any) -> None:
+    def __init__(self, passes: EpochRunner, fields: Sequence[str], device: Any) -> None:
         self._passes = passes
         self._selection = FieldSelection(passes, fields, "PyTorch")
         self._device = torch.device("cpu") if device is None else resolve_device(device)

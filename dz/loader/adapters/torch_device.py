@@ -10,7 +10,7 @@ import torch
 from dz.core.schema import Array
 from dz.errors import ArgumentError
 from dz.loader.adapters.common import PREFETCH_BATCHES, prefetch
-from dz.loader.form import packed_schema
+from dz.loader.collate import packed_schema
 from dz.steps.expand import Expansion
 
 Tensors: TypeAlias = dict[str, Any]

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from dz.core.arguments import check_int
 from dz.errors import ArgumentError
-from dz.loader.options import whole
-from dz.loader.schedule import LAST_BATCH, Batching, Position
+from dz.loader.sampler.schedule import LAST_BATCH, Batching, Position
 
 STATE_VERSION = 1
 
@@ -23,7 +23,7 @@ UNFINISHED = (
 )
 
 
-class Link(Protocol):
+class WorkerLink(Protocol):
     """A line to processes that iterate over copies of a loader."""
 
     def publish(self, position: Position) -> None:
@@ -34,7 +34,7 @@ class Link(Protocol):
 
 
 @dataclass
-class Progress:
+class EpochProgress:
     """One pass, which began at `start` with `batches` to go. `handed` is None if other processes make it."""
 
     start: Position
@@ -44,13 +44,23 @@ class Progress:
 
 
 class Cursor:
-    """`identity` is what a state must share with the loader, and `guarded` whether ranks must stay in step."""
+    """A loader's place in its epochs.
+
+    Attributes
+    ----------
+    identity
+        What a state must share with the loader.
+    guarded
+        Whether ranks must stay in step, so that a pass may not follow an unfinished one unasked.
+    pending
+        Where the next pass was told to begin; None if it is the epoch after the present one.
+    """
 
     def __init__(self, identity: dict[str, Any], epoch_size: int, batching: Batching, guarded: bool) -> None:
         self.identity, self.epoch_size, self.batching, self.guarded = identity, epoch_size, batching, guarded
         self.pending: Position | None = Position()
-        self.progress = Progress(Position(), 0)
-        self.link: Link | None = None
+        self.progress = EpochProgress(Position(), 0)
+        self.link: WorkerLink | None = None
         self._linked_pass = 0
 
     def upcoming(self) -> Position:
@@ -59,14 +69,14 @@ class Cursor:
         return self.pending or Position(self.progress.start.epoch + 1)
 
     def batches_from(self, position: Position) -> int:
-        deal, step = position.resume(self.epoch_size, self.batching)
-        return deal.steps - step
+        schedule, step = position.resume(self.epoch_size, self.batching)
+        return schedule.steps - step
 
-    def begin(self) -> Progress:
+    def begin(self) -> EpochProgress:
         start, last = self.upcoming(), self.progress
         if self.guarded and not self.pending and last.handed is not None and last.handed < last.batches:
             raise ArgumentError(UNFINISHED)
-        self.progress, self.pending = Progress(start, self.batches_from(start)), None
+        self.progress, self.pending = EpochProgress(start, self.batches_from(start)), None
         if self.link:
             self.link.publish(Position(start.epoch + 1))
         return self.progress
@@ -115,7 +125,7 @@ class Cursor:
             )
         try:
             found = {key: state[key] for key in ("version", *self.identity)}
-            position = Position(whole(state["epoch"], "epoch", 0), tuple(_leg(*leg) for leg in state["steps"]))
+            position = Position(check_int(state["epoch"], "epoch", 0), tuple(_leg(*leg) for leg in state["steps"]))
         except (TypeError, LookupError, ValueError):
             raise ArgumentError("This is not a loader's state. Pass what state_dict returned, unchanged.") from None
         for key, wanted in self.identity.items():
@@ -132,11 +142,11 @@ class Cursor:
         latest = self.link.latest() if self.link else None
         if latest and latest[0] != self._linked_pass:
             self._linked_pass, start = latest
-            self.progress, self.pending = Progress(start, self.batches_from(start), None), None
+            self.progress, self.pending = EpochProgress(start, self.batches_from(start), None), None
 
 
 def _leg(world_size: int, batch_size: int, last_batch: str, steps: int) -> tuple[Batching, int]:
     if last_batch not in LAST_BATCH:
         raise ValueError(last_batch)
-    batching = Batching(whole(world_size, "world_size", 1), whole(batch_size, "batch_size", 1), last_batch)
-    return batching, whole(steps, "steps", 0)
+    batching = Batching(check_int(world_size, "world_size", 1), check_int(batch_size, "batch_size", 1), last_batch)
+    return batching, check_int(steps, "steps", 0)

@@ -1,0 +1,187 @@
+"""The fifth stage: from a shuffle buffer to batches.
+
+A buffer holds a field that expands as its packed arrays, and one in `row-lz4` as its records. So it is small rows that
+are shuffled, and only the batch is wide.
+"""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+
+import numpy as np
+
+from dz.core.column_types import code_dtype
+from dz.core.schema import Array, Batch, Field, Schema
+from dz.core.table import Table, as_values, plain
+from dz.errors import ArgumentError, quoted
+from dz.loader import buffers
+from dz.steps import ops
+from dz.steps.expand import Expanded, Expansion, Slot
+from dz.store import sparse
+from dz.store.manifest import Reading
+
+MASK = "mask"
+
+
+def expansions(reading: Reading, names: Sequence[str]) -> dict[str, Expansion]:
+    """Of those fields that are much wider than their packed rows."""
+    exprs = ((name, reading.exprs[name]) for name in names)
+    return {name: expr.expansion for name, expr in exprs if isinstance(expr, Expanded) and expr.expansion.expands}
+
+
+def packed_key(name: str, part: str) -> str:
+    """Where a batch holds one of the arrays of a packed field."""
+    return f"\0{part}\0{name}"
+
+
+def packed_schema(expansion: Expansion) -> Schema:
+    """The types of what `Expansion.pack` gives."""
+    parts = {
+        "dense": (expansion.type.dtype, expansion.dense_width),
+        "hot": (code_dtype(expansion.width), len(expansion.hot)),
+    }
+    for index, (products, _, _) in enumerate(expansion.products):
+        parts[f"factors{index}"] = products.factors.field.dtype, products.factors.field.shape[-1]
+    return {part: Field(dtype, (expansion.depth, width)) for part, (dtype, width) in parts.items() if width}
+
+
+class Collator:
+    """What a shuffle buffer holds of some fields of one reader, and how batches are made from that.
+
+    Parameters
+    ----------
+    fields
+        The fields to make.
+    stored
+        The type of each slot that can be read.
+    record_bytes
+        For each slot in `row-lz4`, the size of its records.
+    packed
+        The fields that stay packed in batches too, for a device to expand.
+
+    Attributes
+    ----------
+    slots
+        The slots to read.
+    buffer_schema, batch_schema
+        The arrays of a shuffle buffer, and of a batch.
+    buffer_keys
+        Each slot's key in a buffer, if chunks are decoded straight into it. If None, they go through `write_buffer`.
+    buffer_is_batch
+        Whether a buffer whose rows are in order is a batch as it stands.
+    """
+
+    def __init__(
+        self,
+        reading: Reading,
+        fields: Schema,
+        stored: Schema,
+        record_bytes: Mapping[str, int],
+        packed: Collection[str] = (),
+    ) -> None:
+        self._mapping, self._fields = reading.windows, fields
+        self._exprs = {name: reading.exprs[name] for name in fields}
+        self._expansions = expansions(reading, list(fields))
+        self._packed_schemas = {name: packed_schema(expansion) for name, expansion in self._expansions.items()}
+        expr_slots = (slot for expr in self._exprs.values() for slot in expr.slots())
+        self._ops, self._op_slots = ops.needed(reading.ops, expr_slots)
+        self.slots = self._mapping.sources(self._op_slots) if self._mapping else self._op_slots
+        self.batch_schema = self._schema(packed)
+        self.buffer_keys: dict[str, str] | None
+        if self._mapping:
+            self.buffer_schema = {slot: stored[slot] for slot in self.slots}
+            self.buffer_keys = {slot: slot for slot in self.slots}
+        else:
+            self.buffer_schema = self._schema(self._expansions)
+            keys = {expr.name: name for name, expr in self._exprs.items() if isinstance(expr, Slot)}
+            self.buffer_keys = keys if len(keys) == len(fields) and not self._ops else None
+            for slot in keys.keys() & record_bytes.keys():
+                del self.buffer_schema[keys[slot]]
+                keys[slot] = packed_key(keys[slot], "records")
+                self.buffer_schema[keys[slot]] = Field(np.dtype(np.uint8), (record_bytes[slot],))
+        self.buffer_is_batch = not self._mapping and self.buffer_schema.keys() == self.batch_schema.keys()
+
+    def write_buffer(self, table: Table, out: Batch) -> None:
+        """Write stored rows to a stretch of a shuffle buffer."""
+        table = self._apply_ops(table)
+        for name, expr in self._exprs.items():
+            if name not in out:
+                for part, values in self._expansions[name].pack(table).items():
+                    out[packed_key(name, part)][...] = values
+            elif isinstance(expr, Expanded):
+                expr.expansion.write(table, out[name])
+            else:
+                np.copyto(out[name], plain(expr.evaluate(table)))
+
+    def write_batch(self, buffer: Batch, picks: Array, out: Batch) -> None:
+        """Write rows of a buffer to a contiguous stretch of a batch. With a row mapping, `picks` are their starts."""
+        if self._mapping:
+            self.write_buffer(self._mapping.gather(dict(buffer), picks, self._op_slots), out)
+            return
+        for key, target in out.items():
+            if key in buffer:
+                buffer[key].take(picks, 0, target, "clip")  # Any other mode goes through a copy.
+            elif key in self._expansions:
+                packed = {part: buffer[packed_key(key, part)].take(picks, 0) for part in self._packed_schemas[key]}
+                self._expansions[key].fill(packed, target)
+            else:
+                sparse.inflate(buffer[packed_key(key, "records")], picks, target)
+
+    def evaluate(self, table: Table) -> Batch:
+        """The fields of stored rows, in the table's own arrays where that saves a copy. No two share an array."""
+        table = self._apply_ops(table)
+        batch: Batch = {}
+        for name, expr in self._exprs.items():
+            values = plain(expr.evaluate(table))
+            batch[name] = values.copy() if any(values is other for other in batch.values()) else values
+        return batch
+
+    def _apply_ops(self, table: Table) -> Table:
+        return ops.run(self._ops, {slot: as_values(values) for slot, values in table.items()}) if self._ops else table
+
+    def _schema(self, packed: Collection[str]) -> Schema:
+        schema: Schema = {}
+        for name, field in self._fields.items():
+            if name in packed:
+                schema |= {packed_key(name, part): kind for part, kind in self._packed_schemas[name].items()}
+            else:
+                schema[name] = field
+        return schema
+
+
+def cut(batch: Batch, rows: slice) -> Batch:
+    return {key: values[rows] for key, values in batch.items()}
+
+
+def split_group(group: Batch, sizes: Sequence[int]) -> Iterator[Batch]:
+    """The batches of a group: views of its arrays, where those are aligned."""
+    start = 0
+    for size in sizes:
+        yield {key: buffers.aligned(values[start : start + size]) for key, values in group.items()}
+        start += size
+
+
+def pad(batch: Batch, batch_size: int, packed: Collection[str]) -> Batch:
+    """The batch filled up with zeros, and its mask."""
+    rows, padded = len(next(iter(batch.values()))), dict(batch)
+    if rows < batch_size:
+        no_category = {packed_key(name, "hot") for name in packed}
+        for key, values in batch.items():
+            zero = "" if values.dtype.hasobject else np.zeros((), values.dtype)
+            padded[key] = buffers.empty((batch_size, *values.shape[1:]), values.dtype)
+            padded[key][:rows] = values
+            padded[key][rows:] = -1 if key in no_category else zero
+    padded[MASK] = buffers.aligned(np.arange(batch_size) < rows)
+    return padded
+
+
+def transformed_batch(result: object, mask: Array | None) -> Batch:
+    """A transform's result as a batch. It keeps the mask, even if the transform left that out."""
+    if not isinstance(result, Mapping) or not result:
+        found = "an empty dict" if isinstance(result, Mapping) else type(result).__name__
+        raise ArgumentError(f"transform returned {found}. It must return a batch: a dict of arrays.")
+    batch = {name: np.asarray(values) for name, values in result.items()}
+    if mask is not None:
+        batch.setdefault(MASK, mask)
+    if len({values.shape[:1] for values in batch.values()}) > 1 or not next(iter(batch.values())).ndim:
+        shapes = ", ".join(f"{quoted(name)} {values.shape}" for name, values in batch.items())
+        raise ArgumentError(f"transform returned arrays that do not share their first axis: {shapes}.")
+    return batch

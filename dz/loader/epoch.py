@@ -1,0 +1,252 @@
+"""The line of stages, run in threads for one pass over a loader.
+
+One thread runs ahead through the sampler and the requests. A second hands out tasks as the caller makes room: those
+that fill a shuffle buffer, and then one for each portion of batches. A pool runs tasks in that order, so a task that
+waits for an earlier one never waits for a thread.
+"""
+
+import atexit
+import functools
+import os
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
+
+from dz.core.schema import Array, Batch
+from dz.core.units import ceil_div
+from dz.errors import DzError
+from dz.loader import collate
+from dz.loader.buffers import BufferPool, allocate
+from dz.loader.chunks import ChunkSource, FillPlan, ReadBudget
+from dz.loader.fetch import Prefetcher
+from dz.loader.memory import MemoryBudget
+from dz.loader.rare import RareRows
+from dz.loader.sampler.plans import BufferPlan, Portion, ReaderDraws
+from dz.loader.stats import Meter
+from dz.loader.workers import ReadAhead, ThreadPool, join
+
+T = TypeVar("T")
+
+_PATIENCE_SECONDS = 1.0  # A thread that is stuck in a request for longer ends by itself.
+
+
+class EpochInput(NamedTuple):
+    """One reader in a pass: whether some of its rows are drawn twice, and those that are worth keeping, if any."""
+
+    source: ChunkSource
+    rows_repeat: bool
+    rare_rows: Array | None
+
+
+class _Filling(NamedTuple):
+    """One reader's share of a shuffle buffer. Its draws are the rows `picks` there, or else all rows in order."""
+
+    reader: int
+    plan: FillPlan
+    exchange: Callable[[Batch], None] | None
+    picks: Array | None
+    positions: Array | None
+
+
+class _RequestedBuffer(NamedTuple):
+    fillings: list[_Filling]
+    portions: list[Portion]
+
+    @property
+    def waits(self) -> bool:
+        return any(filling.plan.waits for filling in self.fillings)
+
+
+class _ShuffleBuffer(NamedTuple):
+    """It has some arrays for each filling, which hold their rows once the `tasks` are done."""
+
+    requested: _RequestedBuffer
+    arrays: list[Batch]
+    tasks: list[Future[None]]
+
+
+class Epoch(Generic[T]):
+    """One pass. `finish(batch, step)` runs in the decoding threads, and makes what is handed out."""
+
+    def __init__(
+        self, inputs: Sequence[EpochInput], budget: MemoryBudget, meter: Meter, finish: Callable[[Batch, int], T]
+    ) -> None:
+        self._inputs, self._budget, self._meter, self._finish = inputs, budget, meter, finish
+        self._collators = [each.source.collator for each in inputs]
+        self._decoders = ThreadPool(budget.decode_threads, "dz-decode")
+        self._fetchers = ThreadPool(budget.fetch_threads, "dz-read")
+        self._pool = BufferPool(budget.idle_bytes)
+        self._stages: list[ReadAhead[Any]] = []
+        self._stopped, self._pid = False, os.getpid()
+
+    def run(self, plans: Iterable[BufferPlan]) -> Generator[T]:
+        atexit.register(self._close, 0.1)
+        try:
+            self._start(plans)
+            while (made := self._next_group()) is not None:
+                while made:
+                    yield made.pop()
+        finally:
+            self._close(_PATIENCE_SECONDS)
+
+    def _start(self, plans: Iterable[BufferPlan]) -> None:
+        # To plan more than two buffers ahead serves only to fetch early.
+        most = self._budget.plans_ahead
+        requested = ReadAhead(self._request(plans), most, lambda each: 1 if each.waits else ceil_div(most, 2))
+        self._stages.append(requested)
+        self._stages.append(ReadAhead(self._schedule(requested), self._budget.groups_ahead))
+
+    def _next_group(self) -> list[T] | None:
+        if self._pid != os.getpid():
+            raise DzError("This epoch began before a fork, and its threads stayed behind. Call iter(loader) again.")
+        if self._stopped:
+            raise DzError("The loader was stopped, since the interpreter is exiting.")
+        groups: ReadAhead[Future[list[T]]] = self._stages[-1]
+        if (group := groups.take()) is None:
+            return None
+        made = group.result()
+        groups.done_with(group)
+        return made
+
+    def _close(self, patience: float) -> None:
+        if self._stopped or self._pid != os.getpid():
+            return
+        self._stopped = True
+        atexit.unregister(self._close)
+        workers: list[ReadAhead[Any] | ThreadPool] = [*self._stages, self._decoders, self._fetchers]
+        for each in workers:
+            each.stop()
+        join([thread for each in workers for thread in each.threads], patience)
+        # An error's traceback may keep this object alive for long.
+        self._stages.clear()
+        self._pool.clear()
+
+    def _request(self, plans: Iterable[BufferPlan]) -> Iterator[_RequestedBuffer]:
+        """Turn each plan's rows into tasks, and start to fetch for them."""
+        budget, prefetcher = self._budget, Prefetcher(self._fetchers, self._budget.prefetch_bytes)
+        planners = [
+            each.source.planner(ReadBudget(budget.task_bytes, budget.reply_cache_bytes, each.rows_repeat, prefetcher))
+            for each in self._inputs
+        ]
+        rare: Mapping[int, RareRows] = {
+            reader: RareRows(each.rare_rows, allocate(each.source.collator.buffer_schema, len(each.rare_rows)))
+            for reader, each in enumerate(self._inputs)
+            if each.rare_rows is not None
+        }
+
+        def filling(draws: ReaderDraws) -> _Filling:
+            reader, rows, picks, positions = draws
+            exchange = None
+            if reader in rare:
+                to_read, places, exchange = rare[reader].split(rows)
+                plan = planners[reader](to_read, False) if len(to_read) else FillPlan(0, None, [], waits=False)
+                plan = plan._replace(rows=len(rows), places=places)
+            else:
+                plan = planners[reader](rows, self._is_batch(reader, picks, positions))
+            if plan.places is not None:
+                picks = plan.places if picks is None else plan.places[picks]
+            return _Filling(reader, plan._replace(places=None), exchange, picks, positions)
+
+        for plan in plans:
+            yield _RequestedBuffer([filling(draws) for draws in plan.draws], plan.portions)
+
+    def _schedule(self, requested: ReadAhead[_RequestedBuffer]) -> Iterator[Future[list[T]]]:
+        """Submit the tasks, and yield the one that finishes each group of batches."""
+        most_buffers = self._budget.shuffle_buffers
+        collating: deque[list[Future[Any]]] = deque(maxlen=most_buffers)  # For each buffer that may be in use.
+        exchanges: list[Future[None]] = []
+
+        def start_buffer() -> _ShuffleBuffer | None:
+            if (wanted := requested.take()) is None:
+                return None
+            if len(collating) == most_buffers:
+                _wait(collating[0])
+            collating.append([])
+            requested.done_with(wanted)
+            return self._decode(wanted, exchanges)
+
+        group: Batch = {}
+        earlier: list[Future[Any]] = []
+        buffer = start_buffer()
+        while buffer is not None:
+            following, submitted = None, collating[-1]
+            # Filling mostly holds the GIL and collating mostly does not, so the next buffer is filled meanwhile.
+            # But a task that waits for storage would hold up batches that could be collated.
+            overlaps = most_buffers > 1 and not buffer.requested.waits
+            for number, portion in enumerate(buffer.requested.portions):
+                if not portion.offset:
+                    group, earlier = {}, []
+                earlier = [self._decoders.submit(self._collate, buffer, portion, group, earlier)]
+                submitted += earlier
+                if portion.ends_group:
+                    yield earlier[0]
+                if overlaps and number == self._budget.decode_threads:
+                    following = start_buffer()
+            del buffer
+            buffer = following or start_buffer()
+
+    def _decode(self, requested: _RequestedBuffer, exchanges: list[Future[None]]) -> _ShuffleBuffer:
+        buffer = _ShuffleBuffer(requested, [], [])
+        for reader, plan, exchange, _, _ in requested.fillings:
+            schema = self._collators[reader].buffer_schema
+            arrays = {} if plan.rows is None else allocate(schema, plan.rows, self._pool.empty)
+            threads = self._fetchers if self._inputs[reader].source.makes_requests else self._decoders
+            tasks = [threads.submit(task, arrays) for task in plan.tasks]
+            if exchange:
+                tasks = [self._decoders.submit(_after, tasks + exchanges, functools.partial(exchange, arrays))]
+                exchanges[:] = tasks
+            buffer.arrays.append(arrays)
+            buffer.tasks.extend(tasks)
+        return buffer
+
+    def _collate(self, buffer: _ShuffleBuffer, portion: Portion, group: Batch, earlier: list[Future[Any]]) -> list[T]:
+        """Write one portion to its `group`. If it is the last, give the batches, last first."""
+        _wait(buffer.tasks + earlier)
+        began, fillings = time.perf_counter(), buffer.requested.fillings
+        if fillings and self._is_batch(fillings[0].reader, fillings[0].picks, fillings[0].positions):
+            group.update(buffer.arrays[0])
+        else:
+            if not group:
+                group.update(allocate(self._collators[0].batch_schema, portion.group.rows, self._pool.empty))
+            out = collate.cut(group, slice(portion.offset, portion.offset + portion.stop - portion.start))
+            for filling, arrays in zip(fillings, buffer.arrays, strict=True):
+                self._gather(filling, arrays, portion, out)
+        made = []
+        if portion.ends_group:
+            batches = zip(collate.split_group(group, portion.group.sizes), portion.group.steps, strict=True)
+            made = self._decoders.shield(list, (self._finish(batch, step) for batch, step in batches))
+            group.clear()
+        self._meter.count_work(time.perf_counter() - began)
+        return made[::-1]
+
+    def _gather(self, filling: _Filling, arrays: Batch, portion: Portion, out: Batch) -> None:
+        collator, positions = self._collators[filling.reader], filling.positions
+        start, stop = portion.start, portion.stop
+        if positions is not None:
+            start, stop = positions.searchsorted([start, stop]).tolist()
+        picks = np.arange(start, stop) if filling.picks is None else filling.picks[start:stop]
+        if positions is None:
+            collator.write_batch(arrays, picks, out)
+        elif len(picks):
+            share = allocate(collator.batch_schema, len(picks), self._pool.empty)
+            collator.write_batch(arrays, picks, share)
+            for key, values in share.items():
+                out[key][positions[start:stop] - portion.start] = values
+
+    def _is_batch(self, reader: int, picks: Array | None, positions: Array | None) -> bool:
+        """Whether a buffer with these draws is a group of batches as it stands."""
+        return picks is None and positions is None and self._collators[reader].buffer_is_batch
+
+
+def _wait(futures: Iterable[Future[Any]]) -> None:
+    for future in futures:
+        future.result()
+
+
+def _after(futures: Iterable[Future[Any]], function: Callable[[], None]) -> None:
+    _wait(futures)
+    function()
