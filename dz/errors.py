@@ -37,8 +37,8 @@ class StepError(DzError):
 class BadRowError(StepError):
     """A fault in one row of a table. Whoever knows where the table came from adds the source's row."""
 
-    def __init__(self, message: str, row: int = 0) -> None:
-        super().__init__(message)
+    def __init__(self, message: str, row: int = 0, *, hint: Hint | None = None) -> None:
+        super().__init__(message, hint=hint)
         self.row = row
 
 

@@ -17,7 +17,7 @@ _MODULES: dict[str, tuple[str, ...]] = {
     "dz.build": (),
     "dz.build.derived": ("dz.execute.derived",),
     "dz.build.origin": ("dz.execute.origin",),
-    "dz.build.plan": ("dz.execute.plan",),
+    "dz.build.plan": ("dz.plan.estimate",),
     "dz.loader.cursor": ("dz.loader.sampler.cursor",),
     "dz.loader.order": ("dz.loader.sampler.order", "dz.loader.sampler.grid"),
     "dz.loader.parts": ("dz.loader.mixing",),

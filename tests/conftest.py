@@ -13,6 +13,7 @@ if "DZ_TEST_BUCKET" not in os.environ:
         STORAGE_EMULATOR_HOST="http://127.0.0.1:9",
         NO_GCE_CHECK="true",
         GCSFS_NO_TELEMETRY="1",
+        FETCH_RAW_TOKEN_EXPIRY="false",
         GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false",
     )
 

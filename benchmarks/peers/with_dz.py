@@ -1,7 +1,7 @@
 import dask.threaded  # noqa: F401
 
 import dz
-import dz.execute.write
+import dz.execute.job
 import dz.loader.loader
 import dz.sources.csv.source
 from benchmarks.peers.common import CHECKED_ROWS

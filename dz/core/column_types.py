@@ -115,6 +115,10 @@ class ColumnType(ABC, Generic[V]):
         """The values as users see them."""
 
     @abstractmethod
+    def blank_batch(self, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
+        """Values as users see them, which are all the Zarr fill value."""
+
+    @abstractmethod
     def row_bytes(self, values: V) -> Array:
         """The bytes that each row has in a decoded chunk."""
 
@@ -131,8 +135,8 @@ class ColumnType(ABC, Generic[V]):
         """Contiguous arrays of numbers. The first has an entry for each row; the others serve all the rows."""
 
     @abstractmethod
-    def from_buffers(self, per_row: Array, shared: Sequence[memoryview]) -> V:
-        """Some rows of the first of `to_buffers`, and the bytes of the others, as a column again."""
+    def from_buffers(self, per_row: Array, shared: Sequence[memoryview], dtype: np.dtype[Any]) -> V:
+        """Some rows of the first of `to_buffers`, and the bytes of the others, as a column of `dtype`."""
 
 
 class DenseType(ColumnType[Array]):
@@ -152,6 +156,9 @@ class DenseType(ColumnType[Array]):
     def to_batch(self, values: Array) -> Array:
         return values
 
+    def blank_batch(self, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
+        return np.zeros(shape, dtype)
+
     def row_bytes(self, values: Array) -> Array:
         return np.broadcast_to(np.int64(values[:1].nbytes), len(values))
 
@@ -164,8 +171,8 @@ class DenseType(ColumnType[Array]):
     def to_buffers(self, values: Array) -> list[Array]:
         return [np.ascontiguousarray(values)]
 
-    def from_buffers(self, per_row: Array, shared: Sequence[memoryview]) -> Array:
-        return per_row
+    def from_buffers(self, per_row: Array, shared: Sequence[memoryview], dtype: np.dtype[Any]) -> Array:
+        return per_row.astype(dtype, copy=False)
 
 
 class DictionaryType(ColumnType[DictionaryArray]):
@@ -192,6 +199,9 @@ class DictionaryType(ColumnType[DictionaryArray]):
     def to_batch(self, values: DictionaryArray) -> Array:
         return values.decode()
 
+    def blank_batch(self, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
+        return np.full(shape, "", dtype)
+
     def row_bytes(self, values: DictionaryArray) -> Array:
         def value_bytes(strings: Array) -> Array:
             return np.fromiter(map(len, strings.tolist()), np.int64, len(strings)) + _LENGTH_PREFIX_BYTES
@@ -214,7 +224,7 @@ class DictionaryType(ColumnType[DictionaryArray]):
         offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int64)
         return [codes, offsets, np.frombuffer(b"".join(encoded), np.uint8)]
 
-    def from_buffers(self, per_row: Array, shared: Sequence[memoryview]) -> DictionaryArray:
+    def from_buffers(self, per_row: Array, shared: Sequence[memoryview], dtype: np.dtype[Any]) -> DictionaryArray:
         offsets, data = np.frombuffer(shared[0], np.int64), bytes(shared[1])
         starts, stops, codes = offsets[:-1], offsets[1:], per_row
         if len(starts) > codes.size:

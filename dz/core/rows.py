@@ -7,13 +7,14 @@ import numpy as np
 
 from dz.core import table as tables
 from dz.core.column_types import type_of
-from dz.core.schema import Array, Schema, row_bytes
+from dz.core.schema import Array, Field, Schema, row_bytes
 from dz.core.table import Table
 
 # Two hidden int64 columns give each row an identity. No user's column starts with NUL.
 ORIGIN = "\0origin"  # The source part's number, shifted by ORIGIN_BITS, plus the row's number in it.
 IDENTITY = "\0identity"  # A hash of the part's name and the row's number; differs between copies of a row.
 ORIGIN_BITS = 40
+HIDDEN: Schema = dict.fromkeys((ORIGIN, IDENTITY), Field(np.dtype(np.int64)))
 
 SCAN_BYTES = 8 << 20
 

@@ -6,16 +6,17 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
-from dz.core.schema import Json
 from dz.storage import Location
 from dz.storage.local import PARTIAL
-from dz.store import tails
-from dz.store.layout import WORK, shard_key
-from dz.store.manifest import ROOT, Manifest
+from dz.store import history
+from dz.store.layout import ROOT, SIDE_ARRAYS, WORK, shard_key
+from dz.store.manifest import Manifest
 from dz.store.metadata import array_document, serialise
 
 # What dz writes inside an array's folder.
-_IN_ARRAY = re.compile(rf"zarr\.json|c(/\d+)+|{tails.FOLDER}/[\w-]+|(.*/)?\.[^/]*{re.escape(PARTIAL)}")
+_IN_ARRAY = re.compile(rf"zarr\.json|c(/\d+)+|{history.FOLDER}/[\w-]+|(.*/)?\.[^/]*{re.escape(PARTIAL)}")
+_IN_SIDE_ARRAYS = re.compile(rf"{re.escape(SIDE_ARRAYS)}/([0-9a-f]{{32}}/)?({_IN_ARRAY.pattern})")
+_PUTS_AT_ONCE = 16
 
 
 def sizes_in(store: Location) -> dict[str, int]:
@@ -24,24 +25,24 @@ def sizes_in(store: Location) -> dict[str, int]:
     return {name: size for name, size in sizes if not name.startswith(f"{WORK}/")}
 
 
-def array_documents(manifest: Manifest) -> dict[str, Json]:
+def array_documents(manifest: Manifest) -> dict[str, bytes]:
     return {
-        f"{split.path}/{spec.path}/{ROOT}": array_document(spec, split.rows, manifest.layout.shard_rows)
+        f"{split.path}/{spec.path}/{ROOT}": serialise(array_document(spec, split.rows, manifest.layout.shard_rows))
         for split in manifest.splits
         for spec in manifest.layout.arrays
     }
 
 
-def put_documents(store: Location, documents: Mapping[str, Json]) -> None:
-    with ThreadPoolExecutor(16) as pool:
-        list(pool.map(lambda name: (store / name).put(serialise(documents[name])), documents))
+def put_objects(store: Location, objects: Mapping[str, bytes]) -> None:
+    with ThreadPoolExecutor(_PUTS_AT_ONCE) as pool:
+        list(pool.map(lambda name: (store / name).put(objects[name]), objects))
 
 
 def clear_all(store: Location, names: Collection[str], owned: Collection[str]) -> None:
     """Of `names`, delete all that dz wrote to the arrays in `owned`: metadata first, so that no reader is misled."""
     if ROOT in names:
         (store / ROOT).delete()
-    doomed = _ours(names, owned)
+    doomed = _ours(names, owned) | set(filter(_IN_SIDE_ARRAYS.fullmatch, names))
     documents = {name for name in doomed if name.endswith(ROOT)}
     _delete(store, documents)
     _delete(store, doomed - documents)
@@ -50,9 +51,9 @@ def clear_all(store: Location, names: Collection[str], owned: Collection[str]) -
 def roll_back(store: Location, names: Collection[str], owned: Collection[str], manifest: Manifest) -> None:
     """Delete what an unfinished append added to the store of `manifest`."""
     # The arrays' documents may already count its rows, which other readers would then get as zeros.
-    put_documents(store, array_documents(manifest))
+    put_objects(store, array_documents(manifest))
     doomed = {name for name in _ours(names, owned) if not name.endswith(ROOT)}
-    doomed -= {tail[2] for tail in manifest.tails or ()}
+    doomed -= {record.path for record in manifest.histories}
     for split in manifest.splits:
         shards = range(manifest.layout.shards(split.rows))
         doomed -= {shard_key(split.path, spec, shard) for spec in manifest.layout.arrays for shard in shards}

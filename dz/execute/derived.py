@@ -6,46 +6,63 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from dz.core import table as tables
-from dz.core.rows import IDENTITY, ORIGIN, SCAN_BYTES, Rows, Sliced
+from dz.core.rows import HIDDEN, IDENTITY, ORIGIN, SCAN_BYTES, Rows, Sliced
 from dz.core.schema import Array, Schema, row_bytes
 from dz.core.table import Table
-from dz.execute.origin import HIDDEN, placing
+from dz.core.units import ceil_div
+from dz.execute.origin import locating_errors
 from dz.steps.calls import Augment, Call
-from dz.steps.kernels import Kernel
-from dz.steps.ops import Assign, Op, RowOp, needed, run
+from dz.steps.op import ColumnOp, Op, RowOp, prune, run_ops
 
-# What a value of text from a user's function is taken to weigh, since it may be a whole document.
-_MADE_TEXT_BYTES = 4096
-# From this size, rows that another split has are skipped instead of being read and dropped.
-_LARGE_ROW = 32 << 10
+# What a function will return is not known until it has. So where the size varies, it gets few rows at first, and then
+# as many as its last result allows, but never so many that a sudden change could fill the memory.
+_FIRST_CALL_ROWS, _MOST_CALL_ROWS = 128, 2048
+# `augment` holds an array for each row and column until a table is put together.
+_ARRAY_OBJECT_BYTES = 200
 
 
 def working_bytes(op: Op) -> int:
     """What an op allocates for each row."""
     made = row_bytes(op.writes())
     if isinstance(op, Call):
-        text = sum(field.size for field in op.writes().values() if field.is_text)
-        return made + text * _MADE_TEXT_BYTES + sum(expr.type.row_bytes for _, expr in op.inputs)
-    return max(made, op.source.type.row_bytes) if isinstance(op, Kernel) else made
+        return made + sum(expr.type.row_bytes for _, expr in op.inputs)
+    return max(made, op.source.type.row_bytes) if isinstance(op, ColumnOp) else made
 
 
-def in_pieces(rows: Rows, start: int, stop: int, columns: Sequence[str], weight: int) -> Iterator[tuple[int, Table]]:
-    """Each piece with its position, sized by the `weight` in bytes that a row is about to have."""
-    most = max(1, SCAN_BYTES // weight)
+def scan_sized(
+    rows: Rows, start: int, stop: int, columns: Sequence[str], row_bytes: int
+) -> Iterator[tuple[int, Table]]:
+    """A scan in tables of even length, each with its position, for rows that are about to take `row_bytes` each."""
+    most_rows = max(1, SCAN_BYTES // max(1, row_bytes))
     for table in rows.scan(start, stop, columns):
         if count := tables.length(table):
-            for piece in tables.pieces(table, -(-count // -(-count // most))):
-                yield start, piece
-                start += tables.length(piece)
+            for smaller in tables.pieces(table, ceil_div(count, ceil_div(count, most_rows))):
+                yield start, smaller
+                start += tables.length(smaller)
 
 
-def mapped(rows: Rows, ops: Sequence[RowOp]) -> Rows:
-    if isinstance(rows, Mapped):
-        return Mapped(rows.inner, [*rows.ops, *ops])
-    return Mapped(rows, ops) if ops else rows
+class _CallSize:
+    """How many rows to make at a time, by the measured size of the last ones."""
+
+    def __init__(self, ops: Sequence[Op], most_rows: int) -> None:
+        made = [field for op in ops if isinstance(op, Call) for field in op.writes().values()]
+        self.varies = not all(field.column_type.fixed_size for field in made)
+        self.most_rows = min(most_rows, _MOST_CALL_ROWS) if self.varies else most_rows
+        self.rows = min(self.most_rows, _FIRST_CALL_ROWS) if self.varies else most_rows
+
+    def observe(self, made: Table) -> None:
+        if self.varies:
+            fitting = SCAN_BYTES * tables.length(made) // max(1, tables.nbytes(made))
+            self.rows = max(1, min(self.most_rows, fitting))
 
 
-class Mapped(Rows):
+def with_ops(rows: Rows, ops: Sequence[RowOp]) -> Rows:
+    if isinstance(rows, MappedRows):
+        return MappedRows(rows.inner, [*rows.ops, *ops])
+    return MappedRows(rows, ops) if ops else rows
+
+
+class MappedRows(Rows):
     """Rows with the slots that `ops` add. Only the ops that a scan needs are run."""
 
     def __init__(self, inner: Rows, ops: Sequence[RowOp]) -> None:
@@ -56,81 +73,52 @@ class Mapped(Rows):
         return len(self.inner)
 
     def scan(self, start: int, stop: int, columns: Sequence[str]) -> Iterator[Table]:
-        ops, inputs = needed(self.ops, columns)
-        for at, piece in in_pieces(self.inner, start, stop, inputs, max(1, sum(map(working_bytes, ops)))):
-            with placing(self.inner, at, tables.length(piece)):
-                piece = run(ops, piece)
-            yield {name: piece[name] for name in columns}
+        ops, inputs = prune(self.ops, columns)
+        size = _CallSize(ops, max(1, stop - start))
+        for position, table in scan_sized(self.inner, start, stop, inputs, sum(map(working_bytes, ops))):
+            done = 0
+            while done < tables.length(table):
+                given = tables.cut(table, done, done + size.rows)
+                with locating_errors(self.inner, position + done, tables.length(given)):
+                    made = run_ops(ops, given)
+                size.observe(made)
+                done += tables.length(given)
+                yield {name: made[name] for name in columns}
 
     def take(self, indices: Array, columns: Sequence[str]) -> Table:
-        ops, inputs = needed(self.ops, columns)
-        table = run(ops, self.inner.take(indices, inputs))
+        ops, inputs = prune(self.ops, columns)
+        table = run_ops(ops, self.inner.take(indices, inputs))
         return {name: table[name] for name in columns}
 
     def slice(self, start: int, stop: int) -> Rows:
-        return Mapped(self.inner.slice(start, stop), self.ops)
+        return MappedRows(self.inner.slice(start, stop), self.ops)
 
 
-class Thinned(Rows):
-    """Rows that each stand for some row of `inner`: `ends[i]` of them for the rows before block `i` of `block` rows."""
+class BlockIndexedRows(Rows):
+    """Rows that are found by going through blocks of other rows. The blocks before block `i` give `ends[i]` of them."""
 
-    inner: Rows
-    block: int
     ends: Array
 
     def __len__(self) -> int:
         return int(self.ends[-1])
 
     def blocks(self, start: int, stop: int) -> tuple[int, int]:
-        """The blocks that hold a range which is not empty."""
+        """The blocks that hold a range of rows."""
+        if start >= stop:
+            return 0, 0
         return int(self.ends.searchsorted(start, "right")) - 1, int(self.ends.searchsorted(stop))
 
     @abstractmethod
-    def of_blocks(self, first: int, last: int) -> "Thinned":
+    def of_blocks(self, first: int, last: int) -> "BlockIndexedRows":
         """The rows of these blocks alone."""
 
     def slice(self, start: int, stop: int) -> Rows:
-        first, last = self.blocks(start, stop) if start < stop else (0, 0)
-        skip = start - int(self.ends[first]) if start < stop else 0
-        return Sliced(self.of_blocks(first, last), skip, skip + stop - start)
-
-
-class Picked(Thinned):
-    """One split. It is not copied: each scan assigns the rows again, by `ops` and then `assign`."""
-
-    def __init__(self, inner: Rows, ops: Sequence[RowOp], assign: Assign, split: int, block: int, ends: Array) -> None:
-        self.schema, self.inner, self.assign, self.split = inner.schema, inner, assign, split
-        self.block, self.ends = block, ends
-        self.ops, self.keys = needed(ops, assign.reads())
-
-    def of_blocks(self, first: int, last: int) -> Thinned:
-        inner = self.inner.slice(first * self.block, min(last * self.block, len(self.inner)))
-        return Picked(
-            inner, self.ops, self.assign, self.split, self.block, self.ends[first : last + 1] - self.ends[first]
-        )
-
-    def scan(self, start: int, stop: int, columns: Sequence[str]) -> Iterator[Table]:
-        if start >= stop:
-            return
         first, last = self.blocks(start, stop)
-        skip, left = start - int(self.ends[first]), stop - start
-        large = row_bytes(self.project(columns)) >= _LARGE_ROW
-        read = self.keys if large else list(dict.fromkeys([*columns, *self.keys]))
-        span = first * self.block, min(last * self.block, len(self.inner))
-        for at, table in in_pieces(self.inner, *span, read, max(1, sum(map(working_bytes, self.ops)))):
-            ours = np.flatnonzero(self.assign.assign(run(self.ops, table)) == self.split)
-            ours, skip = ours[skip : skip + left], max(0, skip - len(ours))
-            left -= len(ours)
-            if large:
-                step = self.scan_rows(columns)
-                yield from (self.inner.take(at + ours[a : a + step], columns) for a in range(0, len(ours), step))
-            elif len(ours):
-                yield {name: table[name].take(ours, 0) for name in columns}
-            if not left:
-                return
+        skipped = start - int(self.ends[first]) if start < stop else 0
+        return Sliced(self.of_blocks(first, last), skipped, skipped + stop - start)
 
 
-class Augmented(Rows):
+class AugmentedRows(Rows):
     """Each row as `op.copies` neighbouring rows."""
 
     def __init__(self, inner: Rows, op: Augment) -> None:
@@ -141,23 +129,25 @@ class Augmented(Rows):
         return len(self.inner) * self.op.copies
 
     def scan(self, start: int, stop: int, columns: Sequence[str]) -> Iterator[Table]:
-        copies, weight = self.op.copies, working_bytes(self.op)
-        # Python objects for each row and column are alive until a table is put together.
-        step = max(1, SCAN_BYTES // (weight + 200 * len(self.schema)))
+        copies, made_bytes = self.op.copies, working_bytes(self.op)
+        size = _CallSize([self.op], max(1, SCAN_BYTES // (made_bytes + _ARRAY_OBJECT_BYTES * len(self.schema))))
         inputs = [*self.op.reads(), ORIGIN]
-        for at, table in in_pieces(self.inner, start // copies, -(-stop // copies), inputs, weight):
-            first, last = max(start, at * copies), min(stop, (at + tables.length(table)) * copies)
-            for a in range(first, last, step):
-                rows, numbers = np.divmod(np.arange(a, min(a + step, last)), copies)
-                low, high = int(rows[0]), int(rows[-1]) + 1
-                piece, rows = tables.cut(table, low - at, high - at), rows - low
-                made: Table = {ORIGIN: piece[ORIGIN][rows], IDENTITY: self.op.identities(piece, rows, numbers)}
+        for position, table in scan_sized(self.inner, start // copies, ceil_div(stop, copies), inputs, made_bytes):
+            end = min(stop, (position + tables.length(table)) * copies)
+            while start < end:
+                originals, copy_numbers = np.divmod(np.arange(start, min(start + size.rows, end)), copies)
+                first, last = int(originals[0]), int(originals[-1]) + 1
+                given, originals = tables.cut(table, first - position, last - position), originals - first
+                identities = self.op.identities(given, originals, copy_numbers)
+                made: Table = {ORIGIN: given[ORIGIN][originals], IDENTITY: identities}
                 if set(columns) - made.keys():
-                    with placing(self.inner, low, high - low):
-                        made |= self.op.make(piece, rows, numbers)
+                    with locating_errors(self.inner, first, last - first):
+                        made |= self.op.make(given, originals, copy_numbers)
+                size.observe(made)
+                start += len(originals)
                 yield {name: made[name] for name in columns}
 
     def slice(self, start: int, stop: int) -> Rows:
         copies = self.op.copies
-        inner = self.inner.slice(start // copies, -(-stop // copies))
-        return Sliced(Augmented(inner, self.op), start % copies, start % copies + stop - start)
+        inner = self.inner.slice(start // copies, ceil_div(stop, copies))
+        return Sliced(AugmentedRows(inner, self.op), start % copies, start % copies + stop - start)

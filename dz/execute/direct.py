@@ -1,58 +1,85 @@
-"""`Pipeline.dataset`: the steps over a source's own rows, where they need no round."""
+"""The executor of `Pipeline.dataset`: the steps over a source's own rows, where they need no pass over them."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from dz.core.hashing import digest
 from dz.core.rows import Rows
-from dz.errors import SourceError, StepError
+from dz.errors import SourceError, StepError, warn
 from dz.execute import recipe
-from dz.execute.compiling import reservations, try_function
-from dz.execute.derived import Augmented, mapped
-from dz.execute.origin import Numbered, PlacedError
+from dz.execute.checkpoints import CheckpointedRunner
+from dz.execute.executor import Executor
+from dz.execute.origin import LocatedError, NumberedRows
+from dz.execute.progress import Progress
+from dz.execute.runner import Inline
+from dz.plan.stages import Stage, StageKind, plan_stages
 from dz.sources.base import Source
+from dz.steps import joins
 from dz.steps.base import Step
-from dz.steps.calls import Augment
-from dz.steps.functions import PROBE_ROWS, FunctionStep, ProducingStep
-from dz.steps.ops import RowOp
-from dz.steps.view import View
+from dz.steps.functions import TRIAL_ROWS, FunctionStep
+from dz.steps.identity import identify
+from dz.storage import Location
 
-_WAY_OUT = "Build a store with write, and load from that."
+_ADVICE = "Build a store with write, and load from that."
+_WITHOUT_A_PASS = (StageKind.READ, StageKind.TRIAL, StageKind.MATERIALIZE, StageKind.WRITE, StageKind.COMMIT)
 
 
-def direct_rows(source: Source, steps: Sequence[Step]) -> tuple[Rows, View, str]:
-    """The rows, their columns, and an identity that is the same for the same files and steps."""
-    for step in steps:
-        if step.fitted or step.kind in ("split", "split_at", "shuffle", "window", "filter", "flat_map"):
-            why = "has to be fitted on all the rows" if step.fitted else "needs a pass over all the rows"
-            hint = " To shuffle alone, use loader(shuffle=True)." * (step.kind == "shuffle")
-            raise StepError(f"dataset() reads the source as it is, but {step.kind} {why}. {_WAY_OUT}{hint}")
-    root, parts = source.list()
-    opened = source.direct(parts)
-    if opened is None:
-        raise SourceError(
-            f"dataset() needs rows that can be read by range, as in .npy and Zarr, and {source} has none. {_WAY_OUT}"
-        )
-    rows = Numbered.of(opened.rows, recipe.part_keys(parts, root), opened.counts)
-    view = View.of(opened.rows.schema)
-    for index, (step, reserved) in enumerate(zip(steps, reservations(steps), strict=True)):
-        view = replace(view, serial=index, reserved=reserved)
-        try:
-            found = (
-                try_function(step, view, rows.slice(0, min(PROBE_ROWS, len(rows))))
-                if isinstance(step, ProducingStep)
-                else {}
+class DirectRun(Executor):
+    """It leaves `rows`, on which the steps run as they are read."""
+
+    def __init__(self, source: Source, steps: Sequence[Step]) -> None:
+        stages = plan_stages(steps, 1)
+        # A stage that materializes is only there for the one after it.
+        if costly := next((stage for stage in stages if stage.kind not in _WITHOUT_A_PASS), None):
+            why = (
+                "has to be fitted on all the rows" if costly.kind is StageKind.FIT else "needs a pass over all the rows"
             )
-        except PlacedError as error:
-            raise error.named([part.name for part in parts]) from error.__cause__
-        if found is None:
-            raise SourceError(f"{source} has no rows to try {step} on. Check the input.")
-        ops, view = step.bind(view, found)
-        for op in ops:
-            if not isinstance(op, RowOp | Augment):
-                raise StepError(f"dataset() reads the source as it is, but {step.kind} holds a {op.kind}. {_WAY_OUT}")
-            rows = Augmented(rows, op) if isinstance(op, Augment) else mapped(rows, [op])
-    # A function's code is left out: it does not change the order, and may differ from process to process.
-    described = [str(step) if isinstance(step, FunctionStep) else step.describe() for step in steps]
-    sizes = [[recipe.relative(part.name, root), [file.size for file in part.files]] for part in parts]
-    return rows, view, digest([source.describe(), sizes, described])
+            other_way = " To shuffle alone, use loader(shuffle=True)." if costly.kind is StageKind.SHUFFLE else ""
+            kind = steps[costly.steps.start].kind
+            raise StepError(f"dataset() reads the source as it is, but {kind} {why}. {_ADVICE}{other_way}")
+        super().__init__(CheckpointedRunner(Inline(), Location("memory://unused"), None, 1, Progress()), stages, steps)
+        self.source, self.listing = source, source.list()
+
+    def run(self) -> None:
+        try:
+            super().run()
+        except LocatedError as error:
+            raise error.named([part.name for part in self.listing.parts]) from error.__cause__
+        for message in self.warnings:
+            warn(message)
+
+    def read(self, stage: Stage) -> Rows:
+        opened = self.source.direct(self.listing.parts)
+        if opened is None:
+            raise SourceError(
+                f"dataset() needs rows that can be read by range, as in .npy and Zarr, and {self.source} has none. "
+                f"{_ADVICE}"
+            )
+        tried = next((step for step in self.steps if isinstance(step, FunctionStep)), None)
+        if tried and not len(opened.rows):
+            raise SourceError(f"{self.source} has no rows to try {tried} on. Check the input.")
+        return NumberedRows.of(opened.rows, recipe.identity_keys(self.listing), opened.counts)
+
+    def write(self, stage: Stage) -> None:
+        """Nothing is written, so only the first rows can show what a join loses."""
+        self.rows = self.flow.rows("train")
+        if joined := joins.joined_slots(self.exprs.values()):
+            slots = list({slot.name: None for slot in joined})
+            table = self.rows.read(0, min(TRIAL_ROWS, self.rows.scan_rows(slots), len(self.rows)), slots)
+            self.warnings += joins.loss_warnings(joins.count_losses(joined, table))
+
+    def identity(self) -> str:
+        """The same for files of the same names and sizes wherever they lie. Saved loader states rest on it."""
+        # A function's code is left out: it does not change the order, and may differ from process to process.
+        steps = [str(step) if isinstance(step, FunctionStep) else step.describe() for step in self.steps]
+        root, parts = self.listing
+        sizes = [[recipe.relative(part.name, root), [file.size for file in part.files]] for part in parts]
+        return digest([self.source.describe(), sizes, steps])
+
+    def content_key(self) -> str | None:
+        """The same only for the same rows; None for data in memory, which its owner can change."""
+        files = [file for part in self.listing.parts for file in part.files]
+        if not files or any(file.location.url.startswith("memory://") for file in files):
+            return None
+        code = [identify(function) for step in self.steps for function in step.functions().values()]
+        steps = [step.describe() for step in self.steps]
+        return digest([self.source.describe(), recipe.inputs_of(self.listing), steps, code])

@@ -7,15 +7,15 @@ import numpy as np
 
 from dz.core import table as tables
 from dz.core.hashing import hash_text, mix
-from dz.core.rows import IDENTITY, ORIGIN, ORIGIN_BITS, Rows
-from dz.core.schema import Array, Field, Schema
+from dz.core.rows import HIDDEN, IDENTITY, ORIGIN, ORIGIN_BITS, Rows
+from dz.core.schema import Array
 from dz.core.table import Table
 from dz.errors import BadRowError, StepError, printable
 
-HIDDEN: Schema = dict.fromkeys((ORIGIN, IDENTITY), Field(np.dtype(np.int64)))
+_HIDDEN_ROWS = 1 << 16
 
 
-class Numbered(Rows):
+class NumberedRows(Rows):
     """Rows with `added` hidden columns. Part `i` begins at row `firsts[i]`, which is negative if it was cut."""
 
     def __init__(self, inner: Rows, added: Sequence[str], firsts: Array, salts: Array, part: int = 0) -> None:
@@ -25,7 +25,7 @@ class Numbered(Rows):
     @staticmethod
     def of(inner: Rows, keys: Sequence[str], counts: Sequence[int], added: Sequence[str] = tuple(HIDDEN)) -> Rows:
         salts = np.array([hash_text(key) for key in keys], np.uint64)
-        return Numbered(inner, added, np.cumsum([0, *counts[:-1]], dtype=np.int64), salts)
+        return NumberedRows(inner, added, np.cumsum([0, *counts[:-1]], dtype=np.int64), salts)
 
     def __len__(self) -> int:
         return len(self.inner)
@@ -40,30 +40,34 @@ class Numbered(Rows):
             table[IDENTITY] = mix(numbers.view(np.uint64) + self.salts[parts]).view(np.int64)
         return table
 
+    def _partition(self, columns: Sequence[str]) -> tuple[list[str], list[str]]:
+        """The columns that are added here, and those of `inner`."""
+        return [name for name in columns if name in self.added], [name for name in columns if name not in self.added]
+
     def scan(self, start: int, stop: int, columns: Sequence[str]) -> Iterator[Table]:
-        own, rest = [name for name in columns if name in self.added], [n for n in columns if n not in self.added]
-        if not rest:
-            for at in range(start, stop, 1 << 16):
-                yield self._hidden(np.arange(at, min(at + (1 << 16), stop)), own)
+        added, others = self._partition(columns)
+        if not others:
+            for first in range(start, stop, _HIDDEN_ROWS):
+                yield self._hidden(np.arange(first, min(first + _HIDDEN_ROWS, stop)), added)
             return
-        for table in self.inner.scan(start, stop, rest):
+        for table in self.inner.scan(start, stop, others):
             if rows := tables.length(table):
-                yield table | self._hidden(np.arange(start, start + rows), own) if own else table
+                yield table | self._hidden(np.arange(start, start + rows), added) if added else table
                 start += rows
 
     def take(self, indices: Array, columns: Sequence[str]) -> Table:
-        own, rest = [name for name in columns if name in self.added], [n for n in columns if n not in self.added]
+        added, others = self._partition(columns)
         if not len(indices):
             return tables.empty(self.project(columns))
-        return (self.inner.take(indices, rest) if rest else {}) | self._hidden(indices.astype(np.int64), own)
+        return (self.inner.take(indices, others) if others else {}) | self._hidden(indices.astype(np.int64), added)
 
     def slice(self, start: int, stop: int) -> Rows:
-        a, b = (int(at) for at in self.firsts.searchsorted([start, max(start, stop - 1)], "right"))
-        firsts, salts = self.firsts[a - 1 : b] - start, self.salts[a - 1 : b]
-        return Numbered(self.inner.slice(start, stop), self.added, firsts, salts, self.part + a - 1)
+        first, last = (self.firsts.searchsorted([start, max(start, stop - 1)], "right") - 1).tolist()
+        firsts, salts = self.firsts[first : last + 1] - start, self.salts[first : last + 1]
+        return NumberedRows(self.inner.slice(start, stop), self.added, firsts, salts, self.part + first)
 
 
-class PlacedError(StepError):
+class LocatedError(StepError):
     """A step's fault, with the origins of the first and last rows involved. Only the client has the parts' names."""
 
     def __str__(self) -> str:
@@ -77,7 +81,9 @@ class PlacedError(StepError):
         where = " to ".join(f"row {row:,} of {_part_name(parts, part)}" for part, row in places)
         where = f"rows that flat_map made from {where} onwards" if made else f"source {where}"
         head, _, rest = message.partition("\n\n")
-        return StepError(f"{head} This was at {where} (rows count from 0)." + (f"\n\n{rest}" if rest else ""))
+        return StepError(
+            f"{head} This was at {where} (rows count from 0)." + (f"\n\n{rest}" if rest else ""), hint=self.hint
+        )
 
 
 def _part_name(parts: Sequence[str], part: int) -> str:
@@ -86,14 +92,14 @@ def _part_name(parts: Sequence[str], part: int) -> str:
 
 
 @contextlib.contextmanager
-def placing(rows: Rows, start: int, count: int) -> Iterator[None]:
+def locating_errors(rows: Rows, start: int, count: int) -> Iterator[None]:
     """Add the source's rows to a fault in these rows. They are only looked up if there is one."""
     try:
         yield
     except StepError as error:
-        if isinstance(error, PlacedError) or not count:
+        if isinstance(error, LocatedError) or not count:
             raise
         if isinstance(error, BadRowError):
             start, count = start + error.row, 1
         origins = tables.plain(rows.read(start, start + count, [ORIGIN])[ORIGIN])
-        raise PlacedError(str(error), int(origins.min()), int(origins.max())) from error.__cause__
+        raise LocatedError(str(error), int(origins.min()), int(origins.max()), hint=error.hint) from error.__cause__

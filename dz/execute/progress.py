@@ -1,4 +1,4 @@
-"""A bar for each round: on a terminal, in a notebook, or not at all."""
+"""A bar for each pass of tasks: on a terminal, in a notebook, or not at all."""
 
 import collections
 import contextlib
@@ -17,7 +17,7 @@ class Progress:
     """Shows nothing."""
 
     @contextlib.contextmanager
-    def round(self, label: str, tasks: int) -> Iterator[Advance]:
+    def bar(self, label: str, tasks: int) -> Iterator[Advance]:
         yield lambda rows: None
 
     def say(self, message: str) -> None:
@@ -37,7 +37,7 @@ class _Bars(Progress):
         self._seen: collections.Counter[str] = collections.Counter()
 
     def numbered(self, label: str) -> str:
-        """A second round of the same kind would otherwise look as if the first had begun again."""
+        """A second pass of the same kind would otherwise look as if the first had begun again."""
         self._seen[label] += 1
         return label if self._seen[label] == 1 else f"{label}, pass {self._seen[label]}"
 
@@ -50,7 +50,7 @@ class _Terminal(_Bars):
         self.console = Console(stderr=True, force_jupyter=False)
 
     @contextlib.contextmanager
-    def round(self, label: str, tasks: int) -> Iterator[Advance]:
+    def bar(self, label: str, tasks: int) -> Iterator[Advance]:
         from rich import progress
 
         columns = (
@@ -81,7 +81,7 @@ class _Notebook(_Bars):
     """Plain HTML, which needs no widget extension."""
 
     @contextlib.contextmanager
-    def round(self, label: str, tasks: int) -> Iterator[Advance]:
+    def bar(self, label: str, tasks: int) -> Iterator[Advance]:
         from IPython.display import display
 
         label = self.numbered(label)

@@ -1,99 +1,150 @@
-"""What a build is made from, in the form that a store keeps and that a later run is compared with."""
+"""What a build is made from, in the form that a store keeps, and how a later run is compared with that."""
 
 import itertools
 import os
 from collections.abc import Sequence
+from typing import Any, TypedDict
 
-from dz.core.schema import Json
-from dz.errors import SourceError, StoreError, printable, quoted
-from dz.sources.base import Part, Source
+from dz.core import records
+from dz.errors import StoreError, printable, quoted
+from dz.sources.base import Listing, Part, Source
 from dz.steps.base import Step
+from dz.steps.identity import is_unknown
 from dz.storage import Location
+from dz.store.manifest import FileRecord, PartRecord, Recipe
+
+# The keys under which a step, a source and `apply` describe the code of their functions, if they have no version.
+_CODE_KEYS = ("code", "read", "fit")
+_MOST_FILES_RESOLVED = 1000
 
 
-def describe(source: Source, steps: Sequence[Step], compact: bool) -> Json:
-    return {"source": source.describe(), "steps": [step.describe() for step in steps], "compact": compact}
+class Inputs(TypedDict):
+    """The parts that a build reads."""
+
+    root: str
+    parts: list[PartRecord]
 
 
-def in_memory(part: Part) -> bool:
-    return not part.files
+def describe(source: Source, steps: Sequence[Step], compact: bool) -> Recipe:
+    recipe = Recipe(source=source.describe(), steps=[step.describe() for step in steps], compact=compact)
+    return records.from_plain(records.to_plain(recipe), Recipe)
 
 
 def relative(name: str, root: str) -> str:
     return name.removeprefix(f"{root}/") if root else name
 
 
-def part_keys(parts: Sequence[Part], root: str, *, appending: bool = False) -> list[str]:
-    """What identities are made from. A first build's data in memory has no name, so only a row's number counts."""
-    return ["" if in_memory(part) and not appending else relative(part.name, root) for part in parts]
+def identity_keys(listing: Listing, *, appending: bool = False) -> list[str]:
+    """What rows' identities are made from. A first build's data in memory has no name: only a row's number counts."""
+    return [relative(part.name, listing.root) if part.files or appending else "" for part in listing.parts]
 
 
-def records(parts: Sequence[Part], root: str) -> list[Json]:
-    """For each part: its name below `root`, its tag, and each file's size and version, and name if it is another."""
+def inputs_of(listing: Listing) -> Inputs:
+    tags = records.to_plain([part.tag for part in listing.parts])
 
-    def record(part: Part) -> Json:
-        files: list[Json] = []
+    def record(part: Part, tag: Any) -> PartRecord:
+        files = []
         for file in part.files:
             url = file.location.public_url
-            files.append([file.size, file.version] + ([] if url == part.name else [relative(url, root)]))
-        return [relative(part.name, root), part.tag, files]
+            files.append(FileRecord(file.size, file.version, "" if url == part.name else relative(url, listing.root)))
+        return PartRecord(relative(part.name, listing.root), tag, tuple(files))
 
-    return list(map(record, parts))
+    return Inputs(root=listing.root, parts=list(map(record, listing.parts, tags)))
 
 
-def recipe_difference(old: Json, new: Json) -> str | None:
+def check_same_recipe(store: Location, what: str, old: Recipe, new: Recipe) -> list[str]:
+    """Raise unless the recipes do the same. Returns a warning for each function that is only vouched for."""
+    vouched: list[str] = []
+    _refuse(store, what, _recipe_difference(_with_new_versions(old, new, vouched), new))
+    return [
+        f"{name} had no version when {store} was built, and has one now. It is taken to do what it did then. If it "
+        'does not, build again with mode="overwrite".'
+        for name in vouched
+    ]
+
+
+def check_same_inputs(store: Location, what: str, old: Inputs, new: Inputs) -> None:
+    _refuse(store, what, _input_difference(old, new))
+
+
+def _refuse(store: Location, what: str, difference: str | None) -> None:
+    if difference:
+        raise StoreError(
+            f'{store} holds {what} from another recipe or input: {difference}. Pass mode="overwrite" to replace it, '
+            "or write to another path.",
+            hint={"mode": ...} if 'mode="append"' in difference else {"mode": "overwrite"},
+        )
+
+
+def _with_new_versions(old: Any, new: Any, vouched: list[str]) -> Any:
+    """The old description as if each function that has gained a version had had it then."""
+    if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        return [_with_new_versions(was, now, vouched) for was, now in zip(old, new, strict=True)]
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return old
+    kind = new.get("step", new.get("kind"))
+    if kind and "version" in new and "version" not in old and any(old.get(key) for key in _CODE_KEYS):
+        vouched.append(f"The function of {kind} {printable(new.get('name', ''))}".strip())
+        replaced = {key: new[key] for key in ("version", *_CODE_KEYS) if key in new}
+        return {key: value for key, value in old.items() if key not in _CODE_KEYS} | replaced
+    return {key: _with_new_versions(value, new.get(key), vouched) for key, value in old.items()}
+
+
+def _recipe_difference(old: Recipe, new: Recipe) -> str | None:
     """What differs, as the end of a sentence."""
     if old["source"] != new["source"]:
-        return f"the source has {_changed(old['source'], new['source'])}"
-    for number, (a, b) in enumerate(itertools.zip_longest(old["steps"], new["steps"]), 1):
-        if a is None or b is None or a["step"] != b["step"]:
-            return f"step {number} is {b['step'] if b else 'absent'} now, and was {a['step'] if a else 'absent'}"
-        if a != b:
-            return f"step {number} ({b['step']}) has {_changed(a, b)}"
+        return f"the source has {_changed_argument(old['source'], new['source'])}"
+    for number, (was, now) in enumerate(itertools.zip_longest(old["steps"], new["steps"]), 1):
+        if was is None or now is None or was["step"] != now["step"]:
+            return (
+                f"step {number} is {now['step'] if now else 'absent'} now, and was {was['step'] if was else 'absent'}"
+            )
+        if was != now:
+            return f"step {number} ({now['step']}) has {_changed_argument(was, now)}"
     if old["compact"] != new["compact"]:
         return f"compact is {new['compact']} now, and was {old['compact']}"
     return None
 
 
-def _changed(old: Json, new: Json) -> str:
+def _changed_argument(old: dict[str, Any], new: dict[str, Any]) -> str:
     key = next(key for key in {**old, **new} if old.get(key) != new.get(key))
-    if str(new.get(key)).startswith("unknown-"):
+    if is_unknown(str(new.get(key))):
         return "a function that cannot be identified, so it counts as changed (pass version= to vouch for it)"
-    if key == "code":
+    if key == "fit":
+        return "another fit, or a function that has changed (if it still does the same, pass version= to say so)"
+    if key in _CODE_KEYS and old.get(key) and new.get(key):
         return "a function whose code, or a value that it uses, has changed (pass version= to decide that yourself)"
     was, now = (printable(side.get(key, "the default"))[:200] for side in (old, new))
     return f"{key}={now}, which was {was}"
 
 
-def input_difference(old: Json, new: Json) -> str | None:
-    """What differs between two `{"root", "parts"}`, as the end of a sentence."""
+def is_unchanged(old: PartRecord, new: PartRecord) -> bool:
+    """A part with no files is named by its content. Its tag, where both have one, stands for files that it reads."""
+    if old.files or new.files:
+        return old.files == new.files
+    return old.tag is None or new.tag is None or bool(old.tag == new.tag)
+
+
+def _input_difference(old: Inputs, new: Inputs) -> str | None:
+    """What differs, as the end of a sentence."""
     if old["root"] != new["root"]:
         return f"the inputs are in {quoted(new['root'], 200)} now, and were in {quoted(old['root'], 200)}"
     if old["parts"] == new["parts"]:
         return None
-    was, now = ({record[0]: record for record in side["parts"]} for side in (old, new))
+    was, now = ({record.name: record for record in side["parts"]} for side in (old, new))
     for name, record in now.items():
         if name not in was:
-            return f'the input {quoted(name)} is new (mode="append" adds new files)' if record[2] else "the data differ"
-        if was[name] != record:
-            return f"the input {quoted(name)} has changed"
-    gone = next((name for name in was if name not in now), None)
-    return "the inputs come in another order" if gone is None else f"the input {quoted(gone)} is no longer among them"
-
-
-def new_parts(store: Location, sources: Json, parts: Sequence[Part]) -> list[Part]:
-    """The parts that a store does not hold yet."""
-    held = {record[0]: record for record in sources["parts"]}
-    fresh = []
-    for part, record in zip(parts, records(parts, sources["root"]), strict=True):
-        if record[0] not in held:
-            fresh.append(part)
-        elif held[record[0]][2] != record[2]:
-            raise SourceError(
-                f"{printable(part.name)} has changed since it went into {store}, so its stored rows are out of date. "
-                'Put new rows in new files, or build again with mode="overwrite".'
+            return (
+                f'the input {quoted(name)} is new (mode="append" adds new files)' if record.files else "the data differ"
             )
-    return fresh
+        if not record.files and not is_unchanged(was[name], record):
+            return "the files that the input reads have changed"
+        if record.files and was[name] != record:
+            return f"the input {quoted(name)} has changed"
+    if gone := next((name for name in was if name not in now), None):
+        return f"the input {quoted(gone)} is no longer among them"
+    same_order = [record.name for record in old["parts"]] == [record.name for record in new["parts"]]
+    return None if same_order else "the inputs come in another order"
 
 
 def check_not_own_source(store: Location, parts: Sequence[Part]) -> None:
@@ -101,10 +152,11 @@ def check_not_own_source(store: Location, parts: Sequence[Part]) -> None:
         return url if "://" in url else os.path.realpath(url)
 
     urls = {url for part in parts for url in (part.name, *(file.location.public_url for file in part.files))}
+    folders = {url.rpartition("/")[0] for url in urls}
     inside = real(store.public_url) + "/"
-    for folder in {url.rpartition("/")[0] for url in urls} | (urls if len(urls) < 1000 else set()):
-        if folder and f"{real(folder)}/".startswith(inside):
+    for place in folders | urls if len(urls) < _MOST_FILES_RESOLVED else folders:
+        if place and f"{real(place)}/".startswith(inside):
             raise StoreError(
-                f"{store} holds the source {printable(folder)}, which writing there would destroy. Nothing was "
+                f"{store} holds the source {printable(place)}, which writing there would destroy. Nothing was "
                 "changed: write to another path."
             )

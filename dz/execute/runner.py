@@ -10,6 +10,7 @@ from concurrent.futures import CancelledError, ThreadPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple, Protocol, TypeVar
 
+from dz.core.units import ceil_div
 from dz.errors import ArgumentError, DzError, StepError, printable
 from dz.version import __version__
 
@@ -136,8 +137,8 @@ class Cluster:
                 if time.monotonic() - counted > 2:
                     threads, counted = max(2, sum(self.client.nthreads().values())), time.monotonic()
                 while len(firsts) < 3 * threads and not failed:
-                    # Tasks shrink towards the end of a round, so that the workers finish together.
-                    fair = -(-(len(items) - submitted) // (6 * threads))
+                    # Tasks shrink towards the end of a pass, so that the workers finish together.
+                    fair = ceil_div(len(items) - submitted, 6 * threads)
                     count = min(size, fair, max(1, ahead // 4), given + ahead * threads - submitted)
                     if count <= 0:
                         break
@@ -166,16 +167,20 @@ class Cluster:
     def check_workers(self, paths: Sequence[str]) -> None:
         self.paths = list(paths)
 
-        def stragglers(dask_worker: Any) -> bool:
-            return any(each.state == "cancelled" and str(each.key)[:3] == "dz-" for each in dask_worker.state.executing)
-
         for problem in self.client.run(_on_worker(self.paths), on_error="ignore").values():
             if problem:
                 raise DzError(printable(problem))
         # Dask cannot stop a running task, so one of a build that was stopped could write over this build's shards.
-        deadline = time.monotonic() + _STRAGGLER_SECONDS
-        while any(self.client.run(stragglers, on_error="ignore").values()) and time.monotonic() < deadline:
+        deadline, stragglers = time.monotonic() + _STRAGGLER_SECONDS, self._cancelled_but_running()
+        while stragglers and time.monotonic() < deadline:
             time.sleep(0.2)
+            stragglers &= self._cancelled_but_running()
+
+    def _cancelled_but_running(self) -> set[str]:
+        """The tasks of dz that a worker is running, though the scheduler no longer wants them."""
+        running = {str(key) for stacks in self.client.call_stack().values() for key in stacks}
+        wanted = {str(key) for keys in self.client.processing().values() for key in keys}
+        return {key for key in running - wanted if key.startswith("dz-")}
 
 
 def _on_worker(paths: Sequence[str]) -> Callable[..., Any]:
@@ -255,7 +260,8 @@ def _outcomes(future: Any) -> tuple[float, list[Outcome]]:
     except KilledWorker:
         failure = DzError(
             "Every worker that took one task died. Run the build again; unless they were preempted, they most likely "
-            "ran out of memory, so pass a smaller memory=."
+            "ran out of memory, so pass a smaller memory=.",
+            hint={"memory": ...},
         )
     except CancelledError:
         failure = DzError("The cluster went away or cancelled the build. Run it again: it keeps what is finished.")

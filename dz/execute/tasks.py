@@ -1,53 +1,77 @@
-"""Cutting rows into the tasks of a round."""
+"""Cutting rows into the tasks of a stage."""
 
 import bisect
 import itertools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, overload
 
 from dz.core.rows import Rows
 from dz.core.schema import row_bytes
-from dz.execute.receipts import Lazy
+from dz.core.units import ceil_div
 
 Item = TypeVar("Item")
 
-_STREAM_BYTES = 96 << 20
-_LEAST_BYTES = 4 << 20
+_STREAMED_BYTES = 96 << 20
+_LEAST_TASK_BYTES = 4 << 20
+_LEAST_TASKS = 8
+
+
+class LazyItems(Sequence[Item]):
+    """The items of a stage's tasks, each made when it is about to be sent."""
+
+    def __init__(self, count: int, make: Callable[[int], Item]) -> None:
+        self._count, self._make = count, make
+
+    def __len__(self) -> int:
+        return self._count
+
+    @overload
+    def __getitem__(self, index: int) -> Item: ...
+    @overload
+    def __getitem__(self, index: slice) -> Sequence[Item]: ...
+    def __getitem__(self, index: int | slice) -> Item | Sequence[Item]:
+        chosen = range(self._count)[index]
+        return self._make(chosen) if isinstance(chosen, int) else [self._make(each) for each in chosen]
 
 
 class Span(NamedTuple):
-    """A task's share: a range of rows in one of a round's inputs."""
+    """One task's range of rows in one of a stage's inputs."""
 
     input: int
     start: int
     stop: int
 
 
-def share(rows: int, weight: float, most: int) -> int:
-    """The rows for one task: `most` bytes of them, or fewer so that a small input still gets several tasks."""
-    return max(1, int(min(most, max(_LEAST_BYTES, rows * weight / 8)) / max(1.0, weight)))
+def rows_per_task(rows: int, row_bytes: float, task_bytes: int) -> int:
+    """As many as make `task_bytes`, or fewer so that a small input still gets several tasks."""
+    wanted_bytes = min(task_bytes, max(_LEAST_TASK_BYTES, rows * row_bytes / _LEAST_TASKS))
+    return max(1, int(wanted_bytes / max(1.0, row_bytes)))
 
 
-def stream_share(rows: Rows, multiple: int = 1) -> int:
-    """For a task that holds only a piece at a time. It depends on no option, so that neither do rounded sums."""
-    return max(1, share(len(rows), row_bytes(rows.schema), _STREAM_BYTES) // multiple) * multiple
+def streamed_rows(rows: Rows, multiple: int = 1) -> int:
+    """The rows for a task that holds one table at a time. They depend on no option, so neither do rounded sums."""
+    return max(1, rows_per_task(len(rows), row_bytes(rows.schema), _STREAMED_BYTES) // multiple) * multiple
 
 
-def spans(lengths: Sequence[int], shares: Sequence[int]) -> Sequence[Span]:
-    """Each input in ranges of its share."""
-    firsts = list(itertools.accumulate((-(-n // each) for n, each in zip(lengths, shares, strict=True)), initial=0))
+def spans(lengths: Sequence[int], task_rows: Sequence[int]) -> Sequence[Span]:
+    """Each input in ranges of its own number of rows."""
+    first_tasks = list(itertools.accumulate(map(ceil_div, lengths, task_rows), initial=0))
 
     def span(task: int) -> Span:
-        index = bisect.bisect_right(firsts, task) - 1
-        start = (task - firsts[index]) * shares[index]
-        return Span(index, start, min(start + shares[index], lengths[index]))
+        index = bisect.bisect_right(first_tasks, task) - 1
+        start = (task - first_tasks[index]) * task_rows[index]
+        return Span(index, start, min(start + task_rows[index], lengths[index]))
 
-    return Lazy(firsts[-1], span)
-
-
-def jobs(cuts: Sequence[Span], make: Callable[[Span], Item]) -> Sequence[Item]:
-    return Lazy(len(cuts), lambda task: make(cuts[task]))
+    return LazyItems(first_tasks[-1], span)
 
 
-def slices(inputs: Sequence[Rows], cuts: Sequence[Span]) -> Sequence[Rows]:
-    return jobs(cuts, lambda span: inputs[span.input].slice(span.start, span.stop))
+def streamed_spans(inputs: Sequence[Rows], multiple: int = 1) -> Sequence[Span]:
+    return spans([len(rows) for rows in inputs], [streamed_rows(rows, multiple) for rows in inputs])
+
+
+def items(task_spans: Sequence[Span], make: Callable[[Span], Item]) -> Sequence[Item]:
+    return LazyItems(len(task_spans), lambda task: make(task_spans[task]))
+
+
+def slices(inputs: Sequence[Rows], task_spans: Sequence[Span]) -> Sequence[Rows]:
+    return items(task_spans, lambda span: inputs[span.input].slice(span.start, span.stop))

@@ -1,224 +1,185 @@
-"""`Pipeline.write`: decide what the mode asks for, and take the build through its rounds."""
+"""The write stage: clear the way, and write each shard that is not there yet."""
 
-import contextlib
-import gc
-import json
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+import os
+import shutil
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
-from dz.core.hashing import digest
-from dz.core.rows import Concat, Rows
-from dz.core.schema import Json, Schema, row_bytes, schema_from_json
-from dz.errors import SourceError, StoreError, listed, printable, warn
-from dz.execute import claim as claims
-from dz.execute import commit, recipe, stored
-from dz.execute.compiling import compile_steps, replay
-from dz.execute.flow import Flow
-from dz.execute.origin import Numbered, PlacedError
-from dz.execute.preview import check_early
-from dz.execute.progress import Progress
-from dz.execute.receipts import Rounds
-from dz.execute.runner import Runner
-from dz.sources.base import Listing, OpenedSource, Part, Source, SourceState
-from dz.steps.base import Step
-from dz.steps.calls import Call
-from dz.steps.functions import FunctionStep
-from dz.steps.program import Program
-from dz.steps.serving import Apply
+from dz.core.units import format_bytes
+from dz.errors import StoreError
+from dz.execute import clearing
+from dz.execute.build_state import BuildState
+from dz.execute.checkpoints import CheckpointedRunner, read_checkpoints
+from dz.execute.content import Content
+from dz.execute.shard_writer import ShardJob, ShardWriter, WrittenShard
+from dz.execute.tasks import LazyItems
+from dz.steps import joins
 from dz.storage import Location
-from dz.storage.lock import exclusive
-from dz.storage.scratch import LostScratchError, staged
-from dz.store import layout, tails
-from dz.store.manifest import Manifest
+from dz.storage.local import PARTIAL
+from dz.store.layout import WORK, Layout, escape, shard_key
+from dz.store.manifest import ROW_STARTS, ArrayRecord, Manifest, SplitRecord
+from dz.store.shard import DIGEST_CHARS
 
 
-@dataclass(frozen=True)
-class Request:
-    source: Source
-    steps: Sequence[Step]
-    store: Location
-    mode: str
-    compact: bool
-    runner: Runner
-    task_bytes: int
-    scratch: Location | None
-    progress: Progress
+def check_space(store: Location, needed: float, *, beside_old_store: bool = False) -> None:
+    """Refuse what clearly cannot fit. `needed` is an estimate, so it gets the benefit of the doubt."""
+    if not store.is_local:
+        return
+    folder = store.url
+    while not os.path.exists(folder):
+        folder = os.path.dirname(folder)
+    if needed / 1.5 > (free := shutil.disk_usage(folder).free):
+        why = (
+            " The old store stays until the new one is written, unless you delete it first." if beside_old_store else ""
+        )
+        raise StoreError(
+            f"{store} needs about {format_bytes(needed)} more, but its disk has only {format_bytes(free)} free. Make "
+            f"room, write to a bucket or another disk, or pass compact=True.{why}",
+            hint={"compact": True},
+        )
 
 
-def write(request: Request) -> Manifest:
-    store = request.store
-    with _uncollected():
-        listing = request.source.list()
-        recipe.check_not_own_source(store, listing.parts)
-    if store.stat():
-        raise StoreError(f"{store} is a file, and a store is a folder. Nothing was changed: write to another path.")
-    wanted = _plain(recipe.describe(request.source, request.steps, request.compact))
-    with exclusive(store, lambda: request.progress.say(f"Waiting for another writer of {store}.")) as hold:
-        found = claims.look(store, request.mode)
-        base = found.manifest if request.mode == "append" else None
-        if base:
-            wanted["compact"] |= base.recipe["compact"]
-            claims.check_same(store, "a store", {"recipe": base.recipe}, wanted, None)
-            listing = Listing(base.sources["root"], recipe.new_parts(store, base.sources, listing.parts))
-        with _uncollected():
-            inputs = _plain({"root": listing.root, "parts": recipe.records(listing.parts, listing.root)})
-        if found.manifest and (request.mode == "create" or not listing.parts):
-            if not base:
-                built = {"recipe": found.manifest.recipe, "inputs": found.manifest.sources}
-                claims.check_same(store, "a store", built, wanted, inputs)
-            claims.abandon(store, found)
-            return found.manifest
-        if found.note and not (found.manifest or found.note["failed"] or request.mode == "overwrite"):
-            claims.check_same(store, "an unfinished build", found.note, wanted, inputs)
-        if not (found.manifest or found.note):
-            check_early(request.source, listing, request.steps, store, request.scratch, request.compact)
-        claim = claims.Claim.begin(store, request.scratch, found, wanted, inputs, base)
-        try:
-            manifest, warnings = _Build(request, claim, listing, base, hold.check).run()
-        except Exception as error:
-            hold.check()
-            claim.fail()
-            if isinstance(error, PlacedError):
-                raise error.named([part.name for part in listing.parts]) from error.__cause__
-            raise
-        claim.finish()
-    for message in warnings:
-        warn(message)
-    return manifest
+class _Shard(NamedTuple):
+    split: str
+    number: int
 
 
-@contextlib.contextmanager
-def _uncollected() -> Iterator[None]:
-    """A listing is many small objects with no cycles. Searching them for some would take a third of its time."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
+class WriteStage:
+    """The shards of one build.
 
-
-def _plain(value: Json) -> Json:
-    """As it will be when it is read back."""
-    return json.loads(json.dumps(value))
-
-
-class _Build:
-    """One build of the parts in `listing`, which in an append go after the rows of `base`."""
+    Parameters
+    ----------
+    key
+        Stands for all that the shards' bytes depend on.
+    base
+        The store that is appended to.
+    """
 
     def __init__(
-        self, request: Request, claim: claims.Claim, listing: Listing, base: Manifest | None, check: Callable[[], None]
+        self,
+        runner: CheckpointedRunner,
+        state: BuildState,
+        key: str,
+        content: Content,
+        layout: Layout,
+        base: Manifest | None,
     ) -> None:
-        self.request, self.claim, self.listing, self.base, self.check = request, claim, listing, base, check
-        self.store = request.store
+        self.runner, self.state, self.content, self.layout, self.base = runner, state, content, layout, base
+        self.store = state.store
+        self.work = self.store / f"{WORK}/shards/{key}"
+        self.before = {
+            name: base.split(name) if base else SplitRecord(name, path, 0, ())
+            for name, path in zip(content.splits, escape(content.splits), strict=True)
+        }
+        self.shards = [_Shard(name, number) for name in content.splits for number in self._numbers(name)]
+        self._split_numbers = {name: number for number, name in enumerate(content.splits)}
+        self.written: dict[str, WrittenShard] = {}
 
-    def run(self) -> tuple[Manifest, list[str]]:
-        """The committed manifest, and what to warn of."""
-        try:
-            return self._attempt()
-        except LostScratchError:
-            self.claim.scratch.delete_tree()
-            if not self.claim.resuming:
-                raise
-            return self._attempt()
+    def run(self, row_bytes: float) -> tuple[list[SplitRecord], joins.Losses]:
+        """Returns the splits' records, and what joining lost. `row_bytes` is about what a row will take.
 
-    def _attempt(self) -> tuple[Manifest, list[str]]:
-        request, claim, base = self.request, self.claim, self.base
-        scratch = claim.scratch_for([request.task_bytes, request.source.tuning()])
-        places = [self.store / layout.WORK, scratch, *(file.location for file in self.listing.parts[0].files[:1])]
-        request.runner.check_workers([place.url for place in reversed(places) if place.is_local])
-        notes = self.store / f"{layout.WORK}/notes"
-        rounds = Rounds(
-            request.runner, scratch, notes, request.task_bytes, request.progress, claim.resuming, self.check
-        )
-        settled = SourceState(schema_from_json(base.program["schema"]), base.sources["notes"]) if base else None
-        opened = request.source.open(self.listing.parts, rounds, settled)
-        keys = recipe.part_keys(self.listing.parts, self.listing.root, appending=bool(base))
-        rows = Numbered.of(opened.rows, keys, opened.counts)
-        if base:
-            program, fields = Program.from_json(base.program, _functions(request.steps)), base.fields
-            flow = Flow(rounds, rows, strict=False, carried=self._carried(base), salt=base.identity)
-            replay(program, flow)
+        The shards that are to replace a store are written aside, so that it stays whole unless they all succeed.
+        """
+        state, aside = self.state, self.work / "aside"
+        is_cleared = state.resuming and (self.work / "cleared").stat() is not None
+        self.written = read_checkpoints(self.work / "checkpoints", WrittenShard) if state.resuming else {}
+        if not (is_cleared or self.written):
+            (self.store / f"{WORK}/shards").delete_tree()
+        sizes, sizes_aside = clearing.sizes_in(self.store), clearing.sizes_in(aside) if self.written else {}
+        self._check_space(row_bytes, sizes, sizes_aside)
+        if state.replacing:
+            sizes_aside = self._write_missing(aside, sizes_aside)
+        self.runner.check()
+        if state.replacing or not is_cleared:
+            self._clear(sizes)
+            sizes = {}
         else:
-            check_rows(opened, self.listing.parts)
-            flow = Flow(rounds, rows, strict=True)
-            view = compile_steps(request.steps, opened.rows.schema, flow, compact=request.compact)
-            program = Program.of(opened.rows.schema, flow.ops, view)
-            fields = {name: column.field for name, column in view.columns.items()}
-        content = stored.content(flow, fields, program.exprs, compact=claim.note["recipe"]["compact"])
-        stored.check_deferred(rounds, flow, content.reading)
-        if base:
-            shape, first = base.layout, base.splits[0]
-            weight = min(sum(array.nbytes for array in first.arrays) / first.rows, row_bytes(content.schema))
-        else:
-            found = rounds.remember("weights", lambda: [[n, vars(w)] for n, w in stored.weigh(rounds, content).items()])
-            weights = {name: layout.Weight(**weight) for name, weight in found}
-            shape = layout.choose(content.schema, content.names, weights)
-            weight = sum(each.stored for each in weights.values())
-        key = digest(
-            [claim.note["fingerprint"], program.to_json(), shape.to_json(), [len(r) for r in content.splits.values()]]
-        )
-        splits, gaps = commit.write_shards(rounds, claim, key, content, shape, base, weight)
-        folders = {split.name: f"{split.path}/{shape.arrays[0].path}" for split in splits}
-        manifest = Manifest(
-            fields,
-            shape,
-            content.reading,
-            tuple(splits),
-            claim.note["recipe"],
-            program.to_json(),
-            self._sources(opened),
-            (base.skipped if base else []) + opened.skipped,
-            commit.keep_tails(rounds, self.store, folders, key, flow.tails) or None,
-        )
-        commit.commit(rounds, self.store, manifest, base)
-        return manifest, _warnings(opened, [name for slot, name in content.joined.items() if slot in gaps])
+            self.store.delete([f"{self.store.url}/{name}" for name in sizes if name.endswith(PARTIAL)])
+        if moved := {name: size for name, size in sizes_aside.items() if not name.endswith(PARTIAL)}:
+            self.store.move([(f"{aside.url}/{name}", f"{self.store.url}/{name}") for name in moved])
+        sizes = self._write_missing(self.store, sizes | moved)
+        results: dict[str, list[WrittenShard]] = {name: [] for name in self.before}
+        losses: joins.Losses = Counter()
+        for shard in self.shards:
+            results[shard.split].append(written := self.written[self._checkpoint_name(shard)])
+            losses += joins.from_list(written.losses)
+        return [_extended(self.before[name], results[name], self.layout, sizes) for name in results], losses
 
-    def _sources(self, opened: OpenedSource) -> Json:
-        inputs = self.claim.note["inputs"]
-        earlier = self.base.sources["parts"] if self.base else []
-        notes = self.base.sources["notes"] if self.base and opened.notes is None else opened.notes
-        return {"root": inputs["root"], "parts": earlier + inputs["parts"], "notes": notes}
+    def _numbers(self, split: str) -> range:
+        old_rows, new_rows = self.before[split].rows, len(self.content.splits[split])
+        return range(old_rows // self.layout.shard_rows, self.layout.shards(old_rows + new_rows) if new_rows else 0)
 
-    def _carried(self, base: Manifest) -> Callable[[int, str, Schema], Rows]:
-        for tail in base.tails or ():
-            tails.verify(self.store, tail)
+    def _checkpoint_name(self, shard: _Shard) -> str:
+        return f"{self._split_numbers[shard.split]}-{shard.number}"
 
-        def carried(number: int, split: str, schema: Schema) -> Rows:
-            kept = [tail for tail in base.tails or () if tail[:2] == [number, split]]
-            return Concat(schema, [staged(self.store / key, frames, schema) for _, _, key, _, frames in kept])
+    def _check_space(self, row_bytes: float, sizes: Mapping[str, int], sizes_aside: Mapping[str, int]) -> None:
+        kept = sum(array.nbytes for split in self.before.values() for array in split.arrays)
+        there = sum(sizes_aside.values()) + (0 if self.state.replacing else sum(sizes.values()))
+        check_space(self.store, row_bytes * self.content.rows + kept - there, beside_old_store=self.state.replacing)
 
-        return carried
+    def _clear(self, sizes: Mapping[str, int]) -> None:
+        state = self.state
+        state.own(f"{split.path}/{array.path}" for split in self.before.values() for array in self.layout.arrays)
+        if not self.base:
+            clearing.clear_all(self.store, sizes, state.owned)
+        elif state.inherits:
+            clearing.roll_back(self.store, sizes, state.owned, self.base)
+        (self.work / "cleared").put(b"")
+
+    def _wrong_objects(self, shard: _Shard, sizes: Mapping[str, int]) -> list[str]:
+        """The objects of a shard that are not as its checkpoint says."""
+        names = [shard_key(self.before[shard.split].path, array, shard.number) for array in self.layout.arrays]
+        if not (written := self.written.get(self._checkpoint_name(shard))):
+            return names
+        return [name for name, array in zip(names, written.arrays, strict=True) if sizes.get(name) != array.nbytes]
+
+    def _job(self, shard: _Shard) -> ShardJob:
+        rows, before = self.content.splits[shard.split], self.before[shard.split]
+        start = shard.number * self.layout.shard_rows - before.rows
+        own_rows = rows.slice(max(0, start), min(start + self.layout.shard_rows, len(rows)))
+        checkpoint = self.work / f"checkpoints/{self._checkpoint_name(shard)}"
+        return ShardJob(own_rows, before.path, shard.number, checkpoint, before if start < 0 else None)
+
+    def _write_missing(self, folder: Location, sizes: Mapping[str, int]) -> dict[str, int]:
+        """From the sizes of the objects in `folder` to those that it has once every shard is there."""
+
+        def is_missing(shard: _Shard) -> bool:
+            # The old last shard of an append may have the size of the new one, so it is always written again.
+            has_old_rows = shard.number * self.layout.shard_rows < self.before[shard.split].rows
+            return has_old_rows or bool(self._wrong_objects(shard, sizes))
+
+        missing = list(filter(is_missing, self.shards))
+        writer = ShardWriter(folder, self.layout, self.content.arrays, self.content.joined, self.content.rows)
+        jobs = LazyItems(len(missing), lambda at: self._job(missing[at]))
+        results = self.runner.map("Writing", writer, jobs, lambda written: written.rows)
+        self.written |= zip(map(self._checkpoint_name, missing), results, strict=True)
+        found = clearing.sizes_in(folder)
+        if lost := next((name for shard in self.shards for name in self._wrong_objects(shard, found)), None):
+            raise StoreError(
+                f"{folder / lost} was written, but is missing or has another size now. Check that nothing else writes "
+                "to the store and that every worker sees the same storage, then run the build again."
+            )
+        return found
 
 
-def check_rows(opened: OpenedSource, parts: Sequence[Part]) -> None:
-    if not len(opened.rows):
-        where = "The data" if recipe.in_memory(parts[0]) else printable(parts[0].name)
-        others = f" (like the {len(parts) - 1:,} other inputs)" if len(parts) > 1 else ""
-        skipped = f" All were skipped, the first because: {opened.skipped[0]['reason']}" if opened.skipped else ""
-        raise SourceError(f"{where} has no rows{others}, so there is nothing to store.{skipped or ' Check the input.'}")
-
-
-def _functions(steps: Sequence[Step]) -> dict[str, Callable[..., Any]]:
-    applied = [op for step in steps if isinstance(step, Apply) for op in step.preprocessor.program.ops]
-    named = {op.function.name: op.function.call for op in applied if isinstance(op, Call) and op.function.call}
-    return named | {step.name: step.fn for step in steps if isinstance(step, FunctionStep)}
-
-
-def _warnings(opened: OpenedSource, gaps: Sequence[str]) -> list[str]:
-    messages = []
-    if opened.skipped:
-        first, count = opened.skipped[0], len(opened.skipped)
-        noun = ("row" if "line" in first else "file") + "s" * (count > 1)
-        where = printable(first["file"]) + (f", line {first['line']:,}" if "line" in first else "")
-        messages.append(
-            f"Skipped {count:,} bad {noun}; see store.skipped. The first is {where}: {printable(first['reason'])}"
-        )
-    if gaps:
-        messages.append(
-            f"NaN was joined into a field from the column{'s' * (len(gaps) > 1)} {listed(gaps, 50)}, and will spread "
-            "through a model. Fill it with impute, or leave those rows out with filter."
-        )
-    return messages
+def _extended(
+    before: SplitRecord, new: Sequence[WrittenShard], layout: Layout, sizes: Mapping[str, int]
+) -> SplitRecord:
+    """A split's record with the shards that follow its full ones."""
+    if not new:
+        return before
+    kept_shards, arrays, start_counts = before.rows // layout.shard_rows, [], None
+    for index, spec in enumerate(layout.arrays):
+        written = [shard.arrays[index] for shard in new]
+        digests = before.arrays[index].digests[: kept_shards * DIGEST_CHARS] if kept_shards else ""
+        digests += "".join(array.digest for array in written)
+        nbytes = sum(sizes.get(shard_key(before.path, spec, shard), 0) for shard in range(kept_shards))
+        arrays.append(ArrayRecord(digests, written[-1].partial, nbytes + sum(array.nbytes for array in written)))
+        if spec.slot == ROW_STARTS:
+            start_counts = [0] * (kept_shards * layout.shard_rows // spec.chunk_rows)
+            start_counts += [count for shard in new for count in shard.start_counts]
+            for chunk, count in enumerate(before.start_counts or ()):
+                start_counts[chunk] += count
+    rows = before.rows + sum(shard.rows for shard in new)
+    return SplitRecord(before.name, before.path, rows, tuple(arrays), start_counts)

@@ -5,30 +5,9 @@ from dataclasses import dataclass
 
 from dz.core.schema import Field
 from dz.steps.base import Step
-from dz.steps.columns import Drop, Rename, Select, Target
-from dz.steps.functions import FunctionStep
-from dz.steps.order import Split, SplitAt, Window
-from dz.steps.selectors import Cols, may_select, mentioned
-from dz.steps.serving import Apply
-
-
-def _columns_of(step: Step) -> list[Cols]:
-    if isinstance(step, Target):
-        return [step.names]
-    if isinstance(step, Rename):
-        return [list(step.mapping)]
-    if isinstance(step, Select):
-        return list(step.fields.values())
-    if isinstance(step, Apply):
-        return [list(step.preprocessor.columns)]
-    keys: list[str | None] = []
-    if isinstance(step, Split):
-        keys = [step.by]
-    elif isinstance(step, SplitAt):
-        keys = [step.column]
-    elif isinstance(step, Window):
-        keys = [*step.by, step.order, step.target]
-    return [getattr(step, "cols", ()), [key for key in keys if key is not None]]
+from dz.steps.columns import Drop, Rename
+from dz.steps.functions import FilterStep, FunctionStep
+from dz.steps.selectors import may_select, mentioned
 
 
 @dataclass(frozen=True)
@@ -42,14 +21,11 @@ class StepUsage:
 
     def names(self, column: str) -> bool:
         for step in self.steps:
-            if any(column in mentioned(cols) for cols in _columns_of(step)):
+            if any(column in mentioned(cols) for cols in step.column_arguments()):
                 return True
-            made_here = isinstance(step, Rename) and column in step.mapping.values()
-            if (
-                made_here
-                or isinstance(step, Select | Apply)
-                or (isinstance(step, FunctionStep) and step.kind != "filter")
-            ):
+            is_new_name = isinstance(step, Rename) and column in step.mapping.values()
+            may_make_it = isinstance(step, FunctionStep) and not isinstance(step, FilterStep)
+            if is_new_name or may_make_it or not step.keeps_other_columns:
                 return False
         return False
 
@@ -60,9 +36,9 @@ class StepUsage:
                 return True
             if isinstance(step, Rename):
                 column = step.mapping.get(column, column)
-            elif any(may_select(cols, column, kind) for cols in _columns_of(step)):
+            elif any(may_select(cols, column, kind) for cols in step.column_arguments()):
                 # A selector does not drop a column that a later step makes a target or a key.
                 return not isinstance(step, Drop) or StepUsage(self.steps[index + 1 :]).names(column)
-            elif isinstance(step, Select | Apply):
+            elif not step.keeps_other_columns:
                 return False
         return True

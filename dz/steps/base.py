@@ -1,47 +1,68 @@
 """A step as the user declared it, and how it becomes ops."""
 
 import dataclasses
-import operator
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
-from dz.core.schema import Json
-from dz.errors import StepError, printable, quoted
-from dz.steps.kernels import Kernel
-from dz.steps.ops import Op
+from dz.core.arguments import check_int
+from dz.errors import ArgumentError, StepError, printable, quoted
+from dz.steps.codec import Functions
+from dz.steps.expand import Slot
+from dz.steps.op import ColumnOp, Effect, Op
 from dz.steps.selectors import Cols, Selector, resolve
 from dz.steps.statistics import Statistic
 from dz.steps.view import Column, View
 
+# What a build found out for a step: the result of each of its `statistics` by column, or its function's `Trial`.
+Findings: TypeAlias = Any
 
-class StepArgumentError(StepError, ValueError):
+
+class StepArgumentError(StepError, ArgumentError):
     """A step was given an argument that cannot work."""
 
 
 class Bound(NamedTuple):
+    """A step once it knows its columns: its ops, and the columns after it."""
+
     ops: list[Op]
     view: View
 
 
 @dataclass(frozen=True)
 class Step(ABC):
-    """A build measures its `statistics`, or tries its function on the first rows, and hands the result to `bind`."""
+    """A step as the user wrote it.
+
+    A build measures its `statistics`, or tries its function on the first rows, and hands the result to `bind`.
+    """
 
     kind: ClassVar[str]
+    keeps_other_columns: ClassVar[bool] = True  # Whether the columns that it does not name are still there after it.
 
     @property
     def fitted(self) -> bool:
         """Whether it learns from the rows."""
         return False
 
+    def effects(self) -> list[Effect]:
+        """What it asks of a build, in order."""
+        return [Effect.FIT] if self.fitted else []
+
+    def column_arguments(self) -> list[Cols]:
+        """Its arguments that name or select columns."""
+        return []
+
+    def functions(self) -> Functions:
+        """The user's functions that it calls, by name."""
+        return {}
+
     def statistics(self, view: View) -> dict[str, Statistic]:
         """What must be measured on the fitted split, by column."""
         return {}
 
     @abstractmethod
-    def bind(self, view: View, found: Json) -> Bound: ...
+    def bind(self, view: View, found: Findings) -> Bound: ...
 
     def reserve(self, reserved: Mapping[str, str]) -> Mapping[str, str]:
         """From the names that become a "target" or a "key" after this step, those names as they are before it."""
@@ -50,9 +71,9 @@ class Step(ABC):
     def arguments(self) -> dict[str, Any]:
         """The arguments that differ from their defaults."""
         values = ((field, getattr(self, field.name)) for field in dataclasses.fields(self))
-        return {field.name: v for field, v in values if not (type(v) is type(field.default) and v == field.default)}
+        return {field.name: value for field, value in values if not _same(value, field.default)}
 
-    def describe(self) -> Json:
+    def describe(self) -> dict[str, str]:
         """Equal for two steps exactly if they do the same. It is stored, and compared with by later releases."""
         return {"step": self.kind, **{name: show(value) for name, value in self.arguments().items()}}
 
@@ -67,36 +88,59 @@ def show(value: Any) -> str:
     return repr(value) if isinstance(value, str | Selector) else str(value)
 
 
-def whole_number(step: str, name: str, value: Any, least: int | None = None) -> int:
+def _same(value: Any, default: Any) -> bool:
+    return type(value) is type(default) and bool(value == default)
+
+
+def check_step_int(step: str, name: str, value: Any, least: int | None = None) -> int:
     try:
-        number = None if isinstance(value, bool) else operator.index(value)
-    except TypeError:
-        number = None
-    if number is None or (least is not None and number < least):
-        bound = "" if least is None else f" of {least} or more"
-        raise StepArgumentError(f"{step}: {name} must be a whole number{bound}, not {value!r}.")
-    return number
+        return check_int(value, name, least)
+    except ArgumentError as error:
+        raise StepArgumentError(f"{step}: {error}") from None
+
+
+def check_names(step: str, names: Iterable[Any]) -> None:
+    for name in names:
+        if not isinstance(name, str) or "\0" in name:
+            raise StepArgumentError(f"{step}: a column's name must be text with no NUL in it, not {name!r}.")
 
 
 def check_choice(step: str, name: str, value: Any, choices: tuple[str, ...]) -> None:
-    if value not in choices:
+    if not isinstance(value, str) or value not in choices:
         raise StepArgumentError(f"{step}: {name} must be one of {', '.join(map(quoted, choices))}, not {value!r}.")
 
 
 def check_kind(step: str, name: str, column: Column, kinds: str) -> None:
     """Refuse a column whose dtype is of none of NumPy's `kinds`."""
     if column.kind not in kinds:
-        ways = {"O": "one_hot, encode or hash_encode", "M": "time_features"}
-        way = f"Leave it out, or convert it first with {ways.get(column.kind, 'cast or map')}."
-        raise StepError(f"{step}: column {quoted(name)} is {column.expr.type}, which {step} does not take. {way}")
+        converters = {"O": "one_hot, encode or hash_encode", "M": "time_features"}.get(column.kind, "cast or map")
+        raise StepError(
+            f"{step}: column {quoted(name)} is {column.expr.type}, which {step} does not take. Leave it out, or "
+            f"convert it first with {converters}."
+        )
+
+
+def key_slot(view: View, step: str, name: str, kinds: str) -> Slot:
+    """The slot of a column that rows are split, grouped or sorted by."""
+    column = view.column(name, step)
+    check_kind(step, name, column, kinds)
+    if not isinstance(column.expr, Slot) or column.expr.field.shape:
+        raise StepError(
+            f"{step}: column {quoted(name)} is {column.expr.type}, but a key is one value a row. Use another column, "
+            f"or put {step} ahead of the step that expands this one."
+        )
+    return column.expr
 
 
 @dataclass(frozen=True)
 class ColumnStep(Step):
-    """A step that replaces each of `cols` by the result of a kernel."""
+    """A step that replaces each of `cols` by the result of a `ColumnOp`."""
 
     cols: Cols
-    kinds: ClassVar[str] = "biuf"
+    kinds: ClassVar[str] = "biuf"  # NumPy's letters for the dtypes that it takes.
+
+    def column_arguments(self) -> list[Cols]:
+        return [self.cols]
 
     def columns(self, view: View) -> dict[str, Column]:
         chosen = {name: view.columns[name] for name in resolve(self.cols, view, self.kind)}
@@ -112,14 +156,14 @@ class ColumnStep(Step):
         return None
 
     @abstractmethod
-    def convert(self, view: View, name: str, column: Column, found: Json) -> tuple[Kernel, Column]:
-        """The kernel, and what the column becomes. The column's `moments` are kept only if they are set anew."""
+    def convert(self, view: View, name: str, column: Column, found: Any) -> tuple[ColumnOp, Column]:
+        """The op, and what the column becomes. The column's `moments` are kept only if they are set anew."""
 
-    def bind(self, view: View, found: Json) -> Bound:
+    def bind(self, view: View, found: Findings) -> Bound:
         ops: list[Op] = []
         changed = {}
         for name, column in self.columns(view).items():
-            kernel, result = self.convert(view, name, column, found.get(name))
-            ops.append(kernel)
+            op, result = self.convert(view, name, column, found.get(name))
+            ops.append(op)
             changed[name] = replace(result, moments=None) if result.moments is column.moments else result
         return Bound(ops, view.updated(changed))

@@ -1,22 +1,22 @@
 """The ops that call users' functions, and check all that those return."""
 
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
 
 from dz.core import table as tables
-from dz.core.column_types import DictionaryArray, Values
+from dz.core.column_types import DictionaryArray, Values, type_of
 from dz.core.hashing import hash_text, mix
-from dz.core.rows import IDENTITY
+from dz.core.rows import IDENTITY, ORIGIN
 from dz.core.schema import Array, Batch, Field, Schema
 from dz.core.table import Table, plain
 from dz.errors import BadRowError, StepError, listed, printable, quoted
 from dz.steps.codec import Function
 from dz.steps.expand import Expr, Slot
-from dz.steps.ops import Op, RowOp
+from dz.steps.op import Effect, Op, RowOp
 
 
 class FunctionError(StepError):
@@ -25,7 +25,10 @@ class FunctionError(StepError):
 
 @dataclass(frozen=True)
 class Call(Op):
-    """`outputs` is None while the function is being tried on the first rows, to learn them."""
+    """An op that calls a user's function with the columns `inputs`, and puts its result in the slots `outputs`.
+
+    `outputs` is None while the function is being tried on the first rows, to learn them.
+    """
 
     function: Function
     inputs: tuple[tuple[str, Expr], ...]
@@ -37,6 +40,14 @@ class Call(Op):
 
     def writes(self) -> Schema:
         return {slot.name: slot.field for _, slot in self.outputs or ()}
+
+    def made_from(self, slot: str) -> Slot | None:
+        column = next(name for name, output in self.outputs or () if output.name == slot)
+        before = dict(self.inputs).get(column)
+        return before if isinstance(before, Slot) else None
+
+    def when_empty(self) -> str:
+        return "Check the function's condition."
 
     @property
     def place(self) -> str:
@@ -56,11 +67,12 @@ class Call(Op):
         if self.function.call is None:
             raise StepError(
                 f"{self.place} needs its function, and a store holds no code. Pass it by name: "
-                f"preprocessor(functions={{{quoted(self.function.name)}: …}})."
+                f"preprocessor(functions={{{quoted(self.function.name)}: …}}).",
+                hint={"functions": ...},
             )
         return self.guarded(self.function.call, *arguments)
 
-    def blamed(self, action: Callable[[Table], Any], table: Table) -> Any:
+    def blaming_row(self, action: Callable[[Table], Any], table: Table) -> Any:
         """`action(table)`; if the function raises, halve the rows until the one that makes it do so is found."""
         try:
             return action(table)
@@ -73,7 +85,7 @@ class Call(Op):
                 if failing is None:
                     raise
                 start, stop = failing
-            raise BadRowError(str(error), start) from error.__cause__
+            raise BadRowError(str(error), start, hint=error.hint) from error.__cause__
 
     def columns(self, result: Any) -> Table:
         """What the function returned, as columns of one length."""
@@ -133,17 +145,18 @@ def _fails(action: Callable[[Table], Any], table: Table) -> bool:
 
 
 @dataclass(frozen=True)
-class Map(Call, RowOp, kind="map"):
+class Map(Call, RowOp, kind="map", stored="function inputs outputs targets absent"):
     """`targets` are the outputs that are labels. `absent` are inputs that are labels, and missing from new data."""
 
     targets: tuple[str, ...] = ()
     absent: tuple[tuple[str, Field], ...] = ()
     step = "map"
+    effect = Effect.CALL
 
     def apply(self, table: Table) -> Table:
         if not tables.length(table):
             return tables.empty(self.writes())
-        columns: Table = self.blamed(self._without_labels if self.absent else self._columns, table)
+        columns: Table = self.blaming_row(self._with_stand_ins if self.absent else self._columns, table)
         if tables.length(columns) != tables.length(table):
             raise StepError(
                 f"{self.place} returned {tables.length(columns):,} rows for {tables.length(table):,}. map keeps the "
@@ -151,17 +164,24 @@ class Map(Call, RowOp, kind="map"):
             )
         return self.slots(columns)
 
+    def without_labels(self, absent_slots: Container[str]) -> "Map":
+        """The op for data in which the labels that are made from `absent_slots` are missing."""
+        absent = {name: expr.type for name, expr in self.inputs if any(slot in absent_slots for slot in expr.slots())}
+        inputs = tuple((name, expr) for name, expr in self.inputs if name not in absent)
+        outputs = tuple((name, slot) for name, slot in self.outputs or () if name not in self.targets)
+        return replace(self, inputs=inputs, outputs=outputs, absent=tuple(absent.items()))
+
     def _columns(self, table: Table) -> Table:
         return self.columns(self.call(self.batch(table)))
 
-    def _without_labels(self, table: Table) -> Table:
+    def _with_stand_ins(self, table: Table) -> Table:
         """Stand-ins for the labels serve a function that passes them on, provided that no feature depends on them."""
         results = []
         for filler in (0, 1):
-            shapes = {name: ((tables.length(table), *field.shape), field) for name, field in self.absent}
-            labels = {
-                n: np.full(s, str(filler) if f.is_text else filler).astype(f.dtype) for n, (s, f) in shapes.items()
-            }
+            labels = {}
+            for name, field in self.absent:
+                shape = (tables.length(table), *field.shape)
+                labels[name] = np.full(shape, str(filler) if field.is_text else filler).astype(field.dtype)
             with np.errstate(all="ignore"):
                 columns = self.columns(self.call(self.batch(table) | labels))
             results.append({name: values for name, values in columns.items() if name not in self.targets})
@@ -179,11 +199,18 @@ def same_values(a: Values, b: Values) -> bool:
 
 
 @dataclass(frozen=True)
-class Filter(Call, kind="filter"):
+class Filter(Call, kind="filter", stored="function inputs outputs"):
+    """Keeps the rows for which the function gives true."""
+
     step = "filter"
+    effect = Effect.REWRITE
+    serves = False
+
+    def run(self, table: Table) -> Iterator[Table]:
+        yield tables.take(table, np.flatnonzero(self.keep(table)))
 
     def keep(self, table: Table) -> Array:
-        mask = np.asarray(self.blamed(lambda rows: self.call(self.batch(rows)), table))
+        mask = np.asarray(self.blaming_row(lambda rows: self.call(self.batch(rows)), table))
         if mask.dtype != bool or mask.shape != (tables.length(table),):
             raise StepError(
                 f"{self.place} returned {mask.dtype} of shape {mask.shape} for {tables.length(table):,} rows. It must "
@@ -193,36 +220,57 @@ class Filter(Call, kind="filter"):
 
 
 @dataclass(frozen=True)
-class FlatMap(Call, kind="flat_map"):
+class FlatMap(Call, kind="flat_map", stored="function inputs outputs rows"):
     """The function is given `rows` rows at a time, on a fixed grid, since its order may depend on where batches end."""
 
     rows: int = 1
     step = "flat_map"
+    effect = Effect.REWRITE
+    replaces_rows = True
+
+    def run(self, table: Table) -> Iterator[Table]:
+        """There is no telling which row made which, so each gets the complement of its batch's first origin."""
+        made_any = False
+        for given in tables.pieces(table, self.rows):
+            for made in self.expand(given):
+                if ORIGIN in given:
+                    origin = int(plain(given[ORIGIN])[0])
+                    made[ORIGIN] = np.full(tables.length(made), min(origin, ~origin))
+                made_any = True
+                yield made
+        if not made_any:
+            yield tables.empty(self.writes())
 
     def expand(self, table: Table) -> Iterator[Table]:
         """The slots of each batch that the function gives, one at a time."""
-        result = self.blamed(lambda rows: self.call(self.batch(rows)), table)
+        result = self.blaming_row(lambda rows: self.call(self.batch(rows)), table)
         single = isinstance(result, Mapping | np.ndarray) or hasattr(result, "columns")
         batches = iter([result] if single or not isinstance(result, Iterable) else result)
         end = object()
         while (batch := self.guarded(next, batches, end)) is not end:
             columns = self.columns(batch)
+            if not single:  # A generator may write into the same arrays again.
+                columns = {name: type_of(values).map_rows(values, np.copy) for name, values in columns.items()}
             if tables.length(columns):
-                # A generator may write into the same arrays again.
-                yield self.slots(
-                    {n: v if single or isinstance(v, DictionaryArray) else v.copy() for n, v in columns.items()}
-                )
+                yield self.slots(columns)
 
 
 @dataclass(frozen=True)
-class Augment(Call, kind="augment"):
+class Augment(Call, kind="augment", stored="function inputs outputs copies only seed"):
+    """Replaces each row of the splits `only` by `copies` rows. `dz.execute` makes them as they are read."""
+
     copies: int = 1
     only: tuple[str, ...] = ()
     seed: int = 0
     step = "augment"
+    effect = Effect.CALL
+    replaces_rows = True
 
     def reads(self) -> Iterable[str]:
         return [*super().reads(), IDENTITY]
+
+    def for_new_rows(self) -> Sequence[Op]:
+        return [Copy((pair,)) for pair in self.unchanged().pairs]
 
     def make(self, table: Table, rows: Array, copies: Array) -> Table:
         """The slots of copy `copies[i]` of row `rows[i]`, for each `i`."""
@@ -269,7 +317,9 @@ class Augment(Call, kind="augment"):
 
 
 @dataclass(frozen=True)
-class Copy(RowOp, kind="copy"):
+class Copy(RowOp, kind="copy", stored="pairs"):
+    """Gives each expression's values a slot."""
+
     pairs: tuple[tuple[Expr, Slot], ...]
 
     def reads(self) -> Iterable[str]:

@@ -1,21 +1,23 @@
-"""encode, one_hot, bucketize and hash_encode."""
+"""encode, one_hot, bucketize and hash_encode, with their ops and inverses."""
 
 import itertools
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Literal
 
 import numpy as np
 
-from dz.core.column_types import code_dtype
-from dz.core.schema import Field, Json
-from dz.errors import StepError
-from dz.steps import kernels
-from dz.steps.base import ColumnStep, StepArgumentError, check_choice, whole_number
+from dz.core.column_types import Values, code_dtype, objects, type_of
+from dz.core.schema import Array, Field
+from dz.core.table import plain
+from dz.errors import StepError, quoted
+from dz.steps.base import ColumnStep, StepArgumentError, check_choice, check_step_int
 from dz.steps.expand import OneHot, Slot
-from dz.steps.inverse import Decode, Hottest, Lost
-from dz.steps.kernels import Kernel
+from dz.steps.op import ColumnOp, Inverse, Irreversible, check_width
 from dz.steps.scaling import no_values
 from dz.steps.statistics import Counts, Quantiles, Statistic, place
+from dz.steps.values import hash_values, missing
 from dz.steps.view import Column, View
 
 MAX_CATEGORIES = 10_000
@@ -27,7 +29,13 @@ def _codes(view: View, name: str, column: Column) -> Slot:
     return view.new_slot(name, Field(np.dtype(np.int64), column.expr.type.shape))
 
 
-def _categories(step: str, name: str, found: Json) -> tuple[Json, ...]:
+def _as_codes(step: str, column: Column, codes: Slot, largest: int) -> Column:
+    """The column once it holds codes from which its values cannot be told."""
+    inverses = (Irreversible(step),)
+    return replace(column, expr=codes, role="code", categories=None, largest_code=largest, inverses=inverses)
+
+
+def _categories(step: str, name: str, found: list[Any]) -> tuple[Any, ...]:
     if any(isinstance(value, float) and math.isinf(value) for value in found):
         raise StepError(f"{place(step, name)} holds infinity, which is no category. Use bucketize for measurements.")
     return tuple(found)
@@ -43,14 +51,21 @@ class Encode(ColumnStep):
         return True
 
     def statistic(self, name: str, column: Column) -> Statistic:
-        return Counts(column.expr, place(self.kind, name), way_out="Use hash_encode.")
+        return Counts(column.expr, place(self.kind, name), advice="Use hash_encode.")
 
-    def convert(self, view: View, name: str, column: Column, found: Json) -> tuple[Kernel, Column]:
+    def convert(self, view: View, name: str, column: Column, found: Any) -> tuple[ColumnOp, Column]:
         target, categories = _codes(view, name, column), _categories(self.kind, name, found)
         unknown = None if view.is_target(name) else len(categories)
-        undo = (Decode(categories), *column.undo)
-        result = replace(column, expr=target, role="code", categories=list(categories), undo=undo)
-        return kernels.Encode(name, column.expr, target, "encode", categories, unknown), result
+        inverses = (Decode(categories), *column.inverses)
+        result = replace(
+            column,
+            expr=target,
+            role="code",
+            categories=list(categories),
+            largest_code=len(categories),
+            inverses=inverses,
+        )
+        return EncodeOp(name, column.expr, target, "encode", categories, unknown), result
 
 
 @dataclass(frozen=True)
@@ -65,18 +80,18 @@ class OneHotEncode(ColumnStep):
         check_choice(self.kind, "unknown", self.unknown, ("zeros", "bucket", "error"))
         for name in ("max_categories", "min_count"):
             if getattr(self, name) is not None:
-                whole_number(self.kind, name, getattr(self, name), 1)
+                check_step_int(self.kind, name, getattr(self, name), 1)
 
     @property
     def fitted(self) -> bool:
         return True
 
     def statistic(self, name: str, column: Column) -> Statistic:
-        way_out = "Pass max_categories= to keep the most frequent, use hash_encode, or drop it if it is an id."
-        where = place(self.kind, name)
-        return Counts(column.expr, where, self.max_categories, self.min_count or 1, MAX_CATEGORIES, way_out)
+        advice = "Pass max_categories= to keep the most frequent, use hash_encode, or drop it if it is an id."
+        where, hint = place(self.kind, name), {"max_categories": ..., "drop": name}
+        return Counts(column.expr, where, self.max_categories, self.min_count or 1, MAX_CATEGORIES, advice, hint)
 
-    def convert(self, view: View, name: str, column: Column, found: Json) -> tuple[Kernel, Column]:
+    def convert(self, view: View, name: str, column: Column, found: Any) -> tuple[ColumnOp, Column]:
         categories = _categories(self.kind, name, found)
         count, labels = len(categories), list(categories)
         if column.categories:
@@ -84,10 +99,80 @@ class OneHotEncode(ColumnStep):
         names = [f"{name}={label}" for label in labels + [UNKNOWN] * (self.unknown == "bucket")]
         target = view.new_slot(name, Field(code_dtype(count), column.expr.type.shape))
         unknown = {"zeros": -1, "bucket": count, "error": None}[self.unknown]
-        undo = (Hottest(len(names), count), Decode(categories), *column.undo)
+        inverses = (Argmax(len(names), count), Decode(categories), *column.inverses)
         expr = OneHot(target, len(names))
-        result = replace(column, expr=expr, role="one_hot", names=names, categories=labels, undo=undo)
-        return kernels.Encode(name, column.expr, target, "one_hot", categories, unknown), result
+        result = replace(
+            column, expr=expr, role="one_hot", names=names, categories=labels, largest_code=None, inverses=inverses
+        )
+        return EncodeOp(name, column.expr, target, "one_hot", categories, unknown), result
+
+
+@dataclass(frozen=True)
+class EncodeOp(ColumnOp, kind="encode", stored="column source target step categories unknown"):
+    """Each value's index in `categories`. Any other value gets `unknown`, or raises if that is None."""
+
+    step: Literal["encode", "one_hot"]
+    categories: tuple[Any, ...]
+    unknown: int | None
+
+    @property
+    def may_refuse(self) -> bool:
+        return self.unknown is None
+
+    @cached_property
+    def _codes(self) -> dict[Any, int]:
+        return {category: code for code, category in enumerate(self.categories)}
+
+    @cached_property
+    def _sorted(self) -> Array:
+        return np.array(self.categories, self.source.type.dtype)
+
+    def compute(self, values: Values) -> Values:
+        codes = type_of(values).map_values(values, self._look_up)
+        if self.unknown is None and codes.size and codes.min() < 0:
+            way = 'pass unknown="zeros" or "bucket"' if self.step == "one_hot" else "split so that it has every class"
+            why = f"which is not among the categories of the train split. Leave such rows out with filter, or {way}."
+            raise self.refuse(self.step, values, codes < 0, why, {"skip_label": ..., "seed": ...})
+        return codes
+
+    def _look_up(self, values: Array) -> Array:
+        dtype, other = self.target.field.dtype, -1 if self.unknown is None else self.unknown
+        if self.source.type.is_text:
+            find = self._codes.get
+            return np.array([find(value, other) for value in values.tolist()], dtype)
+        if not self.categories:
+            return np.full(values.shape, other, dtype)
+        index = np.minimum(self._sorted.searchsorted(values), len(self._sorted) - 1)
+        return np.where(self._sorted[index] == values, index, other).astype(dtype)
+
+
+@dataclass(frozen=True)
+class Decode(Inverse, kind="decode", stored="categories"):
+    """The code for what was unseen or missing gives `""` among text and None among anything else."""
+
+    categories: tuple[Any, ...]
+
+    def apply(self, values: Array, name: str) -> Array:
+        count = len(self.categories)
+        if values.dtype.kind not in "biuf" or ((values != np.round(values)) | (values < 0) | (values > count)).any():
+            raise StepError(f"inverse: {quoted(name)} takes whole codes from 0 to {count}. Pass the argmax of scores.")
+        codes = values.astype(np.intp)
+        is_text = all(isinstance(category, str) for category in self.categories)
+        if is_text or (codes == count).any():
+            return np.asarray(objects([*self.categories, "" if is_text else None]).take(codes), object)
+        return np.asarray(np.array(self.categories).take(codes))
+
+
+@dataclass(frozen=True)
+class Argmax(Inverse, kind="hottest", stored="width count"):
+    """From a one-hot, or a model's scores, to codes. A row of zeros gives the code `count`."""
+
+    width: int
+    count: int
+
+    def apply(self, values: Array, name: str) -> Array:
+        check_width(values, self.width, name)
+        return np.where(values.any(-1), values.argmax(-1), self.count)
 
 
 @dataclass(frozen=True)
@@ -97,9 +182,9 @@ class Bucketize(ColumnStep):
 
     def __post_init__(self) -> None:
         if isinstance(self.bins, tuple):
-            if not self.bins or not all(a < b for a, b in itertools.pairwise((-math.inf, *self.bins))):
+            if not self.bins or not all(low < high for low, high in itertools.pairwise((-math.inf, *self.bins))):
                 raise StepArgumentError(f"bucketize: the edges {list(self.bins)} must be numbers in rising order.")
-        elif whole_number(self.kind, "bins", self.bins, 2) > MAX_BINS:
+        elif check_step_int(self.kind, "bins", self.bins, 2) > MAX_BINS:
             raise StepArgumentError(f"bucketize: bins may be {MAX_BINS:,} at most, not {self.bins:,}.")
 
     @property
@@ -111,13 +196,28 @@ class Bucketize(ColumnStep):
             return None
         return Quantiles(column.expr, place(self.kind, name), tuple(k / self.bins for k in range(1, self.bins)))
 
-    def convert(self, view: View, name: str, column: Column, found: Json) -> tuple[Kernel, Column]:
+    def convert(self, view: View, name: str, column: Column, found: Any) -> tuple[ColumnOp, Column]:
         edges = self.bins if isinstance(self.bins, tuple) else found
         if edges is None:
             raise no_values(self.kind, name)
         target = _codes(view, name, column)
-        result = replace(column, expr=target, role="code", categories=None, undo=(Lost(self.kind),))
-        return kernels.Bucket(name, column.expr, target, tuple(edges)), result
+        return BucketizeOp(name, column.expr, target, tuple(edges)), _as_codes(
+            self.kind, column, target, len(edges) + 1
+        )
+
+
+@dataclass(frozen=True)
+class BucketizeOp(ColumnOp, kind="bucket", stored="column source target edges"):
+    """How many of `edges` each value has reached. NaN gets the code after the last bucket."""
+
+    edges: tuple[float, ...]
+
+    def compute(self, values: Values) -> Values:
+        numbers = plain(values)
+        codes = np.searchsorted(np.array(self.edges, np.float64), numbers, "right").astype(np.int64, copy=False)
+        if (absent := missing(numbers)) is not None:
+            codes[absent] = len(self.edges) + 1
+        return codes
 
 
 @dataclass(frozen=True)
@@ -127,10 +227,18 @@ class HashEncode(ColumnStep):
     kinds = "biufOMm"
 
     def __post_init__(self) -> None:
-        if whole_number(self.kind, "size", self.size, 1) > 2**63:
+        if check_step_int(self.kind, "size", self.size, 1) > 2**63:
             raise StepArgumentError("hash_encode: size may be 2**63 at most, since codes are int64.")
 
-    def convert(self, view: View, name: str, column: Column, found: Json) -> tuple[Kernel, Column]:
+    def convert(self, view: View, name: str, column: Column, found: Any) -> tuple[ColumnOp, Column]:
         target = _codes(view, name, column)
-        result = replace(column, expr=target, role="code", categories=None, undo=(Lost(self.kind),))
-        return kernels.Hash(name, column.expr, target, int(self.size)), result
+        size = int(self.size)
+        return HashOp(name, column.expr, target, size), _as_codes(self.kind, column, target, size - 1)
+
+
+@dataclass(frozen=True)
+class HashOp(ColumnOp, kind="hash", stored="column source target size"):
+    size: int
+
+    def compute(self, values: Values) -> Values:
+        return (hash_values(values) % np.uint64(self.size)).astype(np.int64)

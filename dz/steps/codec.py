@@ -1,27 +1,35 @@
-"""Ops and expansions as JSON. A `kind` and its fields' names are part of the store's format."""
+"""Ops, expressions and inverses as JSON. Each class spells out the names that it is stored under."""
 
 import dataclasses
 import importlib
 import math
+import pkgutil
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
-from dz.core.schema import Field, Json
+from dz.core.schema import Field
 
-_KINDS: dict[str, type["Stored"]] = {}
+Functions: TypeAlias = Mapping[str, Callable[..., Any]]
+
+_CLASSES: dict[str, type["Serializable"]] = {}
 
 
-class Stored:
-    """A frozen dataclass that `dump` and `load` know by the `kind` in its class statement."""
+class Serializable:
+    """A frozen dataclass that `dump` and `load` know.
+
+    Its class statement gives its `kind` and the names of the fields that are `stored`. Both are part of the store's
+    format.
+    """
 
     kind: ClassVar[str]
+    stored: ClassVar[list[str]]
 
-    def __init_subclass__(cls, kind: str | None = None) -> None:
+    def __init_subclass__(cls, kind: str | None = None, stored: str = "") -> None:
         if kind:
-            cls.kind = kind
-            _KINDS[kind] = cls
+            cls.kind, cls.stored = kind, stored.split()
+            _CLASSES[kind] = cls
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,17 +40,17 @@ class Function:
     call: Callable[..., Any] | None
 
 
-def dump(value: Any) -> Json:
+def dump(value: Any) -> Any:
     """Strict JSON, with no NaN, from which `load` gives back exactly the same values."""
-    if isinstance(value, Stored):
-        fields = dataclasses.fields(value)  # type: ignore[arg-type]
-        return {"kind": value.kind, **{field.name: dump(getattr(value, field.name)) for field in fields}}
+    if isinstance(value, Serializable):
+        return {"kind": value.kind, **{name: dump(getattr(value, name)) for name in value.stored}}
     if isinstance(value, Function):
         return {"function": value.name}
     if isinstance(value, Field):
         return {"field": {"dtype": value.type_name, "shape": list(value.shape)}}
     if isinstance(value, tuple | list):
-        return [dump(item) for item in value]
+        # A vocabulary may be millions long, and text needs no change.
+        return list(value) if set(map(type, value)) <= {str, int} else [dump(item) for item in value]
     if isinstance(value, np.generic):
         return dump(value.item())
     if isinstance(value, float) and not math.isfinite(value):
@@ -50,17 +58,23 @@ def dump(value: Any) -> Json:
     return value
 
 
-def load(data: Json, functions: Mapping[str, Callable[..., Any]] | None = None) -> Any:
+def load(data: Any, functions: Functions | None = None) -> Any:
     """The inverse of `dump`. Lists come back as tuples."""
     if isinstance(data, list):
-        return tuple(load(item, functions) for item in data)
+        return tuple(data) if set(map(type, data)) <= {str, int} else tuple(load(item, functions) for item in data)
     if not isinstance(data, dict):
         return data
     if "kind" in data:
-        if data["kind"] not in _KINDS:
-            for module in ("expand", "kernels", "calls", "ops"):
-                importlib.import_module(f"dz.steps.{module}")
-        return _KINDS[data["kind"]](**{key: load(value, functions) for key, value in data.items() if key != "kind"})
+        fields = {name: load(value, functions) for name, value in data.items() if name != "kind"}
+        return _class_of(data["kind"])(**fields)
     if "function" in data:
         return Function(data["function"], (functions or {}).get(data["function"]))
     return Field.from_json(data["field"]) if "field" in data else float(data["float"])
+
+
+def _class_of(kind: str) -> type[Serializable]:
+    if kind not in _CLASSES:
+        package = importlib.import_module("dz.steps")
+        for module in pkgutil.iter_modules(package.__path__, "dz.steps."):
+            importlib.import_module(module.name)
+    return _CLASSES[kind]

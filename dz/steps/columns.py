@@ -7,21 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from dz.core.schema import Field, Json
+from dz.core.schema import Array, Field
 from dz.errors import StepError, printable, quoted
-from dz.steps.base import Bound, Step, StepArgumentError, check_kind, show
+from dz.steps.base import Bound, Findings, Step, StepArgumentError, check_kind, check_names, show
 from dz.steps.expand import FLOAT32, Join
-from dz.steps.inverse import Undo, Unjoin, Unscale
+from dz.steps.joins import exact_limit
+from dz.steps.op import Inverse, Irreversible, check_width, invert
+from dz.steps.scaling import Unscale
 from dz.steps.selectors import Cols, resolve, spelled_out
 from dz.steps.view import Column, View
 
 _MAX_NAMES = 1_000_000
-
-
-def check_names(step: str, names: Any) -> None:
-    for name in names:
-        if not isinstance(name, str) or "\0" in name:
-            raise StepArgumentError(f"{step}: a column's name must be text with no NUL in it, not {name!r}.")
 
 
 @dataclass(frozen=True)
@@ -32,10 +28,13 @@ class Target(Step):
     def __post_init__(self) -> None:
         check_names(self.kind, self.names or [None])
 
+    def column_arguments(self) -> list[Cols]:
+        return [self.names]
+
     def reserve(self, reserved: Mapping[str, str]) -> Mapping[str, str]:
         return {**reserved, **dict.fromkeys(self.names, "target")}
 
-    def bind(self, view: View, found: Json) -> Bound:
+    def bind(self, view: View, found: Findings) -> Bound:
         marked = {name: replace(view.column(name, self.kind), target=True) for name in self.names}
         labels = view.labels | {column.source for column in marked.values() if column.source is not None}
         return Bound([], replace(view.updated(marked), labels=labels))
@@ -46,7 +45,10 @@ class Drop(Step):
     cols: Cols
     kind = "drop"
 
-    def bind(self, view: View, found: Json) -> Bound:
+    def column_arguments(self) -> list[Cols]:
+        return [self.cols]
+
+    def bind(self, view: View, found: Findings) -> Bound:
         dropped = set(resolve(self.cols, view, self.kind))
         if len(dropped) == len(view.columns):
             raise StepError("drop: no column would be left. Drop fewer.")
@@ -59,13 +61,18 @@ class Rename(Step):
     kind = "rename"
 
     def __post_init__(self) -> None:
+        if not isinstance(self.mapping, dict):
+            raise StepArgumentError(f'rename: expected a mapping such as {{"old": "new"}}, found {self.mapping!r}.')
         check_names(self.kind, [*self.mapping, *self.mapping.values()])
+
+    def column_arguments(self) -> list[Cols]:
+        return [list(self.mapping)]
 
     def reserve(self, reserved: Mapping[str, str]) -> Mapping[str, str]:
         old = {new: name for name, new in self.mapping.items()}
         return {old.get(name, name): mark for name, mark in reserved.items()}
 
-    def bind(self, view: View, found: Json) -> Bound:
+    def bind(self, view: View, found: Findings) -> Bound:
         for name in self.mapping:
             view.column(name, self.kind)
         names = [self.mapping.get(name, name) for name in view.columns]
@@ -79,13 +86,17 @@ class Rename(Step):
 class Select(Step):
     fields: dict[str, Cols]
     kind = "select"
+    keeps_other_columns = False
 
     def __post_init__(self) -> None:
         if not self.fields:
             raise StepArgumentError('select: name at least one field, as in select(x=dz.features(), y="label").')
         check_names(self.kind, self.fields)
 
-    def describe(self) -> Json:
+    def column_arguments(self) -> list[Cols]:
+        return list(self.fields.values())
+
+    def describe(self) -> dict[str, str]:
         return {"step": self.kind, "fields": str(self)[len("select(") : -1]}
 
     def __str__(self) -> str:
@@ -94,7 +105,7 @@ class Select(Step):
     def reserve(self, reserved: Mapping[str, str]) -> Mapping[str, str]:
         return {old: mark for name, mark in reserved.items() for old in spelled_out(self.fields.get(name, ()))}
 
-    def bind(self, view: View, found: Json) -> Bound:
+    def bind(self, view: View, found: Findings) -> Bound:
         columns = {}
         for field, cols in self.fields.items():
             names = resolve(cols, view, self.kind)
@@ -120,31 +131,65 @@ def join(columns: Mapping[str, Column], dtype: np.dtype[Any], step: str) -> tupl
     """Columns side by side on the last axis."""
     if not columns:
         raise StepError(f"{step}: no column matches. Selectors leave out targets and `by` keys; give those by name.")
-    first, lead, width = "", None, 0
+    first = next(iter(columns))
+    *first_axes, _ = _joined_shape(columns[first])
+    width = 0
     names: list[str] = []
-    undos: list[tuple[int, int, tuple[Undo, ...]]] = []
+    scaled: list[tuple[int, int, tuple[Inverse, ...]]] = []
     for name, column in columns.items():
         check_kind(step, name, column, "biuf")
-        shape = column.expr.type.shape
-        scalar = len(shape) == column.window_axes
-        *own_lead, own_width = (*shape, 1) if scalar else shape
-        if lead is None:
-            first, lead = name, own_lead
-        if own_lead != lead:
+        _check_codes_fit(step, name, column, dtype)
+        *own_axes, own_width = _joined_shape(column)
+        if own_axes != first_axes:
             raise StepError(
-                f"{step}: column {quoted(name)} has rows of shape {shape} and {quoted(first)} of "
+                f"{step}: column {quoted(name)} has rows of shape {column.expr.type.shape} and {quoted(first)} of "
                 f"{columns[first].expr.type.shape}, which do not join on the last axis. Give each a field of its own."
             )
         if width + own_width <= _MAX_NAMES:
-            names += [name] if scalar else column.names or [f"{name}[{index}]" for index in range(own_width)]
-        if column.undo and all(isinstance(undo, Unscale | Unjoin) for undo in column.undo):
-            undos.append((width, width + own_width, column.undo))
+            names += [name] if column.is_scalar else column.names or [f"{name}[{at}]" for at in range(own_width)]
+        if column.inverses and all(isinstance(inverse, Unscale | Unjoin) for inverse in column.inverses):
+            scaled.append((width, width + own_width, column.inverses))
         width += own_width
-    expr = Join(tuple(column.expr for column in columns.values()), Field(dtype, (*(lead or ()), width)))
+    expr = Join(tuple(column.expr for column in columns.values()), Field(dtype, (*first_axes, width)))
+    is_target = any(column.target for column in columns.values())
+    inverse: Inverse = Unjoin(width, tuple(scaled))
+    # To give back a label in units that a function has hidden would look like an answer.
+    hidden = [column.hidden_by for column in columns.values() if column.hidden_by]
+    if hidden and (is_target or len(hidden) == len(columns)):
+        inverse = Irreversible(hidden[0])
     return expr, Column(
         expr,
         names=names if width <= _MAX_NAMES else None,
-        target=any(column.target for column in columns.values()),
+        target=is_target,
         window_axes=min(column.window_axes for column in columns.values()),
-        undo=(Unjoin(width, tuple(undos)),),
+        inverses=(inverse,),
     )
+
+
+def _joined_shape(column: Column) -> tuple[int, ...]:
+    shape = column.expr.type.shape
+    return (*shape, 1) if column.is_scalar else shape
+
+
+def _check_codes_fit(step: str, name: str, column: Column, dtype: np.dtype[Any]) -> None:
+    if (column.largest_code or 0) > exact_limit(dtype):
+        raise StepError(
+            f"{step}: column {quoted(name)} holds codes up to {column.largest_code:,}, and {dtype} would change those "
+            f"above {exact_limit(dtype):,}. Give it a field of its own, as in select(x=[…], ids={quoted(name)}), which "
+            "keeps its type."
+        )
+
+
+@dataclass(frozen=True)
+class Unjoin(Inverse, kind="unjoin", stored="width parts"):
+    """Undoes the scaling of each part of a joined field. Codes and one-hots stay, since the result is numbers."""
+
+    width: int
+    parts: tuple[tuple[int, int, tuple[Inverse, ...]], ...]  # Each with its first index and its end.
+
+    def apply(self, values: Array, name: str) -> Array:
+        check_width(values, self.width, name)
+        out = values.astype(np.float64)
+        for start, stop, inverses in self.parts:
+            out[..., start:stop] = invert(inverses, out[..., start:stop], name)
+        return out

@@ -18,12 +18,14 @@ import numpy as np
 from dz.core.column_types import Values, code_dtype
 from dz.core.schema import Array, Batch, Field, Schema
 from dz.core.table import Table, plain
-from dz.steps.codec import Stored
+from dz.steps.codec import Serializable
 
 FLOAT32 = np.dtype(np.float32)
 
 
-class Expr(Stored, ABC):
+class Expr(Serializable, ABC):
+    """How a column's values are made from slots."""
+
     @property
     @abstractmethod
     def type(self) -> Field:
@@ -37,15 +39,15 @@ class Expr(Stored, ABC):
         """The values. They may be the table's own array."""
 
     @abstractmethod
-    def rebased(self, replace: Callable[["Slot"], "Slot"], lead: tuple[int, ...] = ()) -> "Expr":
-        """The same expression over other slots, whose rows have gained the first axes `lead`."""
+    def rebased(self, replace: Callable[["Slot"], "Slot"], new_axes: tuple[int, ...] = ()) -> "Expr":
+        """The same expression over other slots, whose rows have gained the first axes `new_axes`."""
 
     def slots(self) -> Schema:
         return {slot.name: slot.field for slot in self.leaves()}
 
 
 @dataclass(frozen=True)
-class Slot(Expr, kind="slot"):
+class Slot(Expr, kind="slot", stored="name field"):
     """An array of the table. A source's slot has its column's name; a derived one adds NUL and a number."""
 
     name: str
@@ -61,7 +63,7 @@ class Slot(Expr, kind="slot"):
     def evaluate(self, table: Table) -> Values:
         return table[self.name]
 
-    def rebased(self, replace: Callable[["Slot"], "Slot"], lead: tuple[int, ...] = ()) -> "Slot":
+    def rebased(self, replace: Callable[["Slot"], "Slot"], new_axes: tuple[int, ...] = ()) -> "Slot":
         return replace(self)
 
 
@@ -83,7 +85,7 @@ class Expanded(Expr):
 
 
 @dataclass(frozen=True)
-class OneHot(Expanded, kind="one_hot"):
+class OneHot(Expanded, kind="one_hot", stored="codes width"):
     """A new last axis of `width`, with a 1 at each code. The code -1 gives zeros."""
 
     codes: Slot
@@ -96,12 +98,12 @@ class OneHot(Expanded, kind="one_hot"):
     def leaves(self) -> Iterator[Slot]:
         yield self.codes
 
-    def rebased(self, replace: Callable[[Slot], Slot], lead: tuple[int, ...] = ()) -> Expr:
+    def rebased(self, replace: Callable[[Slot], Slot], new_axes: tuple[int, ...] = ()) -> Expr:
         return OneHot(replace(self.codes), self.width)
 
 
 @dataclass(frozen=True)
-class Join(Expanded, kind="join"):
+class Join(Expanded, kind="join", stored="parts field"):
     """Parts side by side on the last axis. Each has the field's other axes, and a last axis of its own or none."""
 
     parts: tuple[Expr, ...]
@@ -115,13 +117,13 @@ class Join(Expanded, kind="join"):
         for part in self.parts:
             yield from part.leaves()
 
-    def rebased(self, replace: Callable[[Slot], Slot], lead: tuple[int, ...] = ()) -> "Join":
-        parts = tuple(part.rebased(replace, lead) for part in self.parts)
-        return Join(parts, Field(self.field.dtype, (*lead, *self.field.shape)))
+    def rebased(self, replace: Callable[[Slot], Slot], new_axes: tuple[int, ...] = ()) -> "Join":
+        parts = tuple(part.rebased(replace, new_axes) for part in self.parts)
+        return Join(parts, Field(self.field.dtype, (*new_axes, *self.field.shape)))
 
 
 @dataclass(frozen=True)
-class Products(Expanded, kind="products"):
+class Products(Expanded, kind="products", stored="factors degree"):
     """The products of 2 to `degree` factors from the last axis, in the order of `combinations_with_replacement`."""
 
     factors: Join
@@ -129,14 +131,14 @@ class Products(Expanded, kind="products"):
 
     @property
     def type(self) -> Field:
-        *lead, count = self.factors.field.shape
-        return Field(self.factors.field.dtype, (*lead, math.comb(count + self.degree, self.degree) - count - 1))
+        *axes, count = self.factors.field.shape
+        return Field(self.factors.field.dtype, (*axes, math.comb(count + self.degree, self.degree) - count - 1))
 
     def leaves(self) -> Iterator[Slot]:
         return self.factors.leaves()
 
-    def rebased(self, replace: Callable[[Slot], Slot], lead: tuple[int, ...] = ()) -> Expr:
-        return Products(self.factors.rebased(replace, lead), self.degree)
+    def rebased(self, replace: Callable[[Slot], Slot], new_axes: tuple[int, ...] = ()) -> Expr:
+        return Products(self.factors.rebased(replace, new_axes), self.degree)
 
     @cached_property
     def levels(self) -> list[tuple[Array, Array]]:
@@ -215,13 +217,14 @@ class Expansion:
 
     def _stack(self, table: Table, out: Array) -> None:
         # In pieces, since each column's strided write walks over all of `out`, which should stay in the cache.
-        step = max(1, (256 << 10) // max(1, out[:1].nbytes))
+        step = max(1024, (256 << 10) // max(1, out[:1].nbytes))
         columns = [plain(table[slot.name]).reshape(len(out), self.depth, width) for slot, _, width in self.dense]
         offsets = list(itertools.accumulate((width for *_, width in self.dense), initial=0))
-        for start in range(0, len(out), max(step, 1024)):
-            rows = slice(start, start + max(step, 1024))
-            for values, (at, end) in zip(columns, itertools.pairwise(offsets), strict=True):
-                out[rows, :, at:end] = values[rows]
+        with np.errstate(over="ignore"):  # `joins` reports that, by column.
+            for start in range(0, len(out), step):
+                rows = slice(start, start + step)
+                for values, (at, end) in zip(columns, itertools.pairwise(offsets), strict=True):
+                    out[rows, :, at:end] = values[rows]
 
     def pack(self, table: Table) -> Batch:
         packed: Batch = {}

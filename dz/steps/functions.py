@@ -1,32 +1,41 @@
-"""map, flat_map, filter and augment: the steps that run users' own code."""
+"""map, flat_map, filter and augment: the steps that run users' own code. Their ops are in `calls`."""
 
-import itertools
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dz.core import table as tables
 from dz.core.rows import SCAN_BYTES
-from dz.core.schema import Json, row_bytes, schema_from_json, schema_to_json
+from dz.core.schema import Field, dtype_named, row_bytes
 from dz.core.table import Table
 from dz.errors import StepError, printable, quoted, suggest
 from dz.steps import calls
-from dz.steps.base import Bound, Step, StepArgumentError, whole_number
-from dz.steps.codec import Function
+from dz.steps.base import Bound, Step, StepArgumentError, check_names, check_step_int
+from dz.steps.codec import Function, Functions
 from dz.steps.expand import Expr, Slot
 from dz.steps.identity import identify
-from dz.steps.inverse import Lost
+from dz.steps.op import Effect, Irreversible
+from dz.steps.trial import Trial, check_rows_are_independent, check_same_rows
 from dz.steps.view import Column, View
 
-PROBE_ROWS = 256
-_MOST_ROWS = 16_384
+TRIAL_ROWS = 256
+_MOST_FLAT_MAP_ROWS = 16_384
+
+
+class _Attempt(NamedTuple):
+    """What a function made of some rows: all or the first of it, and the bytes of all."""
+
+    columns: Table | None
+    nbytes: int
 
 
 @dataclass(frozen=True)
 class FunctionStep(Step):
+    """A step whose function is tried on the first rows, to learn what it returns and to check it."""
+
     fn: Callable[..., Any]
     name: str
     version: str | None
@@ -35,7 +44,7 @@ class FunctionStep(Step):
         if not callable(self.fn):
             raise StepArgumentError(f"{self.kind}: expected a function, found {self.fn!r}.")
 
-    def describe(self) -> Json:
+    def describe(self) -> dict[str, str]:
         described = {key: value for key, value in super().describe().items() if key not in ("fn", "version")}
         return {**described, **({"code": identify(self.fn)} if self.version is None else {"version": self.version})}
 
@@ -43,101 +52,141 @@ class FunctionStep(Step):
         rest = [f"{key}={value}" for key, value in super().describe().items() if key in ("copies", "only", "seed")]
         return printable(f"{self.kind}({', '.join([self.name, *rest])})")
 
-    def head(self, view: View) -> tuple[Function, tuple[tuple[str, Expr], ...]]:
+    def functions(self) -> Functions:
+        return {self.name: self.fn}
+
+    @property
+    def place(self) -> str:
+        return f"{self.kind} {quoted(self.name)}"
+
+    def trial_rows(self, view: View) -> int:
+        return max(1, min(TRIAL_ROWS, SCAN_BYTES // _row_bytes(view)))
+
+    def try_on(self, view: View, table: Table) -> Trial | None:
+        """What `bind` needs, or None if the function made no rows of these.
+
+        It tries two rows, and then as many as those show to be safe: each may grow a thousand times.
+        """
+        rows = min(2, tables.length(table))
+        columns, nbytes = self._attempt(view, tables.cut(table, 0, rows))
+        safe_rows = min(tables.length(table), SCAN_BYTES * rows // max(1, nbytes))
+        if safe_rows > rows:
+            rows = safe_rows
+            columns, nbytes = self._attempt(view, tables.cut(table, 0, rows))
+        if not columns:
+            return None
+        given = tables.cut(table, 0, rows)
+        inputs = {name: column.expr for name, column in view.columns.items() if name in columns}
+        return Trial(
+            columns=[(name, field.type_name, field.shape) for name, field in tables.schema_of(columns).items()],
+            unchanged=[name for name, expr in inputs.items() if calls.same_values(columns[name], expr.evaluate(given))],
+            row_bytes=_row_bytes(view) + nbytes // rows,
+            warnings=self._check(view, given, _Attempt(columns, nbytes)),
+        )
+
+    @abstractmethod
+    def _attempt(self, view: View, table: Table) -> _Attempt: ...
+
+    def _check(self, view: View, table: Table, attempt: _Attempt) -> list[str]:
+        """Raise, or return warnings, unless the function treats each row by itself."""
+
+        def call(rows: Table) -> Table:
+            return self._attempt(view, rows).columns or {}
+
+        return check_rows_are_independent(self.place, call, table, attempt.columns or {})
+
+    def _call(self, view: View) -> tuple[Function, tuple[tuple[str, Expr], ...]]:
         """The first two fields of its op."""
         return Function(self.name, self.fn), tuple((name, column.expr) for name, column in view.columns.items())
+
+    def _outputs(self, view: View, trial: Trial, *, same_values: bool) -> tuple[tuple[tuple[str, Slot], ...], View]:
+        """The op's outputs, and the view after it. A column that keeps its name stays a target or a key."""
+        was_scaled = any(column.all_inverses() for column in view.columns.values())
+        made_by = self.place if was_scaled else None
+        outputs, columns = [], {}
+        for name, type_name, shape in trial.columns:
+            field = Field(dtype_named(type_name), shape)
+            slot, old = view.new_slot(name, field), view.columns.get(name)
+            outputs.append((name, slot))
+            if old is None:
+                columns[name] = Column(slot, made_by=made_by)
+            elif old.expr.type == field and (same_values or name in trial.unchanged):
+                columns[name] = replace(old, expr=slot, moments=None)
+            else:
+                keeps_windows = shape[: old.window_axes] == old.field.shape[: old.window_axes]
+                columns[name] = Column(
+                    slot,
+                    target=old.target,
+                    key=old.key,
+                    window_axes=old.window_axes if keeps_windows else 0,
+                    inverses=(Irreversible(self.place),) if old.inverses else (),
+                    made_by=made_by,
+                    source=old.source,
+                )
+        return tuple(outputs), replace(view, columns=columns)
 
 
 @dataclass(frozen=True)
 class FilterStep(FunctionStep):
     kind = "filter"
 
-    def bind(self, view: View, found: Json) -> Bound:
-        return Bound([calls.Filter(*self.head(view), ())], view.with_other_rows())
+    def effects(self) -> list[Effect]:
+        return [Effect.TRIAL, Effect.REWRITE]
+
+    def _attempt(self, view: View, table: Table) -> _Attempt:
+        mask = calls.Filter(*self._call(view), ()).keep(table)
+        return _Attempt({"keep": mask}, mask.nbytes)
+
+    def bind(self, view: View, found: Trial) -> Bound:
+        return Bound([calls.Filter(*self._call(view), ())], view.with_other_rows())
 
 
 @dataclass(frozen=True)
-class ProducingStep(FunctionStep):
-    """A step whose columns are only known once its function has run."""
-
-    @abstractmethod
-    def attempt(self, view: View, table: Table) -> tuple[Table | None, int]:
-        """Some of the columns that the function makes of these rows, and the bytes of them all."""
-
-    def probe_rows(self, view: View) -> int:
-        return max(1, min(PROBE_ROWS, SCAN_BYTES // _weight(view)))
-
-    def probe(self, view: View, table: Table) -> Json:
-        """What `bind` needs, or None if the function made no rows of these.
-
-        It tries two rows, and then as many as those show to be safe: each may grow a thousand times.
-        """
-        rows = min(2, tables.length(table))
-        columns, size = self.attempt(view, tables.cut(table, 0, rows))
-        more = min(tables.length(table), SCAN_BYTES * rows // max(1, size))
-        if more > rows:
-            rows = more
-            columns, size = self.attempt(view, tables.cut(table, 0, rows))
-        if not columns:
-            return None
-        given = tables.cut(table, 0, rows)
-        old = {name: column.expr for name, column in view.columns.items() if name in columns}
-        kept = [name for name, expr in old.items() if calls.same_values(columns[name], expr.evaluate(given))]
-        schema = schema_to_json(tables.schema_of(columns))
-        return {"schema": schema, "kept": kept, "weight": _weight(view) + size // rows}
-
-    def produced(self, view: View, found: Json, *, same_values: bool) -> tuple[tuple[tuple[str, Slot], ...], View]:
-        """The op's outputs, and the view after it. A column that keeps its name keeps its marks."""
-        outputs, columns = [], {}
-        for name, field in schema_from_json(found["schema"]).items():
-            slot, old = view.new_slot(name, field), view.columns.get(name)
-            outputs.append((name, slot))
-            if old is None:
-                columns[name] = Column(slot)
-            elif old.expr.type == field and (same_values or name in found["kept"]):
-                columns[name] = replace(old, expr=slot, moments=None)
-            else:
-                axes = old.window_axes if field.shape[: old.window_axes] == old.field.shape[: old.window_axes] else 0
-                undo = (Lost(f"{self.kind} {quoted(self.name)}"),) if old.undo else ()
-                columns[name] = Column(
-                    slot, target=old.target, key=old.key, window_axes=axes, undo=undo, source=old.source
-                )
-        return tuple(outputs), replace(view, columns=columns)
-
-
-@dataclass(frozen=True)
-class MapStep(ProducingStep):
+class MapStep(FunctionStep):
     kind = "map"
 
-    def attempt(self, view: View, table: Table) -> tuple[Table | None, int]:
-        columns = calls.Map(*self.head(view), None).apply(table)
-        return columns, tables.nbytes(columns)
+    def effects(self) -> list[Effect]:
+        return [Effect.TRIAL, Effect.CALL]
 
-    def bind(self, view: View, found: Json) -> Bound:
-        outputs, after = self.produced(view, found, same_values=False)
+    def _attempt(self, view: View, table: Table) -> _Attempt:
+        columns = calls.Map(*self._call(view), None).apply(table)
+        return _Attempt(columns, tables.nbytes(columns))
+
+    def bind(self, view: View, found: Trial) -> Bound:
+        outputs, after = self._outputs(view, found, same_values=False)
         targets = tuple(name for name, _ in outputs if view.is_target(name))
-        return Bound([calls.Map(*self.head(view), outputs, targets)], after)
+        return Bound([calls.Map(*self._call(view), outputs, targets)], after)
 
 
 @dataclass(frozen=True)
-class FlatMapStep(ProducingStep):
+class FlatMapStep(FunctionStep):
     kind = "flat_map"
 
-    def attempt(self, view: View, table: Table) -> tuple[Table | None, int]:
-        batches = calls.FlatMap(*self.head(view), None).expand(table)
-        first = next(batches, None)
-        if first is None:
-            return None, 0
-        return first, sum(row_bytes(tables.schema_of(b)) * tables.length(b) for b in itertools.chain([first], batches))
+    def effects(self) -> list[Effect]:
+        return [Effect.TRIAL, Effect.REWRITE]
 
-    def bind(self, view: View, found: Json) -> Bound:
-        outputs, after = self.produced(view, found, same_values=True)
-        rows = max(1, min(_MOST_ROWS, SCAN_BYTES // found["weight"]))
-        return Bound([calls.FlatMap(*self.head(view), outputs, rows)], after)
+    def _attempt(self, view: View, table: Table) -> _Attempt:
+        first, nbytes = None, 0
+        for batch in calls.FlatMap(*self._call(view), None).expand(table):
+            first = first or batch
+            # By the types alone: this decides where batches end, which the order of a store's rows may rest on.
+            nbytes += row_bytes(tables.schema_of(batch)) * tables.length(batch)
+        return _Attempt(first, nbytes)
+
+    def _check(self, view: View, table: Table, attempt: _Attempt) -> list[str]:
+        if attempt.nbytes > 2 * SCAN_BYTES:
+            return []
+        op = calls.FlatMap(*self._call(view), None)
+        return check_same_rows(self.place, op.expand, table)
+
+    def bind(self, view: View, found: Trial) -> Bound:
+        outputs, after = self._outputs(view, found, same_values=True)
+        rows = max(1, min(_MOST_FLAT_MAP_ROWS, SCAN_BYTES // found.row_bytes))
+        return Bound([calls.FlatMap(*self._call(view), outputs, rows)], after)
 
 
 @dataclass(frozen=True)
-class AugmentStep(ProducingStep):
+class AugmentStep(FunctionStep):
     copies: int
     only: tuple[str, ...] | None = ("train",)
     seed: int = 0
@@ -145,22 +194,29 @@ class AugmentStep(ProducingStep):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        whole_number(self.kind, "copies", self.copies, 1)
-        whole_number(self.kind, "seed", self.seed)
+        check_step_int(self.kind, "copies", self.copies, 1)
+        check_step_int(self.kind, "seed", self.seed)
+        check_names(self.kind, self.only or ())
 
-    def attempt(self, view: View, table: Table) -> tuple[Table | None, int]:
-        op = calls.Augment(*self.head(view), None, seed=int(self.seed))
+    def effects(self) -> list[Effect]:
+        return [Effect.TRIAL, Effect.CALL]
+
+    def trial_rows(self, view: View) -> int:
+        return 1
+
+    def _attempt(self, view: View, table: Table) -> _Attempt:
+        op = calls.Augment(*self._call(view), None, seed=int(self.seed))
         columns = op.make(table, np.zeros(1, np.intp), np.zeros(1, np.intp))
-        return columns, SCAN_BYTES * tables.length(table)
+        return _Attempt(columns, tables.nbytes(columns))
 
-    def bind(self, view: View, found: Json) -> Bound:
+    def bind(self, view: View, found: Trial) -> Bound:
         only = view.splits if self.only is None else self.only
         for name in only:
             if name not in view.splits:
                 raise StepError(f"augment: only={quoted(name)} is not a split here. {suggest(name, view.splits)}")
-        outputs, after = self.produced(view, found, same_values=True)
-        return Bound([calls.Augment(*self.head(view), outputs, int(self.copies), only, int(self.seed))], after)
+        outputs, after = self._outputs(view, found, same_values=True)
+        return Bound([calls.Augment(*self._call(view), outputs, int(self.copies), only, int(self.seed))], after)
 
 
-def _weight(view: View) -> int:
+def _row_bytes(view: View) -> int:
     return row_bytes({name: column.field for name, column in view.columns.items()})

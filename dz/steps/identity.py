@@ -34,6 +34,11 @@ def identify(function: Any) -> str:
     return walker.hash.hexdigest()
 
 
+def is_unknown(identity: str) -> bool:
+    """Whether `identify` could not look into the function."""
+    return identity.startswith("unknown-")
+
+
 def _is_installed(module: str | None) -> bool:
     if module is None or module.partition(".")[0] in (*sys.stdlib_module_names, "dz"):
         return True

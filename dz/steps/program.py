@@ -1,24 +1,43 @@
 """A pipeline once it is fitted: all that is needed to treat more rows in the same way."""
 
-from collections.abc import Callable, Iterable, Mapping
+import dataclasses
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
-from dz.core.rows import IDENTITY, ORIGIN
-from dz.core.schema import Json, Schema, schema_from_json, schema_to_json
+from dz.core import records
+from dz.core.parsing import ValueFormat
+from dz.core.rows import HIDDEN
+from dz.core.schema import Schema, SchemaRecord, schema_from_json, schema_to_json
 from dz.errors import StepError, listed, quoted
 from dz.steps import codec
-from dz.steps.calls import Augment, Copy, FlatMap, Map
-from dz.steps.expand import Expr
-from dz.steps.inverse import Undo
-from dz.steps.kernels import Fill
-from dz.steps.ops import Op, RowOp, Windows
+from dz.steps.calls import Call, Map
+from dz.steps.derived import ConformOp
+from dz.steps.expand import Expr, Slot
+from dz.steps.op import Inverse, Op, RowMapping, prune
+from dz.steps.scaling import FillOp
 from dz.steps.view import View
+
+# Among the absent columns that a slot waits for: rows that come after the last one.
+_FUTURE = ""
+
+
+class ProgramRecord(TypedDict):
+    """A `Program` as a store keeps it. `value_formats` are those of its `ConformOp`s, by the slot that each writes."""
+
+    schema: SchemaRecord
+    ops: list[Any]
+    exprs: list[Any]
+    labels: list[str]
+    targets: list[str]
+    undo: list[Any]
+    value_formats: NotRequired[dict[str, Any]]
 
 
 @dataclass(frozen=True)
 class Program:
-    """
+    """The ops of a fitted pipeline, and the fields that they make.
+
     Attributes
     ----------
     schema
@@ -38,7 +57,7 @@ class Program:
     exprs: dict[str, Expr]
     labels: tuple[str, ...]
     targets: tuple[str, ...]
-    undo: dict[str, tuple[Undo, ...]]
+    undo: dict[str, tuple[Inverse, ...]]
 
     @staticmethod
     def of(schema: Schema, ops: Iterable[Op], view: View) -> "Program":
@@ -48,95 +67,105 @@ class Program:
             {name: column.expr for name, column in view.columns.items()},
             tuple(sorted(view.labels)),
             tuple(name for name, column in view.columns.items() if column.target),
-            {name: column.undo for name, column in {**view.retired, **view.columns}.items()},
+            {name: column.all_inverses() for name, column in {**view.retired, **view.columns}.items()},
         )
 
-    def to_json(self) -> Json:
-        return {
-            "schema": schema_to_json(self.schema),
-            "ops": codec.dump(self.ops),
-            "exprs": codec.dump(list(self.exprs.items())),
-            "labels": list(self.labels),
-            "targets": list(self.targets),
-            "undo": codec.dump(list(self.undo.items())),
-        }
+    def to_json(self) -> ProgramRecord:
+        record = ProgramRecord(
+            schema=schema_to_json(self.schema),
+            ops=codec.dump(self.ops),
+            exprs=codec.dump(list(self.exprs.items())),
+            labels=list(self.labels),
+            targets=list(self.targets),
+            undo=codec.dump(list(self.undo.items())),
+        )
+        if formats := {slot: dataclasses.asdict(each) for slot, each in value_formats_of(self.ops).items()}:
+            record["value_formats"] = formats
+        return record
 
     @staticmethod
-    def from_json(data: Json, functions: Mapping[str, Callable[..., Any]] | None = None) -> "Program":
-        ops, exprs, labels, targets, undo = (
-            codec.load(data[key], functions) for key in ("ops", "exprs", "labels", "targets", "undo")
+    def from_json(record: ProgramRecord, functions: codec.Functions | None = None) -> "Program":
+        formats = records.from_plain(record.get("value_formats", {}), dict[str, ValueFormat])
+        return Program(
+            schema_from_json(record["schema"]),
+            with_value_formats(codec.load(record["ops"], functions), formats),
+            dict(codec.load(record["exprs"])),
+            tuple(record["labels"]),
+            tuple(record["targets"]),
+            dict(codec.load(record["undo"])),
         )
-        return Program(schema_from_json(data["schema"]), ops, dict(exprs), labels, targets, dict(undo))
 
-    def for_new_rows(self, present: Iterable[str], *, future: bool) -> "Program":
-        """The part that serves rows which have these columns: no split, shuffle, filter or augment, and no field
-        whose label is absent. Without `future`, windows end with the rows and so have no target."""
-        ops, lacking = self._possible({name: {name} for name in self.schema.keys() - set(present)}, future)
+    @property
+    def functions(self) -> list[codec.Function]:
+        return [op.function for op in self.ops if isinstance(op, Call)]
+
+    def for_new_rows(self, present: Iterable[str], *, in_build: bool) -> "Program":
+        """The part that serves rows which have the columns `present`.
+
+        It has no split, shuffle, filter or augment, and no field whose label is absent. Outside a build, the last row
+        is the present, so windows have no target; and rows have no hidden columns.
+        """
+        ops, waiting = self._runnable(self.schema.keys() - set(present), future=in_build)
         exprs = {}
         for name, expr in self.exprs.items():
-            causes = set().union(*(lacking.get(slot, ()) for slot in expr.slots()))
-            if not causes:
+            absent = _absent_columns(waiting, expr.slots())
+            if not absent:
                 exprs[name] = expr
             elif name not in self.targets:
                 raise StepError(
-                    f"The input has no column {listed(sorted(causes - {''}) or sorted(self.labels))}, which field "
+                    f"The input has no column {listed(sorted(absent - {_FUTURE}) or sorted(self.labels))}, which field "
                     f"{quoted(name)} is made from. Add it; a missing value can be None or NaN."
                 )
         if not exprs:
             raise StepError(f"The input has none of the columns {listed(self.schema)}. Add them.")
-        wanted = {slot for expr in exprs.values() for slot in expr.slots()}
-        kept: list[Op] = []
-        for op in reversed(ops):
-            if isinstance(op, Windows):
-                op = replace(op, gathers=tuple(g for g in op.gathers if g.target.name in {*wanted, ORIGIN, IDENTITY}))
-            if not isinstance(op, RowOp) or wanted & op.writes().keys():
-                kept.append(op)
-                wanted.update(op.reads())
-        schema = {name: field for name, field in self.schema.items() if name in wanted}
-        return replace(self, schema=schema, ops=tuple(reversed(kept)), exprs=exprs)
+        slots = [slot for expr in exprs.values() for slot in expr.slots()]
+        kept, inputs = prune(ops, [*slots, *HIDDEN] if in_build else slots, restrict=True)
+        needed = set(inputs)
+        schema = {name: field for name, field in self.schema.items() if name in needed}
+        return replace(self, schema=schema, ops=tuple(kept), exprs=exprs)
 
-    def _possible(self, lacking: dict[str, set[str]], future: bool) -> tuple[list[Op], dict[str, set[str]]]:
-        """The ops that can run, and for each slot that cannot be made, the absent columns that are the cause."""
-
-        def causes(slots: Iterable[str]) -> set[str]:
-            return set().union(*(lacking.get(slot, ()) for slot in slots))
-
+    def _runnable(self, absent_columns: Collection[str], future: bool) -> tuple[list[Op], dict[str, set[str]]]:
+        """The ops that can run, and for each slot that cannot be made, the absent columns that it waits for."""
+        waiting = {name: {name} for name in absent_columns}
         ops: list[Op] = []
-        for op in self._served():
-            if isinstance(op, Windows):
-                for gather in op.gathers:
-                    ahead = {""} if gather.offset >= op.size and not future else set()
-                    if found := causes([gather.source, *op.keys]) | ahead:
-                        lacking[gather.target.name] = found
-                gathers = tuple(gather for gather in op.gathers if gather.target.name not in lacking)
-                complete = len(gathers) == len(op.gathers) or any(gather.offset >= op.size for gather in gathers)
-                ops.append(replace(op, gathers=gathers, span=op.span if complete else op.size))
-            elif not (found := causes(op.reads())):
+        for op in (served for fitted in self.ops for served in fitted.for_new_rows()):
+            absent = _absent_columns(waiting, op.reads())
+            if isinstance(op, RowMapping):
+                smaller = op.without(set(op.reads()) if _absent_columns(waiting, op.keys) else waiting, future=future)
+                for slot in op.writes().keys() - smaller.writes().keys():
+                    waiting[slot] = _absent_columns(waiting, [*op.sources([slot]), *op.keys]) or {_FUTURE}
+                ops.append(smaller)
+            elif not absent:
                 ops.append(op)
-            elif isinstance(op, Map) and found <= {*self.labels, ""}:
-                absent = tuple((name, expr.type) for name, expr in op.inputs if causes(expr.slots()))
-                lacking |= {slot.name: found for name, slot in op.outputs or () if name in op.targets}
-                inputs = tuple(pair for pair in op.inputs if pair[0] not in dict(absent))
-                outputs = tuple(pair for pair in op.outputs or () if pair[0] not in op.targets)
-                ops.append(replace(op, inputs=inputs, outputs=outputs, absent=absent))
+            elif isinstance(op, Map) and absent <= {*self.labels, _FUTURE}:
+                smaller_map = op.without_labels(waiting)
+                waiting |= dict.fromkeys(op.writes().keys() - smaller_map.writes().keys(), absent)
+                ops.append(smaller_map)
             else:
-                lacking |= dict.fromkeys(op.writes(), found)
-        return ops, lacking
-
-    def _served(self) -> Iterable[Op]:
-        for op in self.ops:
-            if isinstance(op, Augment):
-                yield from (Copy((pair,)) for pair in op.unchanged().pairs)
-            elif isinstance(op, RowOp | FlatMap | Windows):
-                yield op
+                waiting |= dict.fromkeys(op.writes(), absent)
+        return ops, waiting
 
     def imputed(self) -> dict[str, str]:
-        """The integer columns that nothing reads but `impute`, so that they may come with gaps, and its slots."""
-        fills = {op.source.name: op for op in self.ops if isinstance(op, Fill) and hasattr(op.source, "name")}
-        others = {slot for op in self.ops if not isinstance(op, Fill) for slot in op.reads()}
+        """The integer columns that nothing reads but `impute`, so that values may be missing, and the filled slots."""
+        fills = {op.source.name: op for op in self.ops if isinstance(op, FillOp) and isinstance(op.source, Slot)}
+        others = {slot for op in self.ops if not isinstance(op, FillOp) for slot in op.reads()}
         others |= {slot for expr in self.exprs.values() for slot in expr.slots()}
         return {
             name: fills[name].target.name
             for name, field in self.schema.items()
             if field.dtype.kind in "iu" and name in fills and name not in others
         }
+
+
+def _absent_columns(waiting: dict[str, set[str]], slots: Iterable[str]) -> set[str]:
+    return set().union(*(waiting.get(slot, ()) for slot in slots))
+
+
+def value_formats_of(ops: Iterable[Op]) -> dict[str, ValueFormat]:
+    return {op.target.name: op.value_format for op in ops if isinstance(op, ConformOp) and op.value_format}
+
+
+def with_value_formats(ops: Iterable[Op], formats: dict[str, ValueFormat]) -> tuple[Op, ...]:
+    return tuple(
+        replace(op, value_format=formats.get(op.target.name)) if isinstance(op, ConformOp) else op for op in ops
+    )

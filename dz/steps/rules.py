@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dz.errors import StepError, listed, quoted
 from dz.steps.base import Step
 from dz.steps.columns import Rename, Select
-from dz.steps.order import Split, SplitAt, Window
+from dz.steps.splits import Split, SplitAt
+from dz.steps.window import Window
 
 
 def check_next(earlier: Sequence[Step], step: Step) -> None:

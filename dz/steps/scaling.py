@@ -1,28 +1,41 @@
-"""impute, standardize and rescale."""
+"""impute, standardize and rescale, with their ops and inverses."""
 
 import math
 from abc import abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from dz.core.column_types import objects
+from dz.core.column_types import DictionaryArray, Values, objects
 from dz.core.parsing import coerce
-from dz.core.schema import Field, Json
+from dz.core.schema import Array, Field
 from dz.core.table import plain
 from dz.errors import StepError
-from dz.steps.base import ColumnStep, StepArgumentError, check_choice, check_kind, whole_number
-from dz.steps.inverse import Unscale
-from dz.steps.kernels import Fill, Kernel, Scale
-from dz.steps.statistics import Counts, Extremes, Moments, Quantiles, Statistic, merge_moments, place
+from dz.steps.base import ColumnStep, StepArgumentError, check_choice, check_kind, check_step_int
+from dz.steps.op import ColumnOp, Inverse, Op
+from dz.steps.statistics import (
+    Counts,
+    Extremes,
+    Moment,
+    Moments,
+    Quantiles,
+    Statistic,
+    ValueRange,
+    merge_moments,
+    place,
+)
+from dz.steps.values import missing
 from dz.steps.view import Column, View
 
 
 def no_values(step: str, name: str) -> StepError:
     return StepError(
         f"{place(step, name)} has no values in the train split, so there is nothing to fit. Drop it, or fill it with "
-        'impute(strategy="constant", value=…).'
+        'impute(strategy="constant", value=…).',
+        hint={"drop": name},
     )
 
 
@@ -59,34 +72,75 @@ class Impute(ColumnStep):
             raise StepError(f'{where} is text, which has no {self.strategy}. Use "most_frequent" or "constant".')
         return Moments(column.expr, where) if self.strategy == "mean" else Quantiles(column.expr, where)
 
-    def convert(self, view: View, name: str, column: Column, found: Json) -> tuple[Kernel, Column]:
+    def convert(self, view: View, name: str, column: Column, found: Any) -> tuple[ColumnOp, Column]:
         moments = None
         if self.strategy == "constant":
             value = self._constant(name, column)
-        elif not found or (self.strategy == "mean" and not found[0][0]):
+        elif not found or (self.strategy == "mean" and not found[0].count_present):
             raise no_values(self.kind, name)
         elif self.strategy == "mean":
-            count, value, squares, gaps = found[0]
+            (moment,) = found
+            value = moment.mean
             if not math.isfinite(value):
                 raise _not_finite(self.kind, name)
             # The filled column's moments follow from these, which saves `standardize` a pass.
             stored = float(column.expr.type.dtype.type(value)) if column.kind == "f" else value
-            moments = [merge_moments((count, value, squares, 0), (gaps, stored, 0.0, 0))]
+            moments = [merge_moments(moment._replace(count_missing=0), Moment(moment.count_missing, stored, 0.0, 0))]
         else:
             value = found[0]
         target = view.new_slot(name, column.expr.type)
-        kernel = Fill(name, column.expr, target, round(value) if column.kind in "mM" else value)
-        return kernel, replace(column, expr=target, moments=moments)
+        op = FillOp(name, column.expr, target, round(value) if column.kind in "mM" else value)
+        return op, replace(column, expr=target, moments=moments)
 
     def _constant(self, name: str, column: Column) -> Any:
-        if column.kind == "b":  # It has no gaps, and comes with text in `dz.categorical()`.
+        if column.kind == "b":  # It has no missing values, and comes with text in `dz.categorical()`.
             return False
         field = Field(np.dtype(float)) if column.kind in "iu" else column.expr.type
         try:
             (value,) = plain(coerce(objects([self.value]), field, ""))
         except StepError:
-            raise StepError(f"{place(self.kind, name)} is {column.expr.type}, unlike value={self.value!r}.") from None
+            problem = f"{place(self.kind, name)} is {column.expr.type}, unlike value={self.value!r}."
+            raise StepArgumentError(problem) from None
         return value.astype(np.int64).item() if column.kind in "mM" else value
+
+
+@dataclass(frozen=True)
+class FillOp(ColumnOp, kind="fill", stored="column source target value"):
+    """It keeps the dtype that it is given: an integer column may have missing values, as floats, when it is served."""
+
+    value: Any  # A time is its integer.
+
+    def compute(self, values: Values) -> Values:
+        if isinstance(values, DictionaryArray):
+            return DictionaryArray(values.codes, np.where(values.values == "", self.value, values.values))
+        absent = missing(values)
+        if absent is None or not absent.any():
+            return values
+        filled = values.copy()
+        np.copyto(filled, np.array(self.value).astype(values.dtype), where=absent)
+        return filled
+
+
+@dataclass(frozen=True)
+class IsMissingOp(ColumnOp):
+    """Whether each row has a missing value. Builds use it to count, and no store keeps it."""
+
+    def compute(self, values: Values) -> Values:
+        absent = missing(values)
+        return np.zeros(len(values), bool) if absent is None else np.asarray(absent.reshape(len(values), -1).any(1))
+
+
+def fill_behind(slot: str, ops: Sequence[Op]) -> FillOp | None:
+    """The op among `ops` that imputed the column which `slot` now holds."""
+    for op in reversed(ops):
+        if slot not in op.writes():
+            continue
+        if isinstance(op, FillOp):
+            return op
+        if (earlier := op.made_from(slot)) is None:
+            return None
+        slot = earlier.name
+    return None
 
 
 @dataclass(frozen=True)
@@ -95,7 +149,7 @@ class _Scaling(ColumnStep):
 
     def __post_init__(self) -> None:
         if self.channel_axis is not None:
-            whole_number(self.kind, "channel_axis", self.channel_axis)
+            check_step_int(self.kind, "channel_axis", self.channel_axis)
 
     @property
     def fitted(self) -> bool:
@@ -114,11 +168,11 @@ class _Scaling(ColumnStep):
         return self.channel_axis % len(shape)
 
     @abstractmethod
-    def terms(self, channel: Json) -> tuple[float, float] | None:
+    def terms(self, channel: Any) -> tuple[float, float] | None:
         """The shift and the scale; None if the channel has no values."""
 
-    def convert(self, view: View, name: str, column: Column, found: Json) -> tuple[Kernel, Column]:
-        terms = [self.terms(channel) for channel in found or column.moments]
+    def convert(self, view: View, name: str, column: Column, found: Any) -> tuple[ColumnOp, Column]:
+        terms = [self.terms(channel) for channel in found or column.moments or ()]
         if None in terms:
             raise no_values(self.kind, name)
         shift, scale = zip(*(pair for pair in terms if pair), strict=True)
@@ -128,9 +182,9 @@ class _Scaling(ColumnStep):
         source, axis = column.expr.type, self.axis(name, column)
         trailing = 0 if axis is None else len(source.shape) - axis - 1
         target = view.new_slot(name, Field(np.result_type(source.dtype, np.float32), source.shape))
-        undo = (Unscale(shift, scale, trailing), *column.undo)
-        result = replace(column, expr=target, role="value", categories=None, undo=undo)
-        return Scale(name, column.expr, target, shift, scale, trailing), result
+        inverses = (Unscale(shift, scale, trailing), *column.inverses)
+        result = replace(column, expr=target, role="value", categories=None, largest_code=None, inverses=inverses)
+        return ScaleOp(name, column.expr, target, shift, scale, trailing), result
 
 
 @dataclass(frozen=True)
@@ -141,9 +195,9 @@ class Standardize(_Scaling):
         axis = self.axis(name, column)
         return None if axis is None and column.moments else Moments(column.expr, place(self.kind, name), axis)
 
-    def terms(self, channel: Json) -> tuple[float, float] | None:
-        count, mean, squares, _ = channel
-        return (mean, math.sqrt(squares / count)) if count else None
+    def terms(self, channel: Moment) -> tuple[float, float] | None:
+        count = channel.count_present
+        return (channel.mean, math.sqrt(channel.squared_deviations / count)) if count else None
 
 
 @dataclass(frozen=True)
@@ -153,6 +207,42 @@ class Rescale(_Scaling):
     def statistic(self, name: str, column: Column) -> Statistic:
         return Extremes(column.expr, place(self.kind, name), self.axis(name, column))
 
-    def terms(self, channel: Json) -> tuple[float, float] | None:
-        least, greatest = channel
-        return None if math.isnan(least) else (least, greatest - least)
+    def terms(self, channel: ValueRange) -> tuple[float, float] | None:
+        return None if math.isnan(channel.least) else (channel.least, channel.greatest - channel.least)
+
+
+@dataclass(frozen=True)
+class ScaleOp(ColumnOp, kind="scale", stored="column source target shift scale trailing"):
+    """`(values - shift) / scale`, with one of each for the column, or for each channel."""
+
+    shift: tuple[float, ...]
+    scale: tuple[float, ...]
+    trailing: int  # The axes after the channel axis.
+
+    @cached_property
+    def _terms(self) -> tuple[Array, Array | None, Array]:
+        dtype, shape = self.target.field.dtype, (-1, *[1] * self.trailing) if len(self.shift) > 1 else ()
+        shift, scale = np.reshape(self.shift, shape), np.reshape(self.scale, shape)
+        # What float32 cannot hold of the shift is subtracted apart, where it would show in the result.
+        rest = shift - shift.astype(dtype)
+        shows = (np.abs(rest) > 1e-7 * scale).any()
+        return shift.astype(dtype), np.asarray(rest, dtype) if shows else None, scale.astype(dtype)
+
+    def compute(self, values: Values) -> Values:
+        shift, rest, scale = self._terms
+        out: Array = np.subtract(plain(values), shift, dtype=shift.dtype)
+        if rest is not None:
+            out -= rest
+        out /= scale
+        return out
+
+
+@dataclass(frozen=True)
+class Unscale(Inverse, kind="unscale", stored="shift scale trailing"):
+    shift: tuple[float, ...]
+    scale: tuple[float, ...]
+    trailing: int  # The axes after the channel axis.
+
+    def apply(self, values: Array, name: str) -> Array:
+        shape = (-1, *[1] * self.trailing) if len(self.shift) > 1 else ()
+        return np.asarray(values * np.reshape(self.scale, shape) + np.reshape(self.shift, shape))

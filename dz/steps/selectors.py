@@ -14,6 +14,11 @@ class Selector:
     """A rule that picks columns, in their order, and never a target or a `by` key.
 
     Combine selectors with `|`, `&` and `-`; the other side may also be a name or a list of names.
+
+    Examples
+    --------
+    >>> dz.numeric() - "id"
+    (dz.numeric() - 'id')
     """
 
     rule: str
@@ -37,8 +42,8 @@ class Selector:
 
     def pick(self, view: View, step: str) -> list[str]:
         if self.rule in "|&-":
-            a, b = (set(resolve(cols, view, step)) for cols in self.operands)
-            chosen = {"|": a | b, "&": a & b, "-": a - b}[self.rule]
+            left, right = (set(resolve(cols, view, step)) for cols in self.operands)
+            chosen = {"|": left | right, "&": left & right, "-": left - right}[self.rule]
             return [name for name in view.columns if name in chosen]
         return [
             name
@@ -59,27 +64,67 @@ Cols: TypeAlias = str | Selector | Sequence[str | Selector]
 
 
 def numeric() -> Selector:
-    """Integers and floats, but not codes or one-hots."""
+    """Select integers and floats, but not codes or one-hots.
+
+    Examples
+    --------
+    >>> rows = dz.from_numpy({"age": [20], "city": ["Oslo"], "paid": [1]})
+    >>> list(rows.drop(dz.numeric()).head())
+    ['city']
+    """
     return Selector("numeric")
 
 
 def categorical() -> Selector:
-    """Text and bool."""
+    """Select text and bool columns.
+
+    Examples
+    --------
+    >>> rows = dz.from_numpy({"age": [20], "city": ["Oslo"], "paid": [1]})
+    >>> list(rows.drop(dz.categorical()).head())
+    ['age', 'paid']
+    """
     return Selector("categorical")
 
 
 def temporal() -> Selector:
-    """Datetimes."""
+    """Select datetimes.
+
+    Examples
+    --------
+    >>> rows = dz.from_numpy({"age": [20], "day": np.array(["2026-01-05"], "datetime64[D]")})
+    >>> list(rows.drop(dz.temporal()).head())
+    ['age']
+    """
     return Selector("temporal")
 
 
 def features() -> Selector:
-    """Every column that is neither a target nor a `by` key."""
+    """Select every column that is neither a target nor a `by` key.
+
+    Examples
+    --------
+    >>> rows = dz.from_numpy({"age": [20], "city": ["Oslo"], "paid": [1]})
+    >>> list(rows.target("paid").drop(dz.features() - "age").head())
+    ['age', 'paid']
+    """
     return Selector("features")
 
 
 def matching(regex: str) -> Selector:
-    """Columns whose whole name matches a regular expression."""
+    """Select columns by name.
+
+    Parameters
+    ----------
+    regex
+        A regular expression that the whole name must match.
+
+    Examples
+    --------
+    >>> rows = dz.from_numpy({"age": [20], "city": ["Oslo"], "paid": [1]})
+    >>> list(rows.drop(dz.matching("a.*")).head())
+    ['city', 'paid']
+    """
     try:
         pattern = re.compile(regex)
     except (re.error, TypeError) as error:

@@ -4,14 +4,14 @@ import math
 from abc import ABC, abstractmethod
 from collections import Counter
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from dz.core.column_types import DictionaryArray, Values
-from dz.core.schema import Array, Json
+from dz.core.schema import Array
 from dz.core.table import plain
-from dz.errors import StepError, quoted
+from dz.errors import Hint, StepError, quoted
 from dz.steps.expand import Expr
 from dz.steps.values import missing
 
@@ -26,6 +26,9 @@ class Statistic(ABC):
     expr: Expr
     place: str = field(compare=False)  # The step and the column, for messages.
 
+    result_type: ClassVar[Any]  # What `finalise` gives, which a checkpoint keeps.
+    rounds: ClassVar[bool] = False  # Whether the result's last bits depend on where the blocks are cut.
+
     @abstractmethod
     def summarise(self, values: Values) -> Any: ...
 
@@ -34,7 +37,7 @@ class Statistic(ABC):
         """May change `a`."""
 
     @abstractmethod
-    def finalise(self, summary: Any) -> "Json | Statistic":
+    def finalise(self, summary: Any) -> Any:
         """The result, or a statistic for one more pass."""
 
 
@@ -57,16 +60,23 @@ def _channels(values: Values, axis: int | None) -> Array:
     return array.reshape(1, -1) if axis is None else np.moveaxis(array, axis + 1, 0).reshape(array.shape[axis + 1], -1)
 
 
-# For one channel: how many values are present, their mean, their sum of squared deviations, and how many are missing.
-Moment: TypeAlias = tuple[int, float, float, int]
+class Moment(NamedTuple):
+    """Of one channel's values."""
+
+    count_present: int
+    mean: float
+    squared_deviations: float
+    count_missing: int
 
 
 def merge_moments(a: Moment, b: Moment) -> Moment:
-    count = a[0] + b[0]
-    if not (a[0] and b[0]):
-        return (*(a if a[0] else b)[:3], a[3] + b[3])
-    delta = b[1] - a[1]
-    return count, a[1] + delta * b[0] / count, a[2] + b[2] + delta * delta * a[0] * b[0] / count, a[3] + b[3]
+    count, count_missing = a.count_present + b.count_present, a.count_missing + b.count_missing
+    if not (a.count_present and b.count_present):
+        return (a if a.count_present else b)._replace(count_missing=count_missing)
+    delta = b.mean - a.mean
+    between = delta * delta * a.count_present * b.count_present / count
+    mean = a.mean + delta * b.count_present / count
+    return Moment(count, mean, a.squared_deviations + b.squared_deviations + between, count_missing)
 
 
 @dataclass(frozen=True)
@@ -74,11 +84,13 @@ class Moments(Statistic):
     """A `Moment` for each channel. A constant has exactly its own value as the mean, and no deviation."""
 
     axis: int | None = None
+    result_type = list[Moment]
+    rounds = True
 
     def summarise(self, values: Values) -> list[Moment]:
         moments = []
         for channel in _channels(values, self.axis):
-            total: Moment = (0, 0.0, 0.0, 0)
+            total = Moment(0, 0.0, 0.0, 0)
             for start in range(0, len(channel), 1 << 17):
                 total = merge_moments(total, self._moment(channel[start : start + (1 << 17)]))
             moments.append(total)
@@ -87,25 +99,30 @@ class Moments(Statistic):
     @staticmethod
     def _moment(values: Array) -> Moment:
         absent = missing(values)
-        gaps = 0 if absent is None else int(np.count_nonzero(absent))
-        count = len(values) - gaps
+        count_missing = 0 if absent is None else int(np.count_nonzero(absent))
+        count = len(values) - count_missing
         if not count:
-            return 0, 0.0, 0.0, gaps
+            return Moment(0, 0.0, 0.0, count_missing)
         values = values.view(np.int64) if values.dtype.kind in "mM" else values
         # Deviations from one of the values keep their digits however far the values are from zero.
         origin = float(values[0 if absent is None else absent.argmin()])
         with np.errstate(invalid="ignore", over="ignore"):
             deviations = np.subtract(values, origin, dtype=np.float64)
-            if gaps:
+            if count_missing:
                 np.copyto(deviations, 0.0, where=absent)
             total, squares = float(deviations.sum()), float(np.einsum("i,i->", deviations, deviations))
-        return count, origin + total / count, max(squares - total * total / count, 0.0), gaps
+        return Moment(count, origin + total / count, max(squares - total * total / count, 0.0), count_missing)
 
     def merge(self, a: list[Moment], b: list[Moment]) -> list[Moment]:
         return list(map(merge_moments, a, b))
 
-    def finalise(self, summary: list[Moment]) -> Json:
-        return [list(moment) for moment in summary]
+    def finalise(self, summary: list[Moment]) -> list[Moment]:
+        return summary
+
+
+class ValueRange(NamedTuple):
+    least: float
+    greatest: float
 
 
 @dataclass(frozen=True)
@@ -113,6 +130,7 @@ class Extremes(Statistic):
     """The least and the greatest value of each channel; NaN if it has none."""
 
     axis: int | None = None
+    result_type = list[ValueRange]
 
     def summarise(self, values: Values) -> Array:
         channels = _channels(values, self.axis)
@@ -121,8 +139,8 @@ class Extremes(Statistic):
     def merge(self, a: Array, b: Array) -> Array:
         return np.array([np.fmin(a[0], b[0]), np.fmax(a[1], b[1])])
 
-    def finalise(self, summary: Array) -> Json:
-        return summary.T.tolist()
+    def finalise(self, summary: Array) -> list[ValueRange]:
+        return [ValueRange(*channel) for channel in summary.T.tolist()]
 
 
 @dataclass(frozen=True)
@@ -132,7 +150,9 @@ class Counts(Statistic):
     top: int | None = None
     least: int = 1
     limit: int = MAX_DISTINCT  # The most values that the result may have.
-    way_out: str = field(default="", compare=False)
+    advice: str = field(default="", compare=False)  # What to do if there are more, and the same as a hint.
+    hint: Hint | None = field(default=None, compare=False)
+    result_type = list[Any]
 
     def summarise(self, values: Values) -> Counter[Any]:
         counts: Counter[Any] = Counter()
@@ -167,9 +187,9 @@ class Counts(Statistic):
         return counts
 
     def _too_many(self) -> StepError:
-        return StepError(f"{self.place} has more than {self.limit:,} distinct values. {self.way_out}")
+        return StepError(f"{self.place} has more than {self.limit:,} distinct values. {self.advice}", hint=self.hint)
 
-    def finalise(self, summary: Counter[Any]) -> Json:
+    def finalise(self, summary: Counter[Any]) -> list[Any]:
         kept = sorted(value for value, count in summary.items() if count >= self.least)
         if self.top is not None:
             return sorted(sorted(kept, key=summary.__getitem__, reverse=True)[: self.top])
@@ -178,8 +198,10 @@ class Counts(Statistic):
         return kept
 
 
-# How many low bits were dropped from the keys, the distinct keys that are left in order, and their counts.
-Histogram: TypeAlias = tuple[int, Array, Array]
+class Histogram(NamedTuple):
+    dropped_bits: int  # How many low bits were dropped from the keys.
+    keys: Array  # Distinct, and in order.
+    counts: Array
 
 
 @dataclass(frozen=True)
@@ -195,6 +217,7 @@ class Quantiles(Statistic):
     shift: int = 0
     bins: tuple[int, ...] = ()
     ranks: tuple[int, ...] = ()  # Counted among the keys in `bins` alone.
+    result_type = list[int | float] | None
 
     def summarise(self, values: Values) -> Histogram:
         keys = self._keys(_present(values))
@@ -207,22 +230,22 @@ class Quantiles(Statistic):
         return self._coarsened(0, keys, None)
 
     def merge(self, a: Histogram, b: Histogram) -> Histogram:
-        shift = max(a[0], b[0])
-        keys = np.concatenate([keys >> np.uint64(shift - own) for own, keys, _ in (a, b)])
+        shift = max(a.dropped_bits, b.dropped_bits)
+        keys = np.concatenate([each.keys >> np.uint64(shift - each.dropped_bits) for each in (a, b)])
         order = keys.argsort(kind="stable")
-        return self._coarsened(shift, keys[order], np.concatenate([a[2], b[2]])[order])
+        return self._coarsened(shift, keys[order], np.concatenate([a.counts, b.counts])[order])
 
     def _coarsened(self, shift: int, keys: Array, counts: Array | None) -> Histogram:
         if not len(keys):
-            return shift, keys, np.zeros(0, np.int64)
+            return Histogram(shift, keys, np.zeros(0, np.int64))
         room = max(1 << 14, 256 * len(self.shares))
         changes = keys[1:] ^ keys[:-1]
         drop = int(np.partition(changes, -room)[-room]).bit_length() if len(changes) > room else 0
         starts = np.concatenate([[0], np.flatnonzero(changes >> np.uint64(drop)) + 1])
         totals = np.diff(starts, append=len(keys)) if counts is None else np.add.reduceat(counts, starts)
-        return shift + drop, keys[starts] >> np.uint64(drop), totals
+        return Histogram(shift + drop, keys[starts] >> np.uint64(drop), totals)
 
-    def finalise(self, summary: Histogram) -> "Json | Statistic":
+    def finalise(self, summary: Histogram) -> Any:
         shift, keys, counts = summary
         count = int(counts.sum()) if self.count is None else self.count
         if not count:

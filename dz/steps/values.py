@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dz.core.column_types import DictionaryArray, Values
+from dz.core.column_types import DictionaryArray, Values, type_of
 from dz.core.hashing import hash_text, mix
 from dz.core.schema import Array
+from dz.errors import BadRowError, quoted
 
 
 def missing(values: Values) -> Array | None:
@@ -17,23 +18,42 @@ def missing(values: Values) -> Array | None:
     return np.isnan(values) if values.dtype.kind in "fcmM" else None
 
 
+def require_present(values: Values, step: str, column: str) -> None:
+    """Refuse a key that is missing: its row has no right place."""
+    absent = missing(values)
+    if absent is not None and absent.any():
+        raise BadRowError(
+            f"{step}: column {quoted(column)} has a missing value, so its row belongs nowhere. Fill it, or leave such "
+            "rows out with filter.",
+            int(absent.argmax()),
+        )
+
+
+def ranks(values: Values) -> Array:
+    """Numbers that compare and sort as the values do."""
+
+    def rank(distinct: Array) -> Array:
+        if distinct.dtype.kind != "O":
+            return distinct
+        positions: Array = np.unique(distinct, return_inverse=True)[1]
+        return positions.astype(np.min_scalar_type(len(positions)))
+
+    return type_of(values).map_values(values, rank)
+
+
 def sort_order(keys: Sequence[Values]) -> Array:
     """The stable order of rows by the first key, then the second, and so on."""
-    columns = []
-    for key in keys:
-        if isinstance(key, DictionaryArray):
-            key = key.pruned()
-            ranks = np.unique(key.values, return_inverse=True)[1]
-            key = ranks.astype(np.min_scalar_type(len(ranks))).take(key.codes)
-        columns.append(key)
-    return np.lexsort(columns[::-1])
+    return np.lexsort([ranks(key) for key in reversed(keys)])
 
 
 def hash_values(values: Values) -> Array:
     """A uint64 for each value, the same for 7, 7.0, "7" and "7.0" whatever type a column was read as."""
-    if isinstance(values, DictionaryArray):
-        values = values.pruned() if len(values.values) > values.codes.size else values
-        return mix(np.array([_text_key(text) for text in values.values.tolist()], np.uint64)).take(values.codes)
+    return type_of(values).map_values(values, _hash_array)
+
+
+def _hash_array(values: Array) -> Array:
+    if values.dtype.kind == "O":
+        return mix(np.array([_text_key(text) for text in values.tolist()], np.uint64))
     if values.dtype.kind in "mM":
         seconds = values.astype(f"{values.dtype.kind}8[s]")
         rest = (values - seconds).astype("m8[ns]")

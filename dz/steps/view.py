@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from dz.core.schema import Field, Json, Schema
+from dz.core.schema import Field, Schema
 from dz.errors import StepError, quoted, suggest
 from dz.steps.expand import Expr, Slot
-from dz.steps.inverse import Undo
+from dz.steps.op import Inverse, Irreversible
+from dz.steps.statistics import Moment
 
 
 class UnknownColumnError(StepError):
@@ -16,6 +17,8 @@ class UnknownColumnError(StepError):
 
 @dataclass(frozen=True)
 class Column:
+    """One column between two steps: its expression over slots, and what later steps need to know of it."""
+
     expr: Expr
     names: list[str] | None = None
     categories: list[Any] | None = None
@@ -23,13 +26,29 @@ class Column:
     target: bool = False
     key: bool = False  # Whether it is the `by` of a split or a window.
     window_axes: int = 0  # How many of its first axes `window` added.
-    undo: tuple[Undo, ...] = ()  # In the order to apply them.
-    moments: Json = None  # Of its values in the fitted split, where an earlier step has left them known.
+    largest_code: int | None = None  # If it holds codes.
+    inverses: tuple[Inverse, ...] = ()  # In the order to apply them.
+    made_by: str | None = None  # The function step that made it, if any of that step's input was scaled or encoded.
+    moments: list[Moment] | None = None  # Of its values in the fitted split, where an earlier step has left them known.
     source: str | None = None  # The source's column that it alone was made from.
 
     @property
     def field(self) -> Field:
         return replace(self.expr.type, names=self.names, categories=self.categories)
+
+    @property
+    def is_scalar(self) -> bool:
+        """Whether it has no axis but those that `window` added."""
+        return len(self.expr.type.shape) == self.window_axes
+
+    @property
+    def hidden_by(self) -> str | None:
+        """The function step that leaves dz with no way back from this column's values to the source's."""
+        undoable = self.inverses and not any(isinstance(inverse, Irreversible) for inverse in self.inverses)
+        return None if undoable else self.made_by
+
+    def all_inverses(self) -> tuple[Inverse, ...]:
+        return self.inverses or ((Irreversible(self.made_by),) if self.made_by else ())
 
     @property
     def kind(self) -> str:

@@ -1,40 +1,58 @@
 """Staged rows: tables written once to a scratch object, and read back by column and range.
 
-An object is a series of frames. A frame is its columns' raw bytes and then a JSON header that locates them. A text
-column is its codes, the offsets of its distinct values, and those values in UTF-8.
+An object is a series of frames. A frame is its columns' buffers (see `ColumnType.to_buffers`), and then a JSON header
+that gives, for each column, the dtype of its first buffer and the offsets of all.
 """
 
 import itertools
 import json
-import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
 from dz.core import table as tables
-from dz.core.column_types import DictionaryArray, Values, code_dtype, objects
+from dz.core.column_types import type_of
 from dz.core.rows import SCAN_BYTES, Concat, Rows
-from dz.core.schema import Array, Json, Schema
+from dz.core.schema import Schema
 from dz.core.table import Table
 from dz.errors import StoreError
 from dz.storage import Buffer, Location
 
-# A frame's row count, first byte, header's first byte, and end.
-Frame: TypeAlias = Sequence[int]
+_LEAST_FRAME_BYTES = 2 << 20
+_SMALL_FRAME_BYTES = 512 << 10  # Up to here, one request for the whole frame beats one for the header and one for rows.
 
-_LEAST_FRAME = 2 << 20
-_SMALL_FRAME = 512 << 10
+
+class Frame(NamedTuple):
+    """Where one table lies in a scratch object."""
+
+    rows: int
+    start: int
+    header_start: int
+    end: int
+
+
+class _ColumnHeader(NamedTuple):
+    dtype: np.dtype[np.generic]
+    offsets: list[int]  # Of each buffer, and of the last one's end.
+
+
+class LostScratchError(StoreError):
+    """Staged rows are gone, so the checkpoints of the tasks that wrote them are worthless."""
 
 
 def stage(out: Location, parts: Iterable[Table]) -> list[Frame]:
-    """Write tables to one object, joining small ones. The result is JSON, and `staged` reads it back."""
+    """Write tables to one object, joining small ones and cutting large ones. `staged` reads them back."""
     return write_frames(out, joined(parts))
 
 
-def staged(out: Location, frames: Iterable[Frame], schema: Schema) -> Rows:
+def staged(out: Location, frames: Iterable[Sequence[int]], schema: Schema) -> Rows:
     """The rows of `frames`. A column that was written as another number or time type is cast to the schema's."""
-    return Concat(schema, [FrameRows(out, frame, schema) for frame in frames])
+    return Concat(schema, [FrameRows(out, Frame(*frame), schema) for frame in frames])
+
+
+def count_rows(frames: Iterable[Frame]) -> int:
+    return sum(frame.rows for frame in frames)
 
 
 def write_frames(out: Location, parts: Iterable[Table]) -> list[Frame]:
@@ -42,18 +60,18 @@ def write_frames(out: Location, parts: Iterable[Table]) -> list[Frame]:
     frames: list[Frame] = []
 
     def buffers() -> Iterator[Buffer]:
-        at = 0
+        position = 0
         for table in parts:
-            start, header = at, {}
+            start, header = position, {}
             for name, values in table.items():
-                dtype, arrays = _flatten(values)
-                offsets = list(itertools.accumulate((array.nbytes for array in arrays), initial=at))
-                header[name] = [dtype, *offsets]
-                yield from (array.data for array in arrays)
-                at = offsets[-1]
+                arrays = type_of(values).to_buffers(values)
+                offsets = list(itertools.accumulate((array.nbytes for array in arrays), initial=position))
+                header[name] = [arrays[0].dtype.str, *offsets]
+                yield from (array.reshape(-1).view(np.uint8).data for array in arrays)
+                position = offsets[-1]
             text = json.dumps(header, separators=(",", ":")).encode()
-            frames.append([tables.length(table), start, at, at + len(text)])
-            at += len(text)
+            frames.append(Frame(tables.length(table), start, position, position + len(text)))
+            position += len(text)
             yield text
 
     out.put(buffers(), sync=False)
@@ -61,32 +79,22 @@ def write_frames(out: Location, parts: Iterable[Table]) -> list[Frame]:
 
 
 def joined(parts: Iterable[Table]) -> Iterator[Table]:
-    """The same rows, with small tables put together so that each is worth a frame."""
+    """The same rows, in tables that are each worth a frame and not too large to be read at once."""
     held: list[Table] = []
-    size = 0
+    held_bytes = 0
     for table in parts:
         if tables.length(table):
             held.append(table)
-            size += tables.nbytes(table)
-        if size >= _LEAST_FRAME:
+            held_bytes += tables.nbytes(table)
+        if held_bytes > 4 * SCAN_BYTES:
+            yield from tables.bounded_pieces(tables.concat(held), 2 * SCAN_BYTES)
+        elif held_bytes >= _LEAST_FRAME_BYTES:
             yield tables.concat(held)
-            held, size = [], 0
+        else:
+            continue
+        held, held_bytes = [], 0
     if held:
         yield tables.concat(held)
-
-
-def _flatten(values: Values) -> tuple[str, list[Array]]:
-    if not isinstance(values, DictionaryArray):
-        return values.dtype.str, [_bytes_of(values)]
-    values = values.pruned() if len(values.values) > values.codes.size else values
-    encoded = [value.encode("utf-8", "surrogatepass") for value in values.values.tolist()]
-    codes = values.codes.astype(code_dtype(len(encoded)), copy=False)
-    offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int64)
-    return codes.dtype.str, [_bytes_of(codes), _bytes_of(offsets), np.frombuffer(b"".join(encoded), np.uint8)]
-
-
-def _bytes_of(array: Array) -> Array:
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
 class FrameRows(Rows):
@@ -96,24 +104,29 @@ class FrameRows(Rows):
         self.schema, self.location, self.frame = schema, location, frame
 
     def __len__(self) -> int:
-        return int(self.frame[0])
+        return self.frame.rows
 
     def scan(self, start: int, stop: int, columns: Sequence[str]) -> Iterator[Table]:
         if start >= stop:
             return
-        rows, first, header_at, end = map(int, self.frame)
-        whole = end - first <= _SMALL_FRAME or (stop - start == rows and end - first <= SCAN_BYTES // 2)
-        if whole and (len(columns) == len(self.schema) or not self.location.is_local):
-            (data,) = self._fetch([(first, end)])
-            header = json.loads(bytes(data[header_at - first :]))
-            ranges = self._ranges(header, start, stop, columns)
-            yield self._build(header, stop - start, columns, [data[a - first : b - first] for a, b in ranges])
+        frame = self.frame
+        if self._is_best_read_whole(stop - start, columns):
+            (data,) = self._fetch([(frame.start, frame.end)])
+            headers = _parse_header(data[frame.header_start - frame.start :], columns)
+            ranges = self._ranges(headers, start, stop)
+            buffers = [data[first - frame.start : last - frame.start] for first, last in ranges]
+            yield self._table(headers, stop - start, buffers)
             return
-        header = json.loads(bytes(self._fetch([(header_at, end)])[0]))
+        headers = _parse_header(self._fetch([(frame.header_start, frame.end)])[0], columns)
         step = 2 * self.scan_rows(columns)
-        for at in range(start, stop, step):
-            until = min(at + step, stop)
-            yield self._build(header, until - at, columns, self._fetch(self._ranges(header, at, until, columns)))
+        for first in range(start, stop, step):
+            last = min(first + step, stop)
+            yield self._table(headers, last - first, self._fetch(self._ranges(headers, first, last)))
+
+    def _is_best_read_whole(self, rows: int, columns: Sequence[str]) -> bool:
+        size = self.frame.end - self.frame.start
+        is_small = size <= _SMALL_FRAME_BYTES or (rows == self.frame.rows and size <= SCAN_BYTES // 2)
+        return is_small and (len(columns) == len(self.schema) or not self.location.is_local)
 
     def _fetch(self, ranges: Sequence[tuple[int, int]]) -> list[memoryview]:
         try:
@@ -124,43 +137,26 @@ class FrameRows(Rows):
                 "scratch folder alone while it runs."
             ) from None
 
-    def _ranges(self, header: Json, start: int, stop: int, columns: Sequence[str]) -> list[tuple[int, int]]:
+    def _ranges(self, headers: dict[str, _ColumnHeader], start: int, stop: int) -> list[tuple[int, int]]:
+        """For each column: these rows of its first buffer, and all of the others."""
         ranges = []
-        for name in columns:
-            dtype, *offsets = header[name]
-            width = np.dtype(dtype).itemsize * self.schema[name].size
-            ranges.append((offsets[0] + start * width, offsets[0] + stop * width))
-            if len(offsets) > 2:
-                ranges.append((offsets[1], offsets[3]))
+        for name, (dtype, offsets) in headers.items():
+            row_bytes = dtype.itemsize * self.schema[name].size
+            ranges.append((offsets[0] + start * row_bytes, offsets[0] + stop * row_bytes))
+            ranges += itertools.pairwise(offsets[1:])
         return ranges
 
-    def _build(self, header: Json, rows: int, columns: Sequence[str], buffers: Sequence[memoryview]) -> Table:
+    def _table(self, headers: dict[str, _ColumnHeader], rows: int, buffers: Sequence[memoryview]) -> Table:
         table: Table = {}
         supply = iter(buffers)
-        for name in columns:
-            dtype, *offsets = header[name]
+        for name, (dtype, offsets) in headers.items():
             field = self.schema[name]
-            array = np.require(np.frombuffer(next(supply), dtype), requirements="A").reshape(rows, *field.shape)
-            if len(offsets) > 2:
-                table[name] = _text(array, next(supply), offsets[2] - offsets[1])
-            else:
-                table[name] = array.astype(field.dtype, copy=False)
+            per_row = np.require(np.frombuffer(next(supply), dtype), requirements="A").reshape(rows, *field.shape)
+            shared = list(itertools.islice(supply, len(offsets) - 2))
+            table[name] = field.column_type.from_buffers(per_row, shared, field.dtype)
         return table
 
 
-class LostScratchError(StoreError):
-    """Staged rows are gone, so the receipts of the rounds that wrote them are worthless."""
-
-
-def _text(codes: Array, dictionary: memoryview, split: int) -> DictionaryArray:
-    offsets = np.frombuffer(dictionary[:split], np.int64)
-    starts, stops = offsets[:-1], offsets[1:]
-    if len(starts) > math.prod(codes.shape):
-        used, inverse = np.unique(codes, return_inverse=True)
-        starts, stops, codes = starts[used], stops[used], inverse.reshape(codes.shape).astype(codes.dtype)
-    data = bytes(dictionary[split:])
-    spans = zip(starts.tolist(), stops.tolist(), strict=True)
-    if data.isascii():
-        text = data.decode()
-        return DictionaryArray(codes, objects([text[a:b] for a, b in spans]))
-    return DictionaryArray(codes, objects([data[a:b].decode("utf-8", "surrogatepass") for a, b in spans]))
+def _parse_header(data: memoryview, columns: Sequence[str]) -> dict[str, _ColumnHeader]:
+    header = json.loads(bytes(data))
+    return {name: _ColumnHeader(np.dtype(header[name][0]), header[name][1:]) for name in columns}

@@ -4,21 +4,43 @@ import math
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Literal, TypeAlias, TypedDict
 
 from dz.core.hashing import digest
-from dz.core.schema import Field, Json, Schema
+from dz.core.schema import Field, FieldRecord, Schema
+from dz.core.units import ceil_div
 
 CHUNK_BYTES = 256 << 10  # One chunk of every array together, decoded. It should fit a core's cache.
 SHARD_BYTES = 256_000_000  # The most that one shard of every array together holds, decoded.
 STORED_BYTES = 32 << 20  # What those shards should weigh in storage: a task holds them to upload them.
+VARYING_BYTES = 64_000_000  # The most, decoded, of values that vary in size, which leaves room for longer ones later.
 
 Codec: TypeAlias = Literal["raw", "lz4", "shuffle-lz4", "row-lz4"]
 
-# The folder of an unfinished build. `escape` gives no split this name.
+ROOT = "zarr.json"  # The name of every Zarr document, and so of the store's root.
+# The folders of an unfinished build and of the side arrays. `escape` gives no split these names.
 WORK = ".dz"
+SIDE_ARRAYS = ".tables"
 
 _UNSAFE = re.compile(r"[/\\\x00-\x1f\x7f\ud800-\udfff]|^[. ]|^_(?=_)|^z(?=arr\.json$)|[. ]$")
+
+
+class ArraySpecRecord(TypedDict):
+    """An `ArraySpec` as a store keeps it."""
+
+    slot: str
+    path: str
+    field: FieldRecord
+    chunk_rows: int
+    codec: Codec
+    record_bytes: int
+
+
+class LayoutRecord(TypedDict):
+    """A `Layout` as a store keeps it."""
+
+    shard_rows: int
+    arrays: list[ArraySpecRecord]
 
 
 @dataclass(frozen=True)
@@ -32,12 +54,22 @@ class ArraySpec:
     codec: Codec
     record_bytes: int = 0  # With `row-lz4`: the most that one row takes.
 
-    def to_json(self) -> Json:
-        return {**vars(self), "field": self.field.to_json()}
+    def to_json(self) -> ArraySpecRecord:
+        return ArraySpecRecord(
+            slot=self.slot,
+            path=self.path,
+            field=self.field.to_json(),
+            chunk_rows=self.chunk_rows,
+            codec=self.codec,
+            record_bytes=self.record_bytes,
+        )
 
     @staticmethod
-    def from_json(data: Json) -> "ArraySpec":
-        return ArraySpec(**{**data, "field": Field.from_json(data["field"])})
+    def from_json(record: ArraySpecRecord) -> "ArraySpec":
+        field = Field.from_json(record["field"])
+        return ArraySpec(
+            record["slot"], record["path"], field, record["chunk_rows"], record["codec"], record["record_bytes"]
+        )
 
 
 @dataclass(frozen=True)
@@ -48,46 +80,62 @@ class Layout:
     arrays: tuple[ArraySpec, ...]
 
     def shards(self, rows: int) -> int:
-        return -(-rows // self.shard_rows)
+        return ceil_div(rows, self.shard_rows)
 
-    def to_json(self) -> Json:
-        return {"shard_rows": self.shard_rows, "arrays": [array.to_json() for array in self.arrays]}
+    def to_json(self) -> LayoutRecord:
+        return LayoutRecord(shard_rows=self.shard_rows, arrays=[array.to_json() for array in self.arrays])
 
     @staticmethod
-    def from_json(data: Json) -> "Layout":
-        return Layout(data["shard_rows"], tuple(map(ArraySpec.from_json, data["arrays"])))
+    def from_json(record: LayoutRecord) -> "Layout":
+        """Raises `ValueError` for a layout that `choose` cannot have made."""
+        layout = Layout(record["shard_rows"], tuple(map(ArraySpec.from_json, record["arrays"])))
+        for array in layout.arrays:
+            if not 0 < array.chunk_rows <= layout.shard_rows or layout.shard_rows % array.chunk_rows:
+                raise ValueError("chunks do not divide a shard")
+            if array.path in ("", ".", "..") or "/" in array.path or min(array.field.shape, default=1) < 1:
+                raise ValueError("an array has no folder of its own, or no values")
+        if not layout.arrays:
+            raise ValueError("there are no arrays")
+        return layout
 
 
 @dataclass(frozen=True)
 class Weight:
-    """What a row of one array weighs, decoded and stored, as a sample showed."""
+    """The codec of one array, and the bytes of a row before and after it."""
 
     codec: Codec
     decoded: float
     stored: float
     record_bytes: int = 0
 
+    def scaled(self, factor: float) -> "Weight":
+        return Weight(self.codec, self.decoded * factor, self.stored * factor, self.record_bytes)
+
 
 def choose(schema: Schema, names: Mapping[str, str], weights: Mapping[str, Weight]) -> Layout:
-    """A layout that does not depend on the number of rows, so that it suits what is appended too."""
+    """A layout that does not depend on the number of rows, so that it suits what is appended too.
+
+    Where rows vary in size, `weights` are those of the stretch in which they are largest.
+    """
     decoded = max(1.0, sum(weight.decoded for weight in weights.values()))
     stored = max(1.0, sum(weight.stored for weight in weights.values()))
-    # Text is only known from a sample, so it gets room to be longer.
-    bound = decoded + 3 * sum(weights[slot].decoded for slot, field in schema.items() if field.is_text)
-    most = max(1, int(min(SHARD_BYTES / bound, STORED_BYTES / stored)))
-    base = min(1 << max(0, round(math.log2(CHUNK_BYTES / decoded))), power_of_two(most))
+    varying = max(1.0, sum(weights[slot].decoded for slot, field in schema.items() if not field.column_type.fixed_size))
+    most_rows = max(1, int(min(SHARD_BYTES / decoded, STORED_BYTES / stored, VARYING_BYTES / varying)))
+    shortest_chunk = min(1 << max(0, round(math.log2(CHUNK_BYTES / decoded))), power_of_two(most_rows))
     # A narrow array gets longer chunks, so that it does not cost a request for each chunk of a wide one.
-    longest = max(base, min(128 * base, power_of_two(most // 4)))
+    longest_chunk = max(shortest_chunk, min(128 * shortest_chunk, power_of_two(most_rows // 4)))
     # A shuffle mixes whole chunks of every array together, so among many narrow arrays they must stay short.
     if max(weight.decoded for weight in weights.values()) * 64 < decoded:
-        longest = min(longest, 8 * base)
+        longest_chunk = min(longest_chunk, 8 * shortest_chunk)
     paths = dict(zip(schema, escape(names[slot] for slot in schema), strict=True))
     arrays = []
     for slot, field in schema.items():
-        rows = min(longest, max(base, power_of_two(int(CHUNK_BYTES / 4 / max(1.0, weights[slot].decoded)))))
-        arrays.append(ArraySpec(slot, paths[slot], field, rows, weights[slot].codec, weights[slot].record_bytes))
-    unit = max(array.chunk_rows for array in arrays)
-    return Layout(most // unit * unit, tuple(arrays))
+        weight = weights[slot]
+        own_chunk = power_of_two(int(CHUNK_BYTES / 4 / max(1.0, weight.decoded)))
+        chunk_rows = min(longest_chunk, max(shortest_chunk, own_chunk))
+        arrays.append(ArraySpec(slot, paths[slot], field, chunk_rows, weight.codec, weight.record_bytes))
+    multiple = max(array.chunk_rows for array in arrays)
+    return Layout(most_rows // multiple * multiple, tuple(arrays))
 
 
 def power_of_two(at_most: int) -> int:

@@ -1,25 +1,36 @@
-"""What the root's attributes hold under `dz`, and reading it."""
+"""The manifest: what the root's attributes hold under `dz`.
 
+The keys of the `TypedDict`s here, and the order of the `NamedTuple`s' fields, are the stored form.
+"""
+
+import contextlib
 import json
-from dataclasses import dataclass, fields
+from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
+from dz.core import records
 from dz.core.hashing import digest
-from dz.core.schema import Json, Schema, schema_from_json, schema_to_json
+from dz.core.schema import Schema, SchemaRecord, schema_from_json, schema_to_json
 from dz.errors import CorruptStoreError, IncompleteStoreError, StoreError
 from dz.steps import codec
 from dz.steps.expand import Expr
-from dz.steps.ops import RowOp, Windows
+from dz.steps.op import RowMapping, RowOp
+from dz.steps.program import Program, ProgramRecord
 from dz.storage import Location
-from dz.store.layout import WORK, Layout
+from dz.storage.scratch import Frame
+from dz.store.layout import ROOT as ROOT
+from dz.store.layout import WORK, Layout, LayoutRecord, escape
 from dz.store.shard import DIGEST_CHARS
+from dz.store.side_arrays import SideArrays, SideArrayWriter
 
-FORMAT = 1
-ROOT = "zarr.json"
+NEWEST_FORMAT = 2
+LARGEST_ROOT_BYTES = 990_000  # A new store whose manifest is larger gets format 2.
 
-# In a store whose windows are deferred: the bool array that marks each stored row at which a window begins.
-WINDOW_START = "\0window_start"
+# In a store that leaves a `RowMapping` to its reader: the bool array that marks where each of its rows starts.
+ROW_STARTS = "\0window_start"
+WINDOW_START = ROW_STARTS
 
 
 @dataclass(frozen=True)
@@ -44,94 +55,291 @@ class ArrayRecord:
         return self.digests[shard * DIGEST_CHARS : (shard + 1) * DIGEST_CHARS]
 
 
+class _StoredArrayRecord(TypedDict):
+    digests: str
+    partial: int | None
+    nbytes: int
+
+
+class _StoredSplitRecord(TypedDict):
+    name: str
+    path: str
+    rows: int
+    arrays: list[_StoredArrayRecord]
+    windows: list[int] | None
+
+
 @dataclass(frozen=True)
 class SplitRecord:
-    """`rows` are stored rows. With deferred windows, `windows` counts those that begin in each `WINDOW_START` chunk."""
+    """What was written of one split.
+
+    Attributes
+    ----------
+    rows
+        The stored rows.
+    arrays
+        In the order of the layout's.
+    start_counts
+        With `ROW_STARTS`: how many of the reader's rows start in each of that array's chunks.
+    """
 
     name: str
     path: str
     rows: int
-    arrays: tuple[ArrayRecord, ...]  # In the order of the layout's.
-    windows: list[int] | None = None
+    arrays: tuple[ArrayRecord, ...]
+    start_counts: list[int] | None = None
 
     def __len__(self) -> int:
         """The rows that a reader sees."""
-        return self.rows if self.windows is None else sum(self.windows)
+        return self.rows if self.start_counts is None else sum(self.start_counts)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"start_counts" if key == "windows" else key: value for key, value in state.items()})
+
+    @property
+    def windows(self) -> list[int] | None:
+        return self.start_counts
+
+    def to_json(self) -> _StoredSplitRecord:
+        arrays = [_StoredArrayRecord(digests=a.digests, partial=a.partial, nbytes=a.nbytes) for a in self.arrays]
+        return {"name": self.name, "path": self.path, "rows": self.rows, "arrays": arrays, "windows": self.start_counts}
+
+    @staticmethod
+    def from_json(record: _StoredSplitRecord) -> "SplitRecord":
+        arrays = tuple(ArrayRecord(array["digests"], array["partial"], array["nbytes"]) for array in record["arrays"])
+        return SplitRecord(record["name"], record["path"], record["rows"], arrays, record["windows"])
 
 
 @dataclass(frozen=True)
 class Reading:
-    """From stored slots to fields: gather `windows` if there are any, apply `ops`, then evaluate each expression."""
+    """From stored slots to fields: gather rows by `mapping` if there is one, run `ops`, and evaluate `exprs`."""
 
-    windows: Windows | None
+    mapping: RowMapping | None
     ops: tuple[RowOp, ...]
     exprs: dict[str, Expr]
 
-    def to_json(self) -> Json:
-        return codec.dump([self.windows, self.ops, list(self.exprs.items())])
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"mapping" if key == "windows" else key: value for key, value in state.items()})
+
+    @property
+    def windows(self) -> RowMapping | None:
+        return self.mapping
+
+    def to_json(self) -> Any:
+        return codec.dump([self.mapping, self.ops, list(self.exprs.items())])
 
     @staticmethod
-    def from_json(data: Json) -> "Reading":
-        windows, ops, exprs = codec.load(data)
-        return Reading(windows, ops, dict(exprs))
+    def from_json(record: Any) -> "Reading":
+        mapping, ops, exprs = codec.load(record)
+        return Reading(mapping, ops, dict(exprs))
 
 
-@dataclass(frozen=True)
+class Recipe(TypedDict):
+    """What a rerun or an append must match: what the source and each step `describe`, and the kind of store."""
+
+    source: dict[str, Any]
+    steps: list[dict[str, Any]]
+    compact: bool
+
+
+class FileRecord(NamedTuple):
+    """One file of a part. `name` is only stored where it is not the part's own."""
+
+    size: int
+    version: str
+    name: str = ""
+
+
+class PartRecord(NamedTuple):
+    """One part of the source, named below the root if it lies there."""
+
+    name: str
+    tag: Any
+    files: tuple[FileRecord, ...]
+
+    def to_json(self) -> Any:
+        return [self.name, self.tag, [file if file.name else (file.size, file.version) for file in self.files]]
+
+
+class SourcesRecord(TypedDict):
+    """The input that a store holds. `notes` are the source's own, and `fingerprints` tell files apart, by part."""
+
+    root: str
+    parts: list[PartRecord]
+    notes: Any
+    fingerprints: NotRequired[dict[str, str]]
+
+
+class HistoryRecord(NamedTuple):
+    """An object with the last rows of each group of one split, from which an append continues a `RowMapping`."""
+
+    op_index: int
+    split: str
+    path: str
+    checksum: int
+    frames: list[Frame]
+
+
+def manifest_sections(
+    fields: Schema,
+    layout: Layout,
+    reading: Reading,
+    splits: list[SplitRecord] | tuple[SplitRecord, ...],
+    recipe: Recipe,
+    program: ProgramRecord,
+    sources: SourcesRecord,
+    skipped: list[dict[str, Any]],
+    histories: list[HistoryRecord],
+) -> dict[str, Any]:
+    """A manifest's stored form, but for its format and checksum."""
+    sections = {
+        "fields": schema_to_json(fields),
+        "layout": layout.to_json(),
+        "reading": reading.to_json(),
+        "splits": [split.to_json() for split in splits],
+        "recipe": recipe,
+        "program": program,
+        "sources": {**sources, "parts": [part.to_json() for part in sources["parts"]]},
+        "skipped": skipped,
+        "tails": histories or None,
+    }
+    plain: dict[str, Any] = json.loads(json.dumps(sections))
+    return plain
+
+
 class Manifest:
-    """A committed store.
+    """A committed store. Each section is read, with any side arrays that it needs, when it is first asked for."""
 
-    Attributes
-    ----------
-    recipe
-        The source's options, the steps as declared, and `compact`: what a rerun or an append must match.
-    program
-        The fitted steps: the source's schema, the ops, and the fields' expressions.
-    sources
-        The root, the parts read, and what the source settled.
-    tails
-        With a `window` step, for each split: the object that holds each group's last rows, for the next append.
-    """
+    def __init__(self, store: Location, document: dict[str, Any]) -> None:
+        self.store, self.document = store, document
+        self._side_arrays = SideArrays(store)
 
-    fields: Schema
-    layout: Layout
-    reading: Reading
-    splits: tuple[SplitRecord, ...]
-    recipe: Json
-    program: Json
-    sources: Json
-    skipped: list[dict[str, Any]]
-    tails: Json = None
+    @staticmethod
+    def of(store: Location, sections: dict[str, Any], version: int | None) -> tuple["Manifest", dict[str, bytes]]:
+        """The manifest in that format, or else in the oldest that suits it, and the side arrays' objects to put."""
+        if version is None:
+            version = 1 if len(json.dumps(sections, separators=(",", ":"))) <= LARGEST_ROOT_BYTES else 2
+        writer = SideArrayWriter()
+        if version > 1:
+            sections = {name: writer.shortened(section) for name, section in sections.items()}
+        document = {**sections, "format": version}
+        return Manifest(store, {**document, "checksum": digest(document)}), writer.objects
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"store": self.store, "document": self.document}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "document" not in state:  # A pickle of release 0.1 has each section as an attribute.
+            sources = records.from_plain(state["sources"], SourcesRecord)
+            parts = (state[name] for name in ("fields", "layout", "reading", "splits", "recipe", "program"))
+            sections = manifest_sections(*parts, sources, state["skipped"], state["tails"])  # type: ignore[call-arg]
+            state = {"store": Location("a pickled store"), "document": {**sections, "format": 1}}
+        Manifest.__init__(self, state["store"], state["document"])
+
+    @property
+    def format(self) -> int:
+        return int(self.document["format"])
+
+    @cached_property
+    def fields(self) -> Schema:
+        with self._parsing():
+            return schema_from_json(self._section(SchemaRecord, "fields", lazy_labels=True))
+
+    @cached_property
+    def layout(self) -> Layout:
+        with self._parsing():
+            return Layout.from_json(self._section(LayoutRecord, "layout", lazy_labels=True))
+
+    @cached_property
+    def reading(self) -> Reading:
+        with self._parsing():
+            return Reading.from_json(self._section(Any, "reading"))
+
+    @cached_property
+    def splits(self) -> tuple[SplitRecord, ...]:
+        with self._parsing():
+            splits = tuple(map(SplitRecord.from_json, self._section(list[_StoredSplitRecord], "splits")))
+            if [split.path for split in splits] != escape(split.name for split in splits):
+                raise ValueError("a split lies in another's folder")
+            for split in splits:
+                digest_chars = [self.layout.shards(split.rows) * DIGEST_CHARS] * len(self.layout.arrays)
+                if [len(array.digests) for array in split.arrays] != digest_chars or split.rows < 1:
+                    raise ValueError("a split does not fit the layout")
+            return splits
+
+    @cached_property
+    def recipe(self) -> Recipe:
+        recipe: Recipe = self._section(Recipe, "recipe")
+        return recipe
+
+    @cached_property
+    def program(self) -> ProgramRecord:
+        program: ProgramRecord = self._section(ProgramRecord, "program")
+        return program
+
+    @cached_property
+    def sources(self) -> SourcesRecord:
+        sources: SourcesRecord = self._section(SourcesRecord, "sources")
+        return sources
+
+    @cached_property
+    def source_notes(self) -> Any:
+        """`sources["notes"]`, for which the list of files need not be read."""
+        return self._section(Any, "sources", "notes")
+
+    @cached_property
+    def skipped(self) -> list[dict[str, Any]]:
+        """What `on_error="skip"` left out."""
+        return list(self._section(list[dict[str, Any]], "skipped"))
+
+    @cached_property
+    def histories(self) -> list[HistoryRecord]:
+        return list(self._section(list[HistoryRecord] | None, "tails") or ())
 
     @cached_property
     def identity(self) -> str:
         """A digest of the rows: the same for a copy of the store, and different after any change."""
-        splits = [[s.name, s.rows, [[a.digests, a.partial] for a in s.arrays]] for s in self.splits]
-        return digest([splits, self.layout.to_json(), self.reading.to_json()])
+        splits = [
+            [split.name, split.rows, [[array.digests, array.partial] for array in split.arrays]]
+            for split in self.splits
+        ]
+        with self._parsing():
+            return digest([splits, self.document["layout"], self.document["reading"]])
 
     def split(self, name: str) -> SplitRecord:
         return next(split for split in self.splits if split.name == name)
 
-    def to_json(self) -> Json:
-        data = {
-            **{field.name: getattr(self, field.name) for field in fields(self)},
-            "format": FORMAT,
-            "fields": schema_to_json(self.fields),
-            "layout": self.layout.to_json(),
-            "reading": self.reading.to_json(),
-            "splits": [{**vars(split), "arrays": [vars(array) for array in split.arrays]} for split in self.splits],
-        }
-        return {**data, "checksum": digest(json.loads(json.dumps(data)))}
+    def fitted_program(self, functions: codec.Functions | None = None) -> Program:
+        with self._parsing():
+            return Program.from_json(self.program, functions)
 
-    @staticmethod
-    def from_json(data: Json) -> "Manifest":
-        splits = ({**s, "arrays": tuple(ArrayRecord(**array) for array in s["arrays"])} for s in data["splits"])
-        return Manifest(
-            schema_from_json(data["fields"]),
-            Layout.from_json(data["layout"]),
-            Reading.from_json(data["reading"]),
-            tuple(SplitRecord(**split) for split in splits),
-            *(data[key] for key in ("recipe", "program", "sources", "skipped", "tails")),
-        )
+    def verify_side_arrays(self) -> None:
+        """Read every side array anew, and check it."""
+        arrays = SideArrays(self.store)
+        with self._parsing():
+            arrays.resolved(self.document if self.format > 1 else None)
+        for array in arrays.seen.values():
+            array.verify_metadata()
+
+    def _section(self, record_type: Any, *keys: str, lazy_labels: bool = False) -> Any:
+        with self._parsing():
+            value: Any = self.document
+            for key in keys:
+                value = value[key]
+            if self.format > 1:
+                value = self._side_arrays.resolved(value, lazy_labels=lazy_labels)
+            return records.from_plain(value, record_type)
+
+    @contextlib.contextmanager
+    def _parsing(self) -> Iterator[None]:
+        """The checksum has held, so a fault here is that of a program that rewrote the manifest."""
+        try:
+            yield
+        except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, SyntaxError) as error:
+            raise CorruptStoreError(
+                f"The manifest in {self.store / ROOT} is not one that dz wrote ({type(error).__name__}). Restore it, "
+                'or build the store again with mode="overwrite".'
+            ) from error
 
 
 class ForeignError(StoreError):
@@ -142,23 +350,25 @@ def find_manifest(store: Location) -> Manifest | None:
     """The manifest, by one request; None if nothing is committed there."""
     try:
         root = json.loads((store / ROOT).read())
-        data = root.get("attributes", {}).get("dz")
+        document = root.get("attributes", {}).get("dz")
     except FileNotFoundError:
         return None
     except (ValueError, AttributeError, RecursionError):
         raise CorruptStoreError(f"{store / ROOT} is not valid Zarr metadata. Restore it, or build anew.") from None
-    if not isinstance(data, dict):
+    if not isinstance(document, dict):
         raise ForeignError(f"{store} is a Zarr store that dz did not write. Read it with dz.read_zarr.")
-    if isinstance(data.get("format"), int) and data["format"] > FORMAT:
+    version = document.get("format")
+    if isinstance(version, int) and version > NEWEST_FORMAT:
         raise StoreError(
-            f"{store} has format version {data['format']}, and this release of dz reads up to {FORMAT}. Upgrade dz."
+            f"{store} has format version {version}, and this release of dz reads up to {NEWEST_FORMAT}. Upgrade dz."
         )
-    if data.pop("checksum", None) != digest(data):
+    if document.pop("checksum", None) != digest(document) or not isinstance(version, int):
         raise CorruptStoreError(
             f"The manifest in {store / ROOT} fails its checksum: it was damaged or edited. Restore it, or build the "
-            'store again with mode="overwrite".'
+            'store again with mode="overwrite".',
+            hint={"mode": "overwrite"},
         )
-    return Manifest.from_json(data)
+    return Manifest(store, document)
 
 
 def read_manifest(store: Location) -> Manifest:
@@ -171,15 +381,3 @@ def read_manifest(store: Location) -> Manifest:
             "finish it."
         )
     raise StoreError(f"There is no dz store at {store}: it has no {ROOT}. Check the path, or build one with write.")
-
-
-def verify_group(group: Location) -> None:
-    """Check the document without which other readers do not find a split."""
-    try:
-        sound = json.loads((group / ROOT).read())["node_type"] == "group"
-    except (FileNotFoundError, ValueError, LookupError, TypeError):
-        sound = False
-    if not sound:
-        raise CorruptStoreError(
-            f'The metadata {group / ROOT} is missing or damaged. Restore it, or build again with mode="overwrite".'
-        )

@@ -5,13 +5,17 @@ tests open every kind with zarr-python, xarray and TensorStore.
 """
 
 import json
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from dz.core.schema import Json
+from dz.core.schema import Field, labels_or_references
 from dz.store.layout import ArraySpec
 from dz.store.shard import LEVEL, type_size
 
+Document: TypeAlias = dict[str, Any]
+
+ZSTD_LEVEL = 1
 _CF_UNITS = {
     "D": "days",
     "h": "hours",
@@ -25,17 +29,17 @@ _BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
 _CRC = {"name": "crc32c"}
 
 
-def serialise(document: Json) -> bytes:
+def serialise(document: Document) -> bytes:
     return json.dumps(document, allow_nan=False, separators=(",", ":")).encode()
 
 
-def group_document(attributes: Json = None) -> Json:
+def group_document(attributes: Document | None = None) -> Document:
     return {"zarr_format": 3, "node_type": "group", "attributes": attributes or {}}
 
 
-def array_document(spec: ArraySpec, rows: int, shard_rows: int) -> Json:
+def array_document(spec: ArraySpec, rows: int, shard_rows: int) -> Document:
     field = spec.field
-    codecs: list[Json] = [{"name": "vlen-utf8", "configuration": {}} if field.is_text else _BYTES]
+    codecs = [_to_bytes_codec(field)]
     if spec.codec != "raw":
         shuffle = "shuffle" if spec.codec == "shuffle-lz4" else "noshuffle"
         blosc = {"cname": "lz4", "clevel": LEVEL, "shuffle": shuffle, "typesize": type_size(field), "blocksize": 0}
@@ -46,24 +50,39 @@ def array_document(spec: ArraySpec, rows: int, shard_rows: int) -> Json:
         "index_codecs": [_BYTES, _CRC],
         "index_location": "end",
     }
+    return {
+        **_array_document(field, rows, shard_rows, [{"name": "sharding_indexed", "configuration": sharding}]),
+        "dimension_names": ["row", *(f"{spec.path}_axis{axis + 1}" for axis in range(len(field.shape)))],
+        "attributes": _attributes(spec),
+    }
+
+
+def side_array_document(field: Field, rows: int, chunk_rows: int) -> Document:
+    zstd = {"name": "zstd", "configuration": {"level": ZSTD_LEVEL, "checksum": False}}
+    return _array_document(field, rows, chunk_rows, [_to_bytes_codec(field), zstd, _CRC])
+
+
+def _to_bytes_codec(field: Field) -> Document:
+    return {"name": "vlen-utf8", "configuration": {}} if field.is_text else _BYTES
+
+
+def _array_document(field: Field, rows: int, rows_in_object: int, codecs: list[Document]) -> Document:
     kind = field.dtype.kind
     return {
         "zarr_format": 3,
         "node_type": "array",
         "shape": [rows, *field.shape],
         "data_type": {"O": "string", "M": "int64", "m": "int64"}.get(kind, field.dtype.name),
-        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": [shard_rows, *field.shape]}},
+        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": [rows_in_object, *field.shape]}},
         "chunk_key_encoding": {"name": "default", "configuration": {"separator": "/"}},
         "fill_value": {"O": "", "b": False, "f": 0.0, "c": [0.0, 0.0]}.get(kind, 0),
-        "codecs": [{"name": "sharding_indexed", "configuration": sharding}],
-        "dimension_names": ["row", *(f"{spec.path}_axis{axis + 1}" for axis in range(len(field.shape)))],
-        "attributes": _attributes(spec),
+        "codecs": codecs,
     }
 
 
-def _attributes(spec: ArraySpec) -> Json:
+def _attributes(spec: ArraySpec) -> Document:
     field = spec.field
-    attributes = {key: value for key, value in field.to_json().items() if key in ("names", "categories")}
+    attributes = labels_or_references(field)
     if field.dtype.kind in "mM":
         unit, multiple = np.datetime_data(field.dtype)
         if unit not in _CF_UNITS or multiple != 1:

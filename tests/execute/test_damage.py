@@ -144,7 +144,7 @@ def test_verify_notices_that_other_readers_have_lost_their_metadata(place, name)
 def test_a_newer_format_says_to_upgrade(place, mode):
     write(place)
     root = json.loads(place.get("s/zarr.json"))
-    root["attributes"]["dz"]["format"] += 1
+    root["attributes"]["dz"]["format"] = 3
     place.put("s/zarr.json", json.dumps(root).encode())
     with pytest.raises(dz.StoreError, match="Upgrade dz"):
         write(place, mode=mode) if mode else reopen(place)

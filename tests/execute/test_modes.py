@@ -271,7 +271,7 @@ def test_scratch_elsewhere_is_emptied_of_dzs_files_only(place):
     assert place.names("tmp/") + place.names("other/") + place.names("s/.dz") == ["tmp/mine"]
 
 
-@pytest.mark.parametrize("lost", ["/data/", "/receipts/", "/shards/", "/notes/", "/c/"])
+@pytest.mark.parametrize("lost", ["/data/", "/checkpoints/", "/shards/", "/notes/", "/c/"])
 @pytest.mark.parametrize("how", ["deleted", "emptied"])
 def test_a_rerun_makes_up_for_working_files_that_were_lost(place, lost, how):
     add(place, 1, rows=5000)

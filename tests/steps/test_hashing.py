@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 import dz
-from dz.execute import exchange
+from dz.execute import shuffle
 from tests.support import everything
 
 HALVES = {"train": 0.5, "val": 0.5}
@@ -74,7 +74,7 @@ def test_a_shuffle_is_uniform_and_the_same_through_any_number_of_levels(build, m
     assert np.array_equal(np.sort(order), rows)
     for a, b in [(rows, order), (order[1:], order[:-1])]:
         assert stats.chi2_contingency(np.histogram2d(a, b, 20)[0]).pvalue > 0.001
-    monkeypatch.setattr(exchange, "FAN_OUT", 3)
+    monkeypatch.setattr(shuffle, "FAN_OUT", 3)
     deep = everything(build(pipeline, memory="500kB")["train"])
     assert np.array_equal(deep["id"], order)
     assert deep["text"].tolist() == order.astype(str).tolist()

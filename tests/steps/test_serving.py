@@ -147,6 +147,8 @@ def test_every_complete_window_is_served_up_to_the_last_row(build):
     served = serve({name: values[::-1] for name, values in series.items()})
     assert (list(served), served["x"].shape) == (["x"], (17, 4, 1))
     np.testing.assert_array_equal(served["x"][:16], stored["x"])
-    assert [len(serve({name: values[:n] for name, values in series.items()})["x"]) for n in (3, 4)] == [0, 1]
+    assert len(serve({name: values[:4] for name, values in series.items()})["x"]) == 1
+    with pytest.warns(dz.DzWarning, match="needs 4 rows, and the input has 3"):
+        assert len(serve({name: values[:3] for name, values in series.items()})["x"]) == 0
     np.testing.assert_allclose(serve.inverse("y", stored["y"]), series["x"][4:])
     assert_same_batch(everything(build(dz.from_numpy(series).apply(serve))["train"]), stored)

@@ -1,5 +1,7 @@
 import datetime
+import re
 import tempfile
+import warnings
 from pathlib import Path
 from unittest import mock
 
@@ -10,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dz
-from dz.execute import windows
+from dz.execute import row_mapping, series
 from tests.support import assert_same_batch, everything
 
 
@@ -47,16 +49,25 @@ def test_windows_equal_the_in_memory_result_also_when_rows_are_appended(
 ):
     frame = interleaved(seed, 400, groups)
     options = {"stride": stride, "by": "g", "order": "t", "max_gap": gap, "target": "x", "horizon": horizon}
-    with tempfile.TemporaryDirectory() as folder, mock.patch.object(windows, "BLOCK", 8):
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.object(series, "BLOCK_ROWS", 8),
+        mock.patch.object(row_mapping, "BLOCK_ROWS", 8),
+    ):
         folder, held = Path(folder), []
         for number, stop in enumerate([300, 303, 400]):
             part = frame[:stop][[0, 300, 303][number] :]
             part.sample(frac=1, random_state=seed).to_csv(folder / f"{number}.csv", index=False)
             pipeline = dz.read_csv(folder / "*.csv").window("x", size, **options)
-            store = pipeline.write(folder / "store", mode="append", compact=compact, memory="30kB")
-            expected = in_memory(frame[:stop], size, stride, gap, horizon)
-            held += [window for window in expected if window not in held]
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always", dz.DzWarning)
+                store = pipeline.write(folder / "store", mode="append", compact=compact, memory="30kB")
+            new = [window for window in in_memory(frame[:stop], size, stride, gap, horizon) if window not in held]
+            held += new
             assert as_tuples(store["train"]) == held
+            left_out = set(part["g"]) - {window[0] for window in new}
+            told = [re.search(r"(\d+) of (\d+) groups", str(each.message)).groups() for each in caught]
+            assert told == ([(str(len(left_out)), str(part["g"].nunique()))] if left_out else [])
         store.verify()
 
 

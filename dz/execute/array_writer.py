@@ -2,21 +2,30 @@
 
 from abc import ABC, abstractmethod
 
+import msgspec
 import numpy as np
 
 from dz.core import table as tables
-from dz.core.schema import Array, Json
+from dz.core.schema import Array
 from dz.core.table import Table
+from dz.core.units import ceil_div
 from dz.steps.expand import Expanded, Expansion, Expr
 from dz.storage import Buffer
 from dz.store import shard as shards
 from dz.store import sparse
 from dz.store.array import StoredArray
 from dz.store.layout import ArraySpec
-from dz.store.manifest import WINDOW_START
 
 # Expanded at a time: small enough to stay in the cache, large enough that the GIL is seldom taken.
-PIECE_BYTES = 1 << 20
+_EXPANDED_BYTES = 1 << 20
+
+
+class WrittenArray(msgspec.Struct, frozen=True):
+    """One array's shard: its size, and what its `ArrayRecord` keeps to recognise it by."""
+
+    nbytes: int
+    digest: str
+    partial: int | None
 
 
 def writer_for(spec: ArraySpec, expr: Expr, shard_rows: int, all_rows: int) -> "ArrayWriter":
@@ -26,12 +35,11 @@ def writer_for(spec: ArraySpec, expr: Expr, shard_rows: int, all_rows: int) -> "
 
 
 class ArrayWriter(ABC):
-    """`parts` are the shard's bytes so far, and `sums` the total of each chunk of `WINDOW_START`."""
+    """Makes one array's shard from tables. `parts` are its bytes so far."""
 
     def __init__(self, spec: ArraySpec, shard_rows: int) -> None:
         self.spec, self.encoder = spec, shards.ShardEncoder(shard_rows // spec.chunk_rows)
         self.parts: list[Buffer] = []
-        self.sums: list[int] = []
 
     @abstractmethod
     def add(self, table: Table) -> None: ...
@@ -56,15 +64,14 @@ class ArrayWriter(ABC):
         if rest:
             self._hold(chunks[-1], rest)
 
-    def finish(self) -> Json:
-        """The shard's size, the digest of its full chunks, and the checksum of the rows of a last that is not."""
+    def finish(self) -> WrittenArray:
         rest, partial = self._flush(), None
         if rest:
             partial = shards.crc(shards.flatten(shards.decode(b"".join(self.parts[-2:]), self.spec)[:rest]))
         tail = self.encoder.finish()
         self.parts.append(tail)
         digest = shards.Tail.parse(tail, self.encoder.slots).digest(len(self.encoder.lengths) - bool(rest))
-        return [sum(self.encoder.lengths) + len(tail), digest, partial]
+        return WrittenArray(sum(self.encoder.lengths) + len(tail), digest, partial)
 
 
 class _SparseWriter(ArrayWriter):
@@ -99,19 +106,20 @@ class _DenseWriter(ArrayWriter):
         super().__init__(spec, shard_rows)
         self.expr = expr
         self.expansion = expr.expansion if isinstance(expr, Expanded) and expr.expansion.expands else None
-        chunks = max(1, PIECE_BYTES // (spec.chunk_rows * spec.field.row_bytes)) if self.expansion else 1
+        chunks = max(1, _EXPANDED_BYTES // (spec.chunk_rows * spec.field.row_bytes)) if self.expansion else 1
         self.buffer = self._blank(chunks * spec.chunk_rows)
         self.filled = 0
         self.ones: list[tuple[Array, Array]] = []  # Where the buffer has to be cleared before it is used again.
 
     def _blank(self, rows: int) -> Array:
-        shape = (rows, *self.spec.field.shape)
-        return np.full(shape, "", object) if self.spec.field.is_text else np.zeros(shape, self.spec.field.dtype)
+        field = self.spec.field
+        return field.column_type.blank_batch(field.dtype, (rows, *field.shape))
 
     def _hold(self, chunk: memoryview, rows: int) -> None:
         self.buffer[:rows], self.filled = shards.decode(chunk, self.spec)[:rows], rows
         flat = self.buffer[:rows].reshape(-1)
-        self.ones += [(flat, np.flatnonzero(flat))] if self.expansion else []
+        if self.expansion:
+            self.ones.append((flat, np.flatnonzero(flat)))
 
     def add(self, table: Table) -> None:
         if self.expansion:
@@ -146,21 +154,14 @@ class _DenseWriter(ArrayWriter):
 
     def _encode(self, rows: Array, *, borrowed: bool) -> None:
         """Whole chunks. A raw chunk is kept as a view, so `borrowed` rows, which will change, are copied."""
-        spec, count = self.spec, len(rows) // self.spec.chunk_rows
-        if not count:
-            return
-        if spec.slot == WINDOW_START:
-            self.sums += rows.reshape(count, -1).sum(1).tolist()
-        if spec.field.is_text:
-            chunks: Array | list[Array] = [shards.flatten(chunk) for chunk in np.split(rows, count)]
-        else:
-            chunks = shards.flatten(rows.copy() if borrowed and spec.codec == "raw" else rows).reshape(count, -1)
-        for chunk in chunks:
-            body = shards.compress(chunk, spec.codec, spec.field)
-            self._put(body)
+        spec = self.spec
+        if borrowed and spec.codec == "raw":
+            rows = rows.copy()
+        for start in range(0, len(rows), spec.chunk_rows):
+            self._put(shards.compress(shards.flatten(rows[start : start + spec.chunk_rows]), spec.codec, spec.field))
 
     def _flush(self) -> int:
-        end = -(-self.filled // self.spec.chunk_rows) * self.spec.chunk_rows
+        end = ceil_div(self.filled, self.spec.chunk_rows) * self.spec.chunk_rows
         self.buffer[self.filled : end] = self._blank(1)
         self._encode(self.buffer[:end], borrowed=False)
         return self.filled % self.spec.chunk_rows

@@ -1,0 +1,260 @@
+"""The methods of `Pipeline` that arrange columns or change their values."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Self
+
+from dz.api.chain import Chain, as_names, own_copy
+from dz.steps import categories, columns, derived, scaling
+from dz.steps.base import StepArgumentError
+from dz.steps.selectors import Cols, frozen
+
+
+class ColumnSteps(Chain):
+    """Each method returns a new pipeline. Its result keeps the column's name, unless it says otherwise."""
+
+    def target(self, *names: str) -> Self:
+        """Mark columns as labels, which no selector matches.
+
+        Parameters
+        ----------
+        *names
+            The columns. The mark follows each through later steps.
+
+        Examples
+        --------
+        >>> rows = dz.from_numpy({"age": [20, 30], "paid": [0, 1]})
+        >>> rows.target("paid").select(x=dz.features(), y="paid").head()["x"].tolist()
+        [[20.0], [30.0]]
+        """
+        return self._then(columns.Target(tuple(name for each in names for name in as_names(each))))
+
+    def impute(self, cols: Cols, strategy: str = "mean", *, value: Any = None) -> Self:
+        """Fill in missing values, from the train split. The dtype stays.
+
+        Parameters
+        ----------
+        cols
+            A name, a list of names, or a selector.
+        strategy
+            The `"mean"`, the exact `"median"`, the `"most_frequent"` value, or a `"constant"`.
+        value
+            The constant.
+
+        Examples
+        --------
+        >>> dz.from_numpy({"age": [20, np.nan, 40]}).impute("age").head()
+        {'age': array([20., 30., 40.])}
+        """
+        return self._then(scaling.Impute(frozen(cols), strategy, value))
+
+    def standardize(self, cols: Cols, *, channel_axis: int | None = None) -> Self:
+        """Scale to a mean of 0 and a population variance of 1 in the train split.
+
+        Parameters
+        ----------
+        cols
+            A name, a list of names, or a selector.
+        channel_axis
+            An axis of one row, each index of which gets its own mean and variance. By default a column has one of each.
+
+        Examples
+        --------
+        >>> dz.from_numpy({"age": [20.0, 40.0]}).standardize(dz.numeric()).head()
+        {'age': array([-1.,  1.])}
+        """
+        return self._then(scaling.Standardize(frozen(cols), channel_axis))
+
+    def rescale(self, cols: Cols, *, channel_axis: int | None = None) -> Self:
+        """Map the train split's least and greatest values to 0 and 1, without clipping others.
+
+        Parameters
+        ----------
+        cols
+            A name, a list of names, or a selector.
+        channel_axis
+            As for `standardize`.
+
+        Examples
+        --------
+        >>> dz.from_numpy({"age": [20.0, 25.0, 40.0]}).rescale("age").head()
+        {'age': array([0.  , 0.25, 1.  ])}
+        """
+        return self._then(scaling.Rescale(frozen(cols), channel_axis))
+
+    def encode(self, cols: Cols) -> Self:
+        """Replace each value by an int64 code: its position among the train split's sorted categories.
+
+        What is unseen or missing gets the code after the last, but raises in a target.
+
+        Parameters
+        ----------
+        cols
+            A name, a list of names, or a selector.
+
+        Examples
+        --------
+        >>> dz.from_numpy({"city": ["Rome", "Oslo", ""]}).encode("city").head()
+        {'city': array([1, 0, 2])}
+        """
+        return self._then(categories.Encode(frozen(cols)))
+
+    def one_hot(
+        self, cols: Cols, *, max_categories: int | None = None, min_count: int | None = None, unknown: str = "zeros"
+    ) -> Self:
+        """Give each column a float32 last axis with a 1 at its category.
+
+        Parameters
+        ----------
+        cols
+            A name, a list of names, or a selector.
+        max_categories, min_count
+            Keep only the most frequent categories, or those seen that often. The others count as unknown.
+        unknown
+            What an unseen or missing value gives: `"zeros"`, a `"bucket"` of its own at the end, or an `"error"`.
+
+        Examples
+        --------
+        >>> dz.from_numpy({"city": ["Rome", "Oslo", ""]}).one_hot("city").head()["city"].tolist()
+        [[0.0, 1.0], [1.0, 0.0], [0.0, 0.0]]
+        """
+        return self._then(categories.OneHotEncode(frozen(cols), max_categories, min_count, unknown))
+
+    def bucketize(self, cols: Cols, bins: int | Sequence[float]) -> Self:
+        """Replace each number by the int64 code of its bin. NaN gets the code after the last.
+
+        Parameters
+        ----------
+        cols
+            A name, a list of names, or a selector.
+        bins
+            How many bins to make at exact quantiles of the train split, or their edges. A value on an edge goes up.
+
+        Examples
+        --------
+        >>> dz.from_numpy({"age": [12, 18, 70]}).bucketize("age", [18, 65]).head()
+        {'age': array([0, 1, 2])}
+        """
+        try:
+            edges_or_count = tuple(map(float, bins)) if isinstance(bins, Iterable) else bins
+        except (TypeError, ValueError):
+            raise StepArgumentError(f"bucketize: bins must be a number of bins or their edges, not {bins!r}.") from None
+        return self._then(categories.Bucketize(frozen(cols), edges_or_count))
+
+    def hash_encode(self, cols: Cols, size: int) -> Self:
+        """Replace each value by an int64 code, from a hash that is the same in every run and release.
+
+        Parameters
+        ----------
+        cols
+            A name, a list of names, or a selector.
+        size
+            Codes are below this.
+
+        Examples
+        --------
+        >>> codes = dz.from_numpy({"user": ["ann", "bo", "ann"]}).hash_encode("user", 1000).head()["user"]
+        >>> bool(codes[0] == codes[2] and codes.max() < 1000)
+        True
+        """
+        return self._then(categories.HashEncode(frozen(cols), size))
+
+    def polynomial(self, cols: Cols, degree: int = 2) -> Self:
+        """Add the column `polynomial`: the products of the columns, squares included.
+
+        Parameters
+        ----------
+        cols
+            A list of names, or a selector.
+        degree
+            A product has from 2 up to this many factors.
+
+        Examples
+        --------
+        >>> dz.from_numpy({"a": [2.0], "b": [3.0]}).polynomial(["a", "b"]).head()["polynomial"]
+        array([[4., 6., 9.]])
+        """
+        return self._then(derived.Polynomial(frozen(cols), degree))
+
+    def time_features(self, cols: Cols, *, parts: str | Sequence[str] | None = None) -> Self:
+        """Replace each time by the sine and cosine of how far it is through the day, week, month and year.
+
+        Parameters
+        ----------
+        cols
+            A name, a list of names, or a selector.
+        parts
+            Some of `"hour"`, `"weekday"`, `"day"` and `"month"`. By default all.
+
+        Examples
+        --------
+        >>> times = np.array(["2026-01-05T06"], "datetime64[h]")
+        >>> dz.from_numpy({"at": times}).time_features("at", parts="hour").head()["at"].round().tolist()
+        [[1.0, 0.0]]
+        """
+        return self._then(derived.TimeFeatures(frozen(cols), derived.TIME_PARTS if parts is None else as_names(parts)))
+
+    def cast(self, cols: Cols, dtype: Any) -> Self:
+        """Change the type, as `astype` does. A value that the new one cannot hold raises.
+
+        Parameters
+        ----------
+        cols
+            A name, a list of names, or a selector.
+        dtype
+            A NumPy dtype, `"text"` or `"datetime"`.
+
+        Examples
+        --------
+        >>> dz.from_numpy({"age": ["20", "30"]}).cast("age", "uint8").head()
+        {'age': array([20, 30], dtype=uint8)}
+        """
+        return self._then(derived.Cast(frozen(cols), derived.as_dtype(dtype)))
+
+    def drop(self, cols: Cols) -> Self:
+        """Leave columns out.
+
+        Parameters
+        ----------
+        cols
+            A name, a list of names, or a selector.
+
+        Examples
+        --------
+        >>> dz.from_numpy({"id": [7], "age": [20]}).drop("id").head()
+        {'age': array([20])}
+        """
+        return self._then(columns.Drop(frozen(cols)))
+
+    def rename(self, mapping: Mapping[str, str]) -> Self:
+        """Rename columns. Each keeps its place, and stays a target or a key.
+
+        Parameters
+        ----------
+        mapping
+            From old names to new.
+
+        Examples
+        --------
+        >>> dz.from_numpy({"x": [20]}).rename({"x": "age"}).head()
+        {'age': array([20])}
+        """
+        try:
+            pairs = dict(mapping)
+        except (TypeError, ValueError):
+            pairs = own_copy(mapping)
+        return self._then(columns.Rename(pairs))
+
+    def select(self, /, **fields: Cols) -> Self:
+        """Name the fields to store. Without this step, every column is one.
+
+        Parameters
+        ----------
+        **fields
+            A column's name keeps that column as it is. A list or a selector joins columns on the last axis, as float32.
+
+        Examples
+        --------
+        >>> dz.from_numpy({"a": [1], "b": [2], "id": [7]}).select(x=["a", "b"], id="id").head()
+        {'x': array([[1., 2.]], dtype=float32), 'id': array([7])}
+        """
+        return self._then(columns.Select({name: frozen(cols) for name, cols in fields.items()}))

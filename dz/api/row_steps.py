@@ -1,0 +1,243 @@
+"""The methods of `Pipeline` that split, order or multiply rows, and those that run a user's function on them."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from dz.api.chain import Chain, as_names, own_copy
+from dz.core.schema import Array, Batch
+from dz.errors import quoted
+from dz.steps import functions
+from dz.steps.apply import Apply
+from dz.steps.base import StepArgumentError
+from dz.steps.selectors import Cols, frozen
+from dz.steps.serving import Preprocessor
+from dz.steps.splits import Shuffle, Split, SplitAt
+from dz.steps.window import Window
+
+Row = dict[str, Any]
+
+
+class RowSteps(Chain):
+    """Each method returns a new pipeline."""
+
+    def split(self, fractions: Mapping[str, float], *, by: str | None = None, seed: int = 0) -> Self:
+        """Divide the rows into splits, by a hash that is the same in every run.
+
+        Parameters
+        ----------
+        fractions
+            Each split's share. They add up to 1.
+        by
+            A column whose rows with one value stay together. By default each row is hashed by its place in its file.
+        seed
+            Another gives another division.
+
+        Examples
+        --------
+        >>> rows = dz.from_numpy({"user": np.arange(1000) % 100})
+        >>> store = rows.split({"train": 0.8, "val": 0.2}, by="user").write("users.zarr")
+        >>> set(store["train"][:]["user"]) & set(store["val"][:]["user"])
+        set()
+        """
+        return self._then(Split(own_copy(fractions), by, seed))
+
+    def split_at(self, column: str, starts: Mapping[str, Any]) -> Self:
+        """Divide the rows into splits at times or numbers. Rows before the first start are `train`.
+
+        Parameters
+        ----------
+        column
+            The column of times or numbers.
+        starts
+            The first value of each later split. Naive times are UTC.
+
+        Examples
+        --------
+        >>> store = dz.from_numpy({"year": [2023, 2024, 2025]}).split_at("year", {"val": 2025}).write("years.zarr")
+        >>> store["val"][:]
+        {'year': array([2025])}
+        """
+        return self._then(SplitAt(column, own_copy(starts)))
+
+    def shuffle(self, seed: int = 0) -> Self:
+        """Shuffle each whole split uniformly, however large it is.
+
+        Parameters
+        ----------
+        seed
+            Another gives another order.
+
+        Examples
+        --------
+        >>> order = dz.from_numpy({"x": np.arange(100)}).shuffle().head(100)["x"].tolist()
+        >>> order != sorted(order) == list(range(100))
+        True
+        """
+        return self._then(Shuffle(seed))
+
+    def window(
+        self,
+        cols: Cols,
+        size: int,
+        *,
+        stride: int = 1,
+        by: str | Sequence[str] | None = None,
+        order: str | None = None,
+        max_gap: Any = None,
+        target: str | None = None,
+        horizon: int = 1,
+    ) -> Self:
+        """Make a row of every few neighbouring rows. Rows come sorted by `by` and then `order`.
+
+        Parameters
+        ----------
+        cols
+            The columns that gain a first axis. Others keep the value of the window's last row.
+        size, stride
+            The rows in a window, and the rows from one window's start to the next.
+        by, order
+            The columns that tell series apart, and the one that each is sorted by.
+        max_gap
+            A window and its target never cross a group, a split, or a step in `order` above this: a number, a
+            duration, or text such as `"1h"`.
+        target, horizon
+            The column whose value, `horizon` rows after the window's last, becomes the new column `"target"`.
+
+        Examples
+        --------
+        >>> batch = dz.from_numpy({"sales": [3, 4, 5, 6]}).window("sales", 2, target="sales").head()
+        >>> batch["sales"].tolist(), batch["target"].tolist()
+        ([[3, 4], [4, 5]], [5, 6])
+        """
+        groups = () if by is None else as_names(by)
+        return self._then(Window(frozen(cols), size, stride, groups, order, max_gap, target, horizon))
+
+    def map(self, fn: Callable[[Batch], Batch], *, name: str | None = None, version: object = None) -> Self:
+        """Replace each batch by what a function makes of it.
+
+        Parameters
+        ----------
+        fn
+            It returns a batch with the same rows. It must be deterministic, and treat each row by itself.
+        name
+            What messages and `Store.preprocessor` call it. By default the function's own name.
+        version
+            If given, it stands for the function's code when a build is run again or appended to.
+
+        Examples
+        --------
+        >>> dz.from_numpy({"cm": [180.0]}).map(lambda batch: {"m": batch["cm"] / 100}).head()
+        {'m': array([1.8])}
+        """
+        return self._then(functions.MapStep(fn, self._name("map", fn, name), _version(version)))
+
+    def flat_map(
+        self, fn: Callable[[Batch], Batch | Iterable[Batch]], *, name: str | None = None, version: object = None
+    ) -> Self:
+        """Replace each batch by any number of rows.
+
+        Parameters
+        ----------
+        fn
+            It returns a batch of any length, or yields several.
+        name, version
+            As for `map`.
+
+        Examples
+        --------
+        >>> dz.from_numpy({"x": [1, 2]}).flat_map(lambda batch: {"x": np.repeat(batch["x"], 2)}).head()
+        {'x': array([1, 1, 2, 2])}
+        """
+        return self._then(functions.FlatMapStep(fn, self._name("flat_map", fn, name), _version(version)))
+
+    def filter(self, fn: Callable[[Batch], Array], *, name: str | None = None, version: object = None) -> Self:
+        """Keep some of the rows.
+
+        Parameters
+        ----------
+        fn
+            It returns a bool array, true for each row of the batch that is to stay.
+        name, version
+            As for `map`.
+
+        Examples
+        --------
+        >>> dz.from_numpy({"age": [12, 30]}).filter(lambda batch: batch["age"] >= 18).head()
+        {'age': array([30])}
+        """
+        return self._then(functions.FilterStep(fn, self._name("filter", fn, name), _version(version)))
+
+    def augment(
+        self,
+        fn: Callable[[Row, int, np.random.Generator], Row],
+        copies: int,
+        *,
+        only: str | Sequence[str] | None = "train",
+        seed: int = 0,
+        name: str | None = None,
+        version: object = None,
+    ) -> Self:
+        """Replace each row by several variants of it.
+
+        Parameters
+        ----------
+        fn
+            `fn(row, copy, rng)` returns variant number `copy`, from 0. `rng` depends on seed, row and copy alone.
+        copies
+            How many variants each row gets.
+        only
+            The splits to augment, or None for all. The others pass unchanged.
+        seed
+            For `rng`.
+        name, version
+            As for `map`.
+
+        Examples
+        --------
+        >>> def mirror(row, copy, rng):
+        ...     return {"x": -row["x"] if copy else row["x"]}
+        >>> dz.from_numpy({"x": [1, 2]}).augment(mirror, 2).head()
+        {'x': array([ 1, -1,  2, -2])}
+        """
+        splits = None if only is None else as_names(only)
+        step = functions.AugmentStep(fn, self._name("augment", fn, name), _version(version), copies, splits, seed)
+        return self._then(step)
+
+    def apply(self, preprocessor: Preprocessor, *, version: object = None) -> Self:
+        """Apply another store's fitted steps, without fitting them again.
+
+        Parameters
+        ----------
+        preprocessor
+            From that store's `preprocessor()`.
+        version
+            As for `map`, for the preprocessor's functions.
+
+        Examples
+        --------
+        >>> store = dz.from_numpy({"age": [20.0, 40.0]}).standardize("age").write("ages.zarr")
+        >>> dz.from_numpy({"age": [50.0]}).apply(store.preprocessor()).head()
+        {'age': array([2.])}
+        """
+        return self._then(Apply(preprocessor, _version(version)))
+
+    def _name(self, kind: str, fn: Any, name: str | None) -> str:
+        """A name that no other function of the pipeline has."""
+        taken = {step.name: step.fn for step in self.steps if isinstance(step, functions.FunctionStep)}
+        if name is not None:
+            if taken.get(str(name), fn) is not fn:
+                raise StepArgumentError(f"{kind}: another function has the name {quoted(name)}. Give each its own.")
+            return str(name)
+        own_name = getattr(fn, "__name__", "")
+        base = own_name if own_name.isidentifier() else kind
+        name, number = base, 1
+        while taken.get(name, fn) is not fn:
+            number += 1
+            name = f"{base}_{number}"
+        return name
+
+
+def _version(version: object) -> str | None:
+    return None if version is None else str(version)

@@ -1,0 +1,208 @@
+"""The one executor: it runs a plan's stages in order, and binds the steps to ops on the way."""
+
+import collections
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from types import GenericAlias
+from typing import Any, TypeVar
+
+from dz.core.rows import HIDDEN, Rows
+from dz.core.schema import Schema
+from dz.errors import StepError, quoted
+from dz.execute import fit, staging
+from dz.execute.checkpoints import CheckpointedRunner
+from dz.execute.flow import Flow
+from dz.execute.row_mapping import MappingOutcome, ReadHistory, map_rows
+from dz.execute.shuffle import Exchange
+from dz.execute.split import split
+from dz.plan.stages import Stage, StageKind
+from dz.steps.base import Findings, Step
+from dz.steps.calls import Augment, Filter, FlatMap
+from dz.steps.expand import Expr
+from dz.steps.functions import FunctionStep
+from dz.steps.op import Op, RowMapping, RowOp, prune
+from dz.steps.program import Program
+from dz.steps.scaling import FillOp
+from dz.steps.splits import AssignOp, ShuffleOp
+from dz.steps.statistics import Statistic
+from dz.steps.trial import Trial
+from dz.steps.view import View
+
+_log = logging.getLogger(__name__)
+
+SomeOp = TypeVar("SomeOp", bound=Op)
+
+
+class Executor(ABC):
+    """Runs the stages between reading and writing. A subclass says what those two mean: for a build or for a sample.
+
+    Parameters
+    ----------
+    fitted
+        In an append: the store's program, whose ops take the place of binding `steps`.
+
+    Attributes
+    ----------
+    copied_bytes
+        About what each stage has put into scratch, by its name.
+    mappings
+        What each `RowMapping` left, by its position in the program.
+    warnings
+        What to tell the user once the whole job has succeeded.
+    """
+
+    allows_empty_splits = False
+    identity_salt = ""  # Keeps the identities that an append makes apart from earlier ones.
+    read_history: ReadHistory | None = None
+
+    def __init__(
+        self, runner: CheckpointedRunner, stages: Sequence[Stage], steps: Sequence[Step], fitted: Program | None = None
+    ) -> None:
+        self.runner, self.stages, self.steps, self.fitted = runner, stages, steps, fitted
+        self.copied_bytes: dict[str, float] = {}
+        self.mappings: dict[int, MappingOutcome] = {}
+        self.warnings: list[str] = []
+        self._reserved = _reservations(steps)
+        self._bound_steps = len(steps) if fitted else 0
+        self._waiting_ops = collections.deque(fitted.ops if fitted else ())
+
+    @abstractmethod
+    def read(self, stage: Stage) -> Rows:
+        """The source's rows, with the hidden columns."""
+
+    @abstractmethod
+    def write(self, stage: Stage) -> None:
+        """Do what is to be done with the finished `flow`."""
+
+    def commit(self, stage: Stage) -> None:  # noqa: B027
+        """Make that visible, if there is anything to see."""
+
+    def run(self) -> None:
+        actions = {
+            StageKind.READ: self._begin,
+            StageKind.TRIAL: self._try_function,
+            StageKind.MATERIALIZE: self._materialize,
+            StageKind.FIT: self._fit,
+            StageKind.SPLIT: self._split,
+            StageKind.REWRITE: self._rewrite,
+            StageKind.SHUFFLE: self.shuffle,
+            StageKind.MAP_ROWS: self._map_rows,
+            StageKind.WRITE: self.write,
+            StageKind.COMMIT: self.commit,
+        }
+        for stage in self.stages:
+            _log.debug("Stage %s: %s", stage.name, stage)
+            self.runner.begin_stage()
+            while self._bound_steps < stage.bound_steps:
+                self._bind_next({})
+            actions[stage.kind](stage)
+            self._check_no_split_is_empty()
+            self._apply_lazy_ops()
+
+    @property
+    def exprs(self) -> dict[str, Expr]:
+        """The columns after the steps that are bound."""
+        return self.fitted.exprs if self.fitted else {name: column.expr for name, column in self.view.columns.items()}
+
+    @property
+    def fields(self) -> Schema:
+        return {name: column.field for name, column in self.view.columns.items()}
+
+    def live_slots(self, stage: Stage) -> list[str]:
+        """The slots that may still be read after the ops that have been applied."""
+        _, slots = prune(self._waiting_ops, [slot for expr in self.exprs.values() for slot in expr.slots()])
+        if any(later.kind is StageKind.MAP_ROWS for later in self.stages[self.stages.index(stage) :]):
+            # That stage counts the labels that were imputed.
+            slots += [slot for op in self.flow.ops if isinstance(op, FillOp) for slot in op.reads()]
+        present = self.flow.schema
+        return [slot for slot in dict.fromkeys([*slots, *HIDDEN]) if slot in present]
+
+    def _begin(self, stage: Stage) -> None:
+        rows = self.read(stage)
+        self.flow = Flow(rows)
+        self.view = View.of({name: field for name, field in rows.schema.items() if name not in HIDDEN})
+
+    def _next_view(self) -> View:
+        """The columns as the next step to be bound sees them."""
+        return replace(self.view, serial=self._bound_steps, reserved=self._reserved[self._bound_steps])
+
+    def _bind_next(self, found: Findings) -> None:
+        ops, self.view = self.steps[self._bound_steps].bind(self._next_view(), found)
+        self._bound_steps += 1
+        self._waiting_ops += ops
+        self._apply_lazy_ops()
+
+    def _apply_lazy_ops(self) -> None:
+        while self._waiting_ops and isinstance(op := self._waiting_ops[0], RowOp | Augment):
+            self.flow.add_lazy(op)
+            self._waiting_ops.popleft()
+
+    def _take_op(self, kinds: type[SomeOp] | tuple[type[SomeOp], ...]) -> SomeOp:
+        op = self._waiting_ops.popleft()
+        if not isinstance(op, kinds):
+            raise StepError(f"The store's fitted steps have a {op.kind} where these steps have none. Build it anew.")
+        self.flow.ops.append(op)
+        return op
+
+    def _check_no_split_is_empty(self) -> None:
+        empty = [name for name, rows in self.flow.splits.items() if not len(rows)]
+        if empty and self.flow.ops and not self.allows_empty_splits:
+            op = self.flow.ops[-1]
+            raise StepError(f"{op.kind}: the split {quoted(empty[0])} has no rows. {op.when_empty()}")
+
+    def _try_function(self, stage: Stage) -> None:
+        step = self.steps[stage.steps.start]
+        if isinstance(step, FunctionStep):
+            work = partial(fit.try_function, self.runner, self.flow.fitted_rows(), step, self._next_view())
+            trial = self.runner.remember("trial", work, Trial)
+            self.warnings += trial.warnings
+            self._bind_next(trial)
+
+    def _fit(self, stage: Stage) -> None:
+        known: dict[Statistic, Any] = {}
+        for index in stage.steps:
+            view = self._next_view()
+            wanted = self.steps[index].statistics(view)
+            if not known.keys() >= set(wanted.values()):
+                rest = slice(index, stage.steps.stop)
+                shared = fit.statistics_of_one_pass(self.steps[rest], self._reserved[rest], view)
+                shared = [statistic for statistic in shared if statistic not in known]
+                work = partial(fit.fit, self.runner, self.flow.fitted_rows(), shared)
+                result_type = GenericAlias(tuple, tuple(statistic.result_type for statistic in shared))
+                known |= zip(shared, self.runner.remember(f"step-{index}", work, result_type), strict=True)
+            self._bind_next({name: known[statistic] for name, statistic in wanted.items()})
+
+    def _materialize(self, stage: Stage) -> None:
+        self.flow.apply_pending()
+        self.copied_bytes[stage.name] = staging.materialize(self.runner, self.flow, self.live_slots(stage))
+
+    def _split(self, stage: Stage) -> None:
+        split(self.runner, self.flow, self._take_op(AssignOp))
+
+    def _rewrite(self, stage: Stage) -> None:
+        op: Filter | FlatMap = self._take_op((Filter, FlatMap))  # type: ignore[assignment]
+        slots = self.live_slots(stage)
+        self.copied_bytes[stage.name] = staging.rewrite(self.runner, self.flow, op, slots, self.identity_salt)
+
+    def shuffle(self, stage: Stage) -> None:
+        op = self._take_op(ShuffleOp)
+        exchange = Exchange(self.runner, self.flow, self.live_slots(stage))
+        exchange.shuffle(op)
+        self.copied_bytes[stage.name] = exchange.nbytes
+
+    def _map_rows(self, stage: Stage) -> None:
+        op = self._take_op(RowMapping)
+        outcome = self.mappings[len(self.flow.ops) - 1] = map_rows(self.runner, self.flow, op, self.read_history)
+        self.copied_bytes[stage.name] = outcome.copied_bytes
+        self.warnings += outcome.warnings
+
+
+def _reservations(steps: Sequence[Step]) -> list[Mapping[str, str]]:
+    """For each step: the columns that it or a later one makes a target or a key, which no selector may match."""
+    reserved: list[Mapping[str, str]] = [{}]
+    for step in reversed(steps):
+        reserved.append(step.reserve(reserved[-1]))
+    return reserved[:0:-1]

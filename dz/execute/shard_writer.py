@@ -1,0 +1,90 @@
+"""The task that owns a shard of every array: it reads its rows, expands and compresses them, and puts each object."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import msgspec
+import numpy as np
+
+from dz.core import table as tables
+from dz.core.rows import Rows
+from dz.execute.array_writer import ArrayWriter, WrittenArray, writer_for
+from dz.execute.checkpoints import write_checkpoint
+from dz.steps import joins
+from dz.steps.expand import Expr
+from dz.storage import Location
+from dz.store.array import StoredArray
+from dz.store.layout import Layout, shard_key
+from dz.store.manifest import ROW_STARTS, SplitRecord
+
+_PUTS_AT_ONCE = 8  # So that a shard of many arrays does not wait for a sync or a reply for each in turn.
+
+
+class WrittenShard(msgspec.Struct, frozen=True):
+    """A writing task's checkpoint. `start_counts` has, for each chunk of `ROW_STARTS`, the new rows that are true."""
+
+    rows: int
+    arrays: list[WrittenArray]
+    losses: list[joins.LossCount]
+    start_counts: list[int]
+
+
+@dataclass(frozen=True)
+class ShardJob:
+    """`old` is given in an append, for the shard that holds the split's last stored rows."""
+
+    rows: Rows
+    split_path: str
+    shard: int
+    checkpoint: Location
+    old: SplitRecord | None = None
+
+
+@dataclass(frozen=True)
+class ShardWriter:
+    """Writes the shards of `arrays` below `folder`. `all_rows` are those of the whole build."""
+
+    folder: Location
+    layout: Layout
+    arrays: Mapping[str, Expr]
+    joined: Sequence[joins.JoinedSlot]
+    all_rows: int
+
+    def __call__(self, job: ShardJob) -> WrittenShard:
+        """Twice gives the same bytes. The checkpoint goes first and names the sizes, so no finished shard lacks one."""
+        layout = self.layout
+        writers = [writer_for(spec, self.arrays[spec.slot], layout.shard_rows, self.all_rows) for spec in layout.arrays]
+        position = 0
+        if job.old:
+            position = job.old.rows % layout.shard_rows
+            for index, writer in enumerate(writers):
+                writer.resume(StoredArray(self.folder, layout, job.old, index), job.shard)
+        slots = list({name: None for expr in self.arrays.values() for name in expr.slots()})
+        losses: joins.Losses = Counter()
+        starts = np.zeros(layout.shard_rows if ROW_STARTS in slots else 0, bool)
+        for table in job.rows.scan(0, len(job.rows), slots):
+            if not (rows := tables.length(table)):
+                continue
+            losses += joins.count_losses(self.joined, table)
+            if len(starts):
+                starts[position : position + rows] = table[ROW_STARTS]
+            position += rows
+            for writer in writers:
+                writer.add(table)
+        start_counts = [
+            count
+            for spec in layout.arrays
+            if spec.slot == ROW_STARTS
+            for count in np.add.reduceat(starts[:position], range(0, position, spec.chunk_rows), dtype=int).tolist()
+        ]
+        written = WrittenShard(len(job.rows), [each.finish() for each in writers], joins.as_list(losses), start_counts)
+        write_checkpoint(job.checkpoint, written)
+
+        def put(writer: ArrayWriter) -> None:
+            (self.folder / shard_key(job.split_path, writer.spec, job.shard)).put(writer.parts)
+
+        with ThreadPoolExecutor(_PUTS_AT_ONCE, "dz-put") as pool:
+            list(pool.map(put, writers))
+        return written
