@@ -270,7 +270,7 @@ def test_a_full_disk_says_so_and_a_rerun_finishes(tmp_path, small_shards, mode):
         pipeline.write(tmp_path / "s")
     np.save(tmp_path / "2.npy", values[1000:])
     assert "disk is full" in python(FULL_DISK, tmp_path / "*.npy", tmp_path / "s", mode)
-    if mode == "append":
+    if mode != "create":
         np.testing.assert_array_equal(everything(dz.open(tmp_path / "s")["train"])["x"], values[:1000])
     else:
         with pytest.raises(dz.IncompleteStoreError):
