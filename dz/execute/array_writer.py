@@ -70,7 +70,7 @@ class ArrayWriter(ABC):
             partial = shards.crc(shards.flatten(shards.decode(b"".join(self.parts[-2:]), self.spec)[:rest]))
         tail = self.encoder.finish()
         self.parts.append(tail)
-        digest = shards.Tail.parse(tail, self.encoder.slots).digest(len(self.encoder.lengths) - bool(rest))
+        digest = shards.ShardIndex.parse(tail, self.encoder.slots).digest(len(self.encoder.lengths) - bool(rest))
         return WrittenArray(sum(self.encoder.lengths) + len(tail), digest, partial)
 
 

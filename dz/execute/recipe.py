@@ -119,10 +119,24 @@ def _changed_argument(old: dict[str, Any], new: dict[str, Any]) -> str:
 
 
 def is_unchanged(old: PartRecord, new: PartRecord) -> bool:
-    """A part with no files is named by its content. Its tag, where both have one, stands for files that it reads."""
-    if old.files or new.files:
-        return old.files == new.files
-    return old.tag is None or new.tag is None or bool(old.tag == new.tag)
+    return old.files == new.files and not _hidden_files_differ(old.tag, new.tag)
+
+
+def _hidden_files_differ(old_tag: Any, new_tag: Any) -> bool:
+    """A Dask graph that reads files has their digest in its tag, as `{"files": …}`. Older stores have None there."""
+    if isinstance(old_tag, list) and isinstance(new_tag, list):
+        return any(map(_hidden_files_differ, old_tag, new_tag))
+    return _is_files_digest(old_tag) and _is_files_digest(new_tag) and bool(old_tag != new_tag)
+
+
+def _is_files_digest(tag: Any) -> bool:
+    return isinstance(tag, dict) and tag.keys() == {"files"}
+
+
+def _tags_agree(old_tag: Any, new_tag: Any) -> bool:
+    if isinstance(old_tag, list) and isinstance(new_tag, list) and len(old_tag) == len(new_tag):
+        return all(map(_tags_agree, old_tag, new_tag))
+    return bool(old_tag == new_tag) or (old_tag is None and _is_files_digest(new_tag))
 
 
 def _input_difference(old: Inputs, new: Inputs) -> str | None:
@@ -137,9 +151,9 @@ def _input_difference(old: Inputs, new: Inputs) -> str | None:
             return (
                 f'the input {quoted(name)} is new (mode="append" adds new files)' if record.files else "the data differ"
             )
-        if not record.files and not is_unchanged(was[name], record):
+        if _hidden_files_differ(was[name].tag, record.tag):
             return "the files that the input reads have changed"
-        if record.files and was[name] != record:
+        if was[name].files != record.files or not _tags_agree(was[name].tag, record.tag):
             return f"the input {quoted(name)} has changed"
     if gone := next((name for name in was if name not in now), None):
         return f"the input {quoted(gone)} is no longer among them"

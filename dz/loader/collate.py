@@ -13,8 +13,8 @@ from dz.core.schema import Array, Batch, Field, Schema
 from dz.core.table import Table, as_values, plain
 from dz.errors import ArgumentError, quoted
 from dz.loader import buffers
-from dz.steps import ops
 from dz.steps.expand import Expanded, Expansion, Slot
+from dz.steps.op import prune, run_ops
 from dz.store import sparse
 from dz.store.manifest import Reading
 
@@ -77,12 +77,12 @@ class Collator:
         record_bytes: Mapping[str, int],
         packed: Collection[str] = (),
     ) -> None:
-        self._mapping, self._fields = reading.windows, fields
+        self._mapping, self._fields = reading.mapping, fields
         self._exprs = {name: reading.exprs[name] for name in fields}
         self._expansions = expansions(reading, list(fields))
         self._packed_schemas = {name: packed_schema(expansion) for name, expansion in self._expansions.items()}
         expr_slots = (slot for expr in self._exprs.values() for slot in expr.slots())
-        self._ops, self._op_slots = ops.needed(reading.ops, expr_slots)
+        self._ops, self._op_slots = prune(reading.ops, expr_slots)
         self.slots = self._mapping.sources(self._op_slots) if self._mapping else self._op_slots
         self.batch_schema = self._schema(packed)
         self.buffer_keys: dict[str, str] | None
@@ -135,7 +135,7 @@ class Collator:
         return batch
 
     def _apply_ops(self, table: Table) -> Table:
-        return ops.run(self._ops, {slot: as_values(values) for slot, values in table.items()}) if self._ops else table
+        return run_ops(self._ops, {slot: as_values(values) for slot, values in table.items()}) if self._ops else table
 
     def _schema(self, packed: Collection[str]) -> Schema:
         schema: Schema = {}

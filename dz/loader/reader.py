@@ -21,7 +21,7 @@ from dz.loader.stats import Meter
 from dz.steps.expand import Expr
 from dz.storage import Location
 from dz.store.array import INDEX_CACHE_BYTES, IndexCache
-from dz.store.manifest import WINDOW_START, Manifest, Reading
+from dz.store.manifest import ROW_STARTS, Manifest, Reading
 from dz.store.memo import LruCache
 
 _RECENT_BYTES = 64 << 20
@@ -163,7 +163,7 @@ class StoreReader(Reader):
         return self.store_identity  # So that a full cache does not give up one split for another.
 
     def grid(self) -> Grid:
-        return store_grid(self.layout, self.split, self.reading.windows.span if self.reading.windows else None)
+        return store_grid(self.layout, self.split, self.reading.mapping.span if self.reading.mapping else None)
 
     def chunk_source(
         self,
@@ -173,14 +173,16 @@ class StoreReader(Reader):
         packed: Collection[str] = (),
         index_limit: int | None = None,
     ) -> ChunkSource:
-        grid, mapping = self.grid(), self.reading.windows
+        grid, mapping = self.grid(), self.reading.mapping
         indexes = self._state().indexes if index_limit is None else LruCache(index_limit)
         section = cache.section(self.cache_owner) if cache else None
         arrays = {
             costs.slot: MeteredArray(self.store, self.layout, self.split, number, indexes, costs, meter, section)
             for number, costs in enumerate(requests.array_costs(self.layout, self.split, grid))
         }
-        starts = RowStarts(arrays[WINDOW_START], self.split.windows or [], mapping.span, indexes) if mapping else None
+        starts = (
+            RowStarts(arrays[ROW_STARTS], self.split.start_counts or [], mapping.span, indexes) if mapping else None
+        )
         record_bytes = {spec.slot: spec.record_bytes for spec in self.layout.arrays if spec.record_bytes}
         fields = {name: self.fields[name] for name in names}
         collator = Collator(self.reading, fields, self.stored, record_bytes, packed)

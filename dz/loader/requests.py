@@ -14,7 +14,7 @@ from dz.loader.sampler.grid import Grid
 from dz.store import layout as layouts
 from dz.store import ranges
 from dz.store.layout import Layout, power_of_two
-from dz.store.manifest import WINDOW_START, SplitRecord
+from dz.store.manifest import ROW_STARTS, SplitRecord
 
 # Enough that the calls around a read cost little. It stays in the processor's cache, and is under two usual chunks.
 _LOCAL_REQUEST_BYTES = 360 << 10
@@ -73,7 +73,7 @@ class ArrayCosts:
 
 
 def array_costs(layout: Layout, split: SplitRecord, grid: Grid) -> Iterator[ArrayCosts]:
-    shortest = min(spec.chunk_rows for spec in layout.arrays if spec.slot != WINDOW_START)
+    shortest = min(spec.chunk_rows for spec in layout.arrays if spec.slot != ROW_STARTS)
     split_bytes = sum(record.nbytes for record in split.arrays)
     varying_arrays = sum(not spec.field.column_type.fixed_size for spec in layout.arrays)
     for spec, record in zip(layout.arrays, split.arrays, strict=True):

@@ -175,7 +175,7 @@ class EpochRunner:
                 # Rare rows are drawn often enough to repay keeping them, and are a small share of the reader's.
                 if component.members is not None and 1.5 * size <= min(draws, order.grids[reader].rows / 2):
                     rare.append(component.members)
-        can_keep = rare and not self.sources.readers[reader].reading.windows
+        can_keep = rare and not self.sources.readers[reader].reading.mapping
         return EpochInput(source, rows_repeat, np.unique(np.concatenate(rare)) if can_keep else None)
 
     def _needs(self, inputs: Sequence[EpochInput]) -> MemoryNeeds:
@@ -189,7 +189,7 @@ class EpochRunner:
         is_plain = len(inputs) == 1 and not rare_bytes
         batch_row_bytes = sum(map(row_bytes_in_memory, sources[0].collator.batch_schema.values()))
         batch_row_bytes += max(source.varying_bytes for source in sources)
-        if self.transform or len(inputs) > 1 or self.sources.readers[0].reading.windows:
+        if self.transform or len(inputs) > 1 or self.sources.readers[0].reading.mapping:
             batch_row_bytes *= 2  # These make a batch from another.
         members = order.components[0].members
         in_stored_order = len(order.components) == 1 and (members is None or ranges.is_rising(members))

@@ -259,6 +259,3 @@ def invert(inverses: Iterable[Inverse], values: Array, name: str) -> Array:
 def check_width(values: Array, width: int, name: str) -> None:
     if values.shape[-1:] != (width,):
         raise StepError(f"inverse: {quoted(name)} needs a last axis of {width}, but the shape is {values.shape}.")
-
-
-needed, run = prune, run_ops

@@ -14,6 +14,7 @@ from dz.core import records
 from dz.core.hashing import digest
 from dz.core.schema import Schema, SchemaRecord, schema_from_json, schema_to_json
 from dz.errors import CorruptStoreError, IncompleteStoreError, StoreError
+from dz.moved import renaming_attributes
 from dz.steps import codec
 from dz.steps.expand import Expr
 from dz.steps.op import RowMapping, RowOp
@@ -30,7 +31,6 @@ LARGEST_ROOT_BYTES = 990_000  # A new store whose manifest is larger gets format
 
 # In a store that leaves a `RowMapping` to its reader: the bool array that marks where each of its rows starts.
 ROW_STARTS = "\0window_start"
-WINDOW_START = ROW_STARTS
 
 
 @dataclass(frozen=True)
@@ -93,12 +93,7 @@ class SplitRecord:
         """The rows that a reader sees."""
         return self.rows if self.start_counts is None else sum(self.start_counts)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"start_counts" if key == "windows" else key: value for key, value in state.items()})
-
-    @property
-    def windows(self) -> list[int] | None:
-        return self.start_counts
+    __setstate__ = renaming_attributes(windows="start_counts")
 
     def to_json(self) -> _StoredSplitRecord:
         arrays = [_StoredArrayRecord(digests=a.digests, partial=a.partial, nbytes=a.nbytes) for a in self.arrays]
@@ -118,12 +113,7 @@ class Reading:
     ops: tuple[RowOp, ...]
     exprs: dict[str, Expr]
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"mapping" if key == "windows" else key: value for key, value in state.items()})
-
-    @property
-    def windows(self) -> RowMapping | None:
-        return self.mapping
+    __setstate__ = renaming_attributes(windows="mapping")
 
     def to_json(self) -> Any:
         return codec.dump([self.mapping, self.ops, list(self.exprs.items())])

@@ -238,9 +238,6 @@ class ShardIndex:
         return chunks
 
 
-Tail = ShardIndex
-
-
 class ShardEncoder:
     """Lays chunks end to end, and makes the index that describes them."""
 

@@ -9,7 +9,7 @@ from dz.core.schema import Field
 from dz.core.units import ceil_div
 from dz.moved import renaming_attributes
 from dz.store.layout import ArraySpec, Layout, power_of_two
-from dz.store.manifest import WINDOW_START, ArrayRecord, SplitRecord
+from dz.store.manifest import ROW_STARTS, ArrayRecord, SplitRecord
 
 EXTENT_BYTES = 1 << 20  # As stored: one request.
 POOL_EXTENTS = 128
@@ -72,7 +72,7 @@ def store_grid(layout: Layout, split: SplitRecord, span: int | None) -> Grid:
     """For a split. With a row mapping, each of its rows is made from `span` stored ones."""
     rows, stored_rows = len(split), max(1, split.rows)
     pairs = zip(layout.arrays, split.arrays, strict=True)
-    arrays = [(spec, record) for spec, record in pairs if spec.slot != WINDOW_START]
+    arrays = [(spec, record) for spec, record in pairs if spec.slot != ROW_STARTS]
     stored_bytes = max(1, sum(record.nbytes for _, record in arrays))
     row_bytes = sum(mean_row_bytes(spec, record, stored_rows) for spec, record in arrays)
     chunk_rows = min(spec.chunk_rows for spec, _ in arrays)
