@@ -8,13 +8,11 @@ import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import IO, TypeAlias
+from typing import IO
 
 from dz.errors import SourceError, printable
 from dz.sources.npy_header import mislabelled
 from dz.storage import File
-
-Stream: TypeAlias = IO[bytes]
 
 # The most that each method can compress. Others reach less than bzip2.
 _RATIOS = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: 1032}
@@ -26,7 +24,7 @@ _DAMAGE = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, struct.error, EOFErro
 
 
 @contextlib.contextmanager
-def open_archive(stream: Stream, place: object) -> Iterator[zipfile.ZipFile]:
+def open_archive(stream: IO[bytes], place: object) -> Iterator[zipfile.ZipFile]:
     """An open .npz file. Whatever `zipfile` raises while it is open becomes a `SourceError`."""
     try:
         with zipfile.ZipFile(stream) as zipped:
@@ -47,7 +45,7 @@ def _damaged(place: object, reason: object) -> SourceError:
     return SourceError(f"{place} is a truncated or damaged .npz file ({printable(reason)}). Copy or save it again.")
 
 
-def list_members(zipped: zipfile.ZipFile, stream: Stream, size: int) -> dict[str, zipfile.ZipInfo]:
+def list_members(zipped: zipfile.ZipFile, stream: IO[bytes], size: int) -> dict[str, zipfile.ZipInfo]:
     """The arrays of an archive, by name. No checksum covers its directory, where damage could hide one."""
     entries = zipped.infolist()
     stream.seek(size - _END_RECORD.size - len(zipped.comment))
@@ -64,7 +62,7 @@ def list_members(zipped: zipfile.ZipFile, stream: Stream, size: int) -> dict[str
     return members
 
 
-def data_offset(stream: Stream, info: zipfile.ZipInfo, size: int) -> int:
+def data_offset(stream: IO[bytes], info: zipfile.ZipInfo, size: int) -> int:
     """Where a member's bytes begin in an archive of `size` bytes, which must be able to hold them."""
     stream.seek(info.header_offset)
     _, name_length, extra_length = _LOCAL_HEADER.unpack(stream.read(_LOCAL_HEADER.size))
@@ -90,7 +88,7 @@ class CompressedMember:
     name: str
 
     @contextlib.contextmanager
-    def open(self) -> Iterator[Stream]:
+    def open(self) -> Iterator[IO[bytes]]:
         with self.file.open() as stream, open_archive(stream, self.file) as zipped, zipped.open(self.name) as member:
             yield member
 
@@ -102,13 +100,16 @@ class CompressedMember:
 
 
 class StoredMember:
-    """An uncompressed member, read by range. Its checksum is compared once reads have covered it from the start."""
+    """An uncompressed member, read by range. Its checksum is compared once reads have covered it from the start.
 
-    def __init__(self, file: File, info: zipfile.ZipInfo, offset: int, start: bytes) -> None:
+    `start` is its first bytes, which will not be read again, or None if it is checked already.
+    """
+
+    def __init__(self, file: File, info: zipfile.ZipInfo, offset: int, start: bytes | None) -> None:
         self.file, self.offset = file, offset
         self.name, self.size, self.expected_crc = info.filename, info.file_size, info.CRC
         # How many of the first bytes were seen, and their CRC. It is one attribute, since threads share it.
-        self.seen = len(start), zlib.crc32(start)
+        self.seen = (self.size, info.CRC) if start is None else (len(start), zlib.crc32(start))
 
     def read_into(self, targets: Sequence[tuple[int, memoryview]]) -> None:
         self.file.read_into([(self.offset + offset, buffer) for offset, buffer in targets])
@@ -119,13 +120,6 @@ class StoredMember:
                 if count == self.size and crc != self.expected_crc:
                     raise _damaged(self.file, f"Bad CRC-32 for file {self.name!r}")
                 self.seen = count, crc
-
-
-def member_reader(file: File, info: zipfile.ZipInfo, offset: int, start: bytes) -> StoredMember | CompressedMember:
-    """`start` is the member's first bytes, which will not be read again."""
-    if info.compress_type == zipfile.ZIP_STORED:
-        return StoredMember(file, info, offset, start)
-    return CompressedMember(file, info.filename)
 
 
 def unpack(data: bytes, place: object) -> dict[str, bytes]:

@@ -106,7 +106,7 @@ def _open(file: File) -> Iterator[Any]:
             start = file.read(0, 32)
             if "signature not found" in str(error) or not start:
                 raise mislabelled(file, start, "an HDF5 file") from None
-            advice = "Close it where it is open for writing." if "lock" in str(error) else "If it is damaged, copy it."
+            advice = "Close it where it is open for writing." if "lock" in str(error) else "Copy it again."
             raise SourceError(f"{file} cannot be read as HDF5: {printable(error)}. {advice}") from None
     if file.location.is_local:
         file.read(0, 1)  # Raises if the file has changed since it was listed.

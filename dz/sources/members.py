@@ -1,11 +1,13 @@
 """An array in NumPy's format, alone in a .npy file or as a member of an .npz file."""
 
 import dataclasses
+import functools
 import io
 import math
+import zipfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 
@@ -127,17 +129,20 @@ def npz_arrays(file: File, keys: Sequence[str] | None, trusted: bool, verify: bo
             info, place = members[key], str(Inside(file, key))
             offset = archive.data_offset(stream, info, file.size)
             with zipped.open(info) as member:
-
-                def read_start(count: int, member: archive.Stream = member) -> bytes:
-                    member.seek(0)
-                    return member.read(count)
-
+                read_start = functools.partial(_read_start, member)
                 header = read_header(read_start, info.file_size, place)
-                reader = archive.member_reader(file, info, offset, read_start(header.size))
+                reader: RangeReader = archive.CompressedMember(file, info.filename)
+                if info.compress_type == zipfile.ZIP_STORED:
+                    reader = archive.StoredMember(file, info, offset, None if verify else read_start(header.size))
             arrays[key] = NpyArray(file, reader, info.file_size, header, key, place, trusted)
             # Damage to a shape leaves bytes over, so that no read of the rows would reach the checksum.
-            if arrays[key].extra_bytes or (verify and isinstance(reader, archive.StoredMember)):
+            if arrays[key].extra_bytes or (verify and info.compress_type == zipfile.ZIP_STORED):
                 archive.verify_member(zipped, info)
     if len(arrays) == 1 and header.dtype.names:
         return {key: dataclasses.replace(arrays[key], name=None)}
     return arrays
+
+
+def _read_start(member: IO[bytes], count: int) -> bytes:
+    member.seek(0)
+    return member.read(count)
