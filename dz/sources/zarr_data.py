@@ -11,6 +11,7 @@ from dz.core.rows import RangeRows
 from dz.core.schema import Array, Field, Json
 from dz.core.table import Table
 from dz.errors import CorruptStoreError, IncompleteStoreError, SourceError, StoreError, listed
+from dz.loader.reader import StoreReader
 from dz.sources import listing
 from dz.sources.arrays import ArraySource, PartArrays, describe_keyed
 from dz.sources.base import Listing, Part
@@ -19,7 +20,6 @@ from dz.sources.tiles import InPlaceRows
 from dz.storage import File, Location
 from dz.store.layout import WORK
 from dz.store.manifest import ROOT, Manifest, find_manifest, read_manifest
-from dz.store.reader import StoreReader
 
 _METADATA = (ROOT, ".zarray", ".zgroup")
 
