@@ -14,9 +14,7 @@ from dz.errors import SourceError, printable
 from dz.sources.npy_header import mislabelled
 from dz.storage import File
 
-# The most that each method can compress. Others reach less than bzip2.
-_RATIOS = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: 1032}
-_BZIP2_RATIO = 46_000_000
+_DEFLATE_RATIO = 1032  # The most that deflate can reach.
 _END_RECORD = struct.Struct("<4s6xHIIH")
 _DIRECTORY_ENTRY = struct.Struct("<4s4xHH4xIIIHHH8xI")
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
@@ -62,14 +60,16 @@ def list_members(zipped: zipfile.ZipFile, stream: IO[bytes], size: int) -> dict[
     return members
 
 
-def data_offset(stream: IO[bytes], info: zipfile.ZipInfo, size: int) -> int:
+def data_offset(zipped: zipfile.ZipFile, stream: IO[bytes], info: zipfile.ZipInfo, size: int) -> int:
     """Where a member's bytes begin in an archive of `size` bytes, which must be able to hold them."""
     stream.seek(info.header_offset)
     _, name_length, extra_length = _LOCAL_HEADER.unpack(stream.read(_LOCAL_HEADER.size))
     offset: int = info.header_offset + _LOCAL_HEADER.size + name_length + extra_length
-    most_bytes = _RATIOS.get(info.compress_type, _BZIP2_RATIO) * info.compress_size
-    if offset + info.compress_size > size or info.file_size > most_bytes:
+    if offset + info.compress_size > size:
         raise zipfile.BadZipFile(f"{info.filename} promises more than the file holds")
+    # bzip2 and LZMA do compress further, but nothing is allocated on such a promise alone.
+    if info.file_size > info.compress_size * (1 if info.compress_type == zipfile.ZIP_STORED else _DEFLATE_RATIO):
+        verify_member(zipped, info)
     return offset
 
 
@@ -130,7 +130,7 @@ def unpack(data: bytes, place: object) -> dict[str, bytes]:
     with open_archive(stream, place) as zipped:
         members = list_members(zipped, stream, len(data))
         for info in members.values():
-            data_offset(stream, info, len(data))
+            data_offset(zipped, stream, info, len(data))
         return {name: zipped.read(info) for name, info in members.items()}
 
 

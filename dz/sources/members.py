@@ -64,7 +64,7 @@ class NpyArray:
         axes = range(len(shape))
         if isinstance(self.reader, archive.CompressedMember):
             boxes = tiles.tile_boxes(shape, [1] * len(shape), dtype.itemsize, axes if fortran else axes[::-1])
-            return [tiles.TileCopy(self._decompress, boxes, self.size)]
+            return [tiles.TileCopy(functools.partial(self._decompress, self.reader), boxes, self.size)]
         most_lines = _MOST_LOCAL_LINES if self.file.location.is_local else _MOST_REMOTE_LINES
         if isinstance(rows := self._raw_rows(), FortranRows) and math.prod(shape[1:]) > most_lines:
             tile_rows = max(1, tiles.TILE_BYTES // (_LEAST_LINES_IN_TILE * dtype.itemsize))
@@ -87,17 +87,18 @@ class NpyArray:
         return (FortranRows if fortran else RawRows)(self.reader, offset, dtype, shape, self.name, self.place)
 
     def _unpickle(self, boxes: Sequence[tiles.Box]) -> list[Table]:
-        stream = io.BytesIO(bytes(self.size - self.header.size))
-        self.reader.read_into([(self.header.size, stream.getbuffer())])
-        array = load_array(stream, self.header, self.size, self.place, self.trusted)
-        del stream
+        array = load_array(self._read_values(), self.header, self.size, self.place, self.trusted)
         return [table_of([(self.name, array)], self.place)]
 
-    def _decompress(self, boxes: Sequence[tiles.Box]) -> Iterator[Table]:
+    def _read_values(self) -> IO[bytes]:
+        buffer = np.empty(self.size - self.header.size, np.uint8).data
+        self.reader.read_into([(self.header.size, buffer)])
+        return io.BytesIO(buffer)
+
+    def _decompress(self, member: archive.CompressedMember, boxes: Sequence[tiles.Box]) -> Iterator[Table]:
         """The boxes must follow one another in the file."""
-        assert isinstance(self.reader, archive.CompressedMember)
         rows = self._raw_rows()
-        with self.reader.open() as stream:
+        with member.open() as stream:
             stream.seek(self.header.size)
             for box in boxes:
                 sides = [side.stop - side.start for side in box]
@@ -127,7 +128,7 @@ def npz_arrays(file: File, keys: Sequence[str] | None, trusted: bool, verify: bo
         members = archive.list_members(zipped, stream, file.size)
         for key in select_names(members, keys, file):
             info, place = members[key], str(Inside(file, key))
-            offset = archive.data_offset(stream, info, file.size)
+            offset = archive.data_offset(zipped, stream, info, file.size)
             with zipped.open(info) as member:
                 read_start = functools.partial(_read_start, member)
                 header = read_header(read_start, info.file_size, place)

@@ -224,6 +224,22 @@ def test_damage_to_the_directory_hides_no_member(tmp_path, read, position):
         read(tmp_path / "a.npz").head()
 
 
+def test_a_member_that_compresses_beyond_deflate_is_read_but_such_a_promise_is_not_believed(tmp_path):
+    with zipfile.ZipFile(tmp_path / "a.npz", "w", zipfile.ZIP_BZIP2) as zipped, zipped.open("x.npy", "w") as member:
+        np.save(member, np.zeros((2, 1 << 18)))
+    assert dz.read_npz(tmp_path / "a.npz").head()["x"].shape == (2, 1 << 18)
+    damage(tmp_path / "a.npz", (tmp_path / "a.npz").read_bytes().index(b"PK\1\2") + 27)
+    with pytest.raises(dz.SourceError, match=r"x\.npy ends early"):
+        dz.read_npz(tmp_path / "a.npz").head()
+
+
+def test_a_member_that_is_shorter_than_the_directory_says_is_refused(tmp_path):
+    np.savez_compressed(tmp_path / "a.npz", x=[1])
+    damage(tmp_path / "a.npz", (tmp_path / "a.npz").read_bytes().index(b"PK\1\2") + 25)
+    with pytest.raises(dz.SourceError, match=r"x\.npy ends early"):
+        dz.read_npz(tmp_path / "a.npz").head()
+
+
 def test_an_archive_that_needs_a_password_is_not_called_damaged(tmp_path):
     np.savez(tmp_path / "a.npz", x=[1])
     damage(tmp_path / "a.npz", (tmp_path / "a.npz").read_bytes().index(b"PK\1\2") + 8)

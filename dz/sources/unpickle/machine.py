@@ -69,9 +69,8 @@ class RecordingUnpickler(pickle._Unpickler):
         if name.key in _MAKERS:
             self._instantiate(args[0], ())
         elif name.key == "builtins.getattr":
-            if not (
-                isinstance(args[0], RecordedName) and args[0].key == "zoneinfo.ZoneInfo" and args[1] == "_unpickle"
-            ):
+            is_zone = isinstance(args[0], RecordedName) and args[0].key == "zoneinfo.ZoneInfo"
+            if not is_zone or args[1] != "_unpickle":
                 raise RefusedNameError(name.full)
             self.stack.append(args[0])
         elif name.key in _MAPPINGS and not (args and isinstance(args[0], list)):
