@@ -5,22 +5,22 @@ from typing import Any, TypeVar
 
 import click
 
+import dz
 from dz.cli import options, terminal
-from dz.cli.failures import Group
-from dz.cli.options import Sectioned
-from dz.version import __version__
+from dz.cli.failures import ReportingGroup
+from dz.cli.options import SectionedCommand
 
-Settings = TypeVar("Settings")
+Record = TypeVar("Record")
 
 
-@click.group(cls=Group, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
-@click.version_option(__version__, prog_name="dz", message="%(prog)s %(version)s")
+@click.group(cls=ReportingGroup, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(dz.__version__, prog_name="dz", message="%(prog)s %(version)s")
 @click.option("--traceback", is_flag=True, help="Show Python's traceback for an error.")
 def main(traceback: bool) -> None:
     """Turn files that do not fit in memory into shuffled training batches, through Dask and Zarr."""
 
 
-@main.command(cls=Sectioned)
+@main.command(cls=SectionedCommand)
 @click.argument("source", nargs=-1, required=True)
 @click.option("--rows", default=5, show_default=True, help="How many rows to show.", **options.POSITIVE)
 @options.reading
@@ -35,7 +35,7 @@ def inspect(source: tuple[str, ...], rows: int, **given: Any) -> None:
     inspecting.show(source, rows, given)
 
 
-@main.command(cls=Sectioned)
+@main.command(cls=SectionedCommand)
 @click.argument("source", nargs=-1, required=True)
 @click.argument("store")
 @options.recipe
@@ -53,44 +53,42 @@ def build(source: tuple[str, ...], store: str, **given: Any) -> None:
       dz build 'images/{label}/*.npz' images.zarr --target label --shuffle
       dz build pipeline.py clicks.zarr --workers 4
     """
-    from dz.cli import building, recipe
+    from dz.cli import building, recipe, writing
 
-    building.build(source, _take(recipe.Wishes, given), _take(building.Output, given, store=store), given)
+    building.build(source, _take(recipe.RecipeOptions, given), _take(writing.WriteOptions, given, store=store), given)
 
 
-@main.command(cls=Sectioned)
+@main.command(cls=SectionedCommand)
 @click.argument("store")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, with every source and skipped row.")
 @click.option("--html", metavar="FILE", help="Write a page of charts, from a sample of each split.")
 @options.storage
 def info(store: str, as_json: bool, html: str | None, storage_options: dict[str, Any] | None) -> None:
     """Show a store's splits, fields, recipe and sources."""
-    from dz.api.store import open
-    from dz.cli import facts
+    from dz.cli import report
 
-    opened = open(store, storage_options=storage_options)
+    opened = dz.open(store, storage_options=storage_options)
     if html is not None:
         from dz.cli.page import document
 
         document.write(opened, html, storage_options)
-    facts.show(opened, as_json=as_json)
+    report.show(opened, as_json=as_json)
 
 
-@main.command(cls=Sectioned)
+@main.command(cls=SectionedCommand)
 @click.argument("store")
 @options.storage
 def verify(store: str, storage_options: dict[str, Any] | None) -> None:
     """Check every shard of a store against its checksums."""
-    from dz.api.store import open
     from dz.core.units import format_bytes
 
-    opened = open(store, storage_options=storage_options)
+    opened = dz.open(store, storage_options=storage_options)
     opened.verify()
-    rows = sum(map(len, opened.manifest.splits))
+    rows = sum(map(len, opened.values()))
     terminal.result(f"{opened.location} is intact: {rows:,} rows, {format_bytes(opened.nbytes)} checked.")
 
 
-@main.command(cls=Sectioned)
+@main.command(cls=SectionedCommand)
 @click.argument("store")
 @click.argument("source", nargs=-1, required=True)
 @click.argument("new_store")
@@ -103,12 +101,12 @@ def apply(store: str, source: tuple[str, ...], new_store: str, functions: str | 
 
     Nothing is fitted again. NEW_STORE has one split, train, with the rows of SOURCE in their order.
     """
-    from dz.cli import building
+    from dz.cli import applying, writing
 
-    building.apply(store, source, functions, _take(building.Output, given, store=new_store), given)
+    applying.apply(store, source, functions, _take(writing.WriteOptions, given, store=new_store), given)
 
 
-@main.command(cls=Sectioned)
+@main.command(cls=SectionedCommand)
 @click.argument("store")
 @click.option("--split", metavar="NAME", help="The split to read. [default: train]")
 @click.option("--batch-size", default=None, help="[default: 1024, or fewer large rows]", **options.POSITIVE)
@@ -125,13 +123,12 @@ def apply(store: str, source: tuple[str, ...], new_store: str, functions: str | 
 @options.storage
 def bench(store: str, storage_options: dict[str, Any] | None, **settings: Any) -> None:
     """Measure the loader here, and say what limits it."""
-    from dz.api.store import open
     from dz.cli import speed
 
-    speed.show(open(store, storage_options=storage_options), **settings)
+    speed.show(dz.open(store, storage_options=storage_options), **settings)
 
 
-def _take(kind: type[Settings], given: dict[str, Any], **more: Any) -> Settings:
+def _take(kind: type[Record], given: dict[str, Any], **more: Any) -> Record:
     """A dataclass of the options that it has fields for, which are removed from `given`."""
     names = [field.name for field in dataclasses.fields(kind) if field.name not in more]  # type: ignore[arg-type]
     return kind(**{name: given.pop(name) for name in names}, **more)

@@ -1,50 +1,46 @@
-"""The library's messages name Python arguments. These are the same ways out on the command line."""
+"""The hint of an error or warning names Python arguments. These are the same remedies as flags."""
 
-import re
 import shlex
+from collections.abc import Iterable, Mapping
 
-_WRITING = ("mode", "memory", "scratch", "compact", "storage_options", "functions")
-_READING = (
-    *("columns", "types", "delimiter", "header", "names", "skip_rows", "skip_footer", "encoding", "decimal"),
-    *("missing", "date_format", "quote", "comment", "on_error", "keys", "trusted", "squeeze", "format"),
-    "max_categories",
-)
-_STRING = r'"(?:[^"\\]|\\.)*"'
-# Quoted text is matched too, and passed over, so that nothing inside a user's cell is taken for advice.
-_ARGUMENT = re.compile(rf"\b(\w+)=({_STRING}|\{{{_STRING}: {_STRING}\}}|True|False|\d+\b)?|{_STRING}")
-_FLAGS = {
-    "mode": "--overwrite or --append",
-    'mode="overwrite"': "--overwrite",
-    'mode="append"': "--append",
-    "header": "--header or --no-header",
-    "header=False": "--no-header",
-    "storage_options": "--storage-option KEY=VALUE",
-    "functions": "--functions FILE.py",
-}
-_PHRASES = {
-    "not among the categories of the train split": "--skip-label VALUE, or another --seed",
-    "Drop it": "--drop COLUMN",
-    "drop it": "--drop COLUMN",
-    "read_files": "--per-file",
-}
+import click
+
+from dz.errors import Hint
+
+_MODES: dict[object, str] = {...: "--overwrite or --append", "overwrite": "--overwrite", "append": "--append"}
 
 
-def with_flags(message: str, *, source_flags: bool) -> str:
-    """The message, and a line of the options that it points to. A pipeline file takes those of `write` alone."""
-    known = _WRITING + _READING * source_flags
-    flags = [_flag(name, value) for name, value in _ARGUMENT.findall(message) if name in known]
-    flags += [flag for phrase, flag in _PHRASES.items() if source_flags and phrase in message]
-    return f"{message}\nOn the command line: {'; '.join(dict.fromkeys(flags))}" if flags else message
+def flags_for(hint: Hint, options: Iterable[click.Parameter]) -> list[str]:
+    """What to type for each argument of a hint. One that none of `options` stands for is left out."""
+    by_name = {option.name: option for option in options if isinstance(option, click.Option)}
+    flags = []
+    for name, value in hint.items():
+        if name == "mode":
+            flags.append(_MODES.get(value, ""))
+        elif option := by_name.get(_option_name(name, value)):
+            flags.append(_switch(option, value) if option.is_flag else _with_value(option, value))
+    return [flag for flag in flags if flag]
 
 
-def _flag(name: str, value: str) -> str:
-    if special := _FLAGS.get(f"{name}={value}"):
-        return special
-    if name == "header" and value:
-        return "--header" if value == "True" else f"--header-rows {value}"
-    if name in _FLAGS:
-        return _FLAGS[name]
-    flag = "--" + name.replace("_", "-")
-    if value in ("", "True", "False"):
-        return flag
-    return f"{flag} {shlex.quote('='.join(text[1:-1] for text in re.findall(_STRING, value)) or value.strip(chr(34)))}"
+def _option_name(argument: str, value: object) -> str:
+    if argument == "header" and type(value) is int:
+        return "header_rows"
+    return "skip_labels" if argument == "skip_label" else argument
+
+
+def _switch(option: click.Option, value: object) -> str:
+    """`False` is the switch that turns an option off, if it has one."""
+    if value is ...:
+        return " or ".join([*option.opts, *option.secondary_opts])
+    return "".join(option.opts if value else option.secondary_opts)
+
+
+def _with_value(option: click.Option, value: object) -> str:
+    flag = max(option.opts, key=len)
+    if value is ...:
+        return f"{flag} {option.metavar}" if option.metavar else flag
+    if isinstance(value, Mapping):
+        items = [f"{key}={'VALUE' if item is ... else item}" for key, item in value.items()]
+    else:
+        items = [str(item) for item in value] if isinstance(value, list | tuple) else [str(value)]
+    return " ".join(f"{flag} {shlex.quote(item)}" for item in items)

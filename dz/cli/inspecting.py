@@ -2,7 +2,7 @@
 
 import re
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,12 +15,13 @@ from dz.core.units import format_bytes
 from dz.errors import printable
 
 _SAMPLE_ROWS = 2_000  # Of a table: enough for a fair guess at its types and its length.
-_MOST_COLUMNS = 200
-_CELL = 30
+_MAX_COLUMNS = 200
+_CELL_CHARS = 30
 
 
-def show(paths: Sequence[str], rows: int, reading: Mapping[str, Any]) -> None:
-    read = formats.reader(paths, reading)
+def show(paths: Sequence[str], rows: int, reading: formats.ReadOptions) -> None:
+    """Print a source's format, size, columns and first `rows`."""
+    read = formats.read_call(paths, reading)
     source = read.on(dz).source
     parts = source.list().parts
     files = [file for part in parts for file in part.files]
@@ -29,19 +30,18 @@ def show(paths: Sequence[str], rows: int, reading: Mapping[str, Any]) -> None:
     else:
         terminal.result(printable(parts[0].name))
     tabular = read.name in ("read_csv", "read_parquet")
-    sample = source.sample(parts, max(rows, _SAMPLE_ROWS * tabular))
-    whole = tables.length(sample.table) >= sample.rows or (len(parts) == 1 and not sample.staged)
+    sample = source.sample(parts, max(rows, _SAMPLE_ROWS) if tabular else rows)
+    is_exact = tables.length(sample.table) >= sample.rows or (len(parts) == 1 and not sample.staged)
     kind = {"read_files": "one row from each file"}.get(read.name, read.name.removeprefix("read_"))
     facts = {
         "format": f"{kind} (dz.{read.name})",
         "files": f"{len(files):,}, {format_bytes(sum(file.size for file in files))}",
-        "rows": f"{'' if whole else 'about '}{sample.rows:,}",
+        "rows": f"{'' if is_exact else 'about '}{sample.rows:,}",
     }
     terminal.result("".join(f"  {label:<13}{text}\n" for label, text in facts.items()))
     first = tables.to_batch(tables.cut(sample.table, 0, rows))
     columns = [
-        [name, str(tables.field_of(values)), *map(_cell, values)]
-        for name, values in list(first.items())[:_MOST_COLUMNS]
+        [name, str(tables.field_of(values)), *map(_cell, values)] for name, values in list(first.items())[:_MAX_COLUMNS]
     ]
     if sum(2 + max(map(len, column)) for column in columns) <= shutil.get_terminal_size().columns:
         header, *body = zip(*columns, strict=True)
@@ -54,8 +54,8 @@ def show(paths: Sequence[str], rows: int, reading: Mapping[str, Any]) -> None:
 
 def _cell(value: Any) -> str:
     if isinstance(value, np.ndarray):
-        return f"[{', '.join(map(_cell, value.flat[:3]))}{', …' * (value.size > 3)}]"
+        return f"[{', '.join(map(_cell, value.flat[:3]))}{', …' if value.size > 3 else ''}]"
     if isinstance(value, np.datetime64):
         return re.sub(r"( 00:00:00)?(\.0+)?$", "", re.sub(r"(?<=\d)T", " ", str(value)), count=1)
     text = f"{value:.4g}" if isinstance(value, np.floating) and len(str(value)) > 9 else str(value)
-    return text if len(text) <= _CELL else f"{text[: _CELL - 1]}…"
+    return text if len(text) <= _CELL_CHARS else f"{text[: _CELL_CHARS - 1]}…"

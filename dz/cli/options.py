@@ -16,7 +16,11 @@ Command = TypeVar("Command", bound=Callable[..., Any])
 FORMATS = ("csv", "parquet", "npy", "npz", "hdf5", "zarr", "pickle")
 
 
-class Option(click.Option):
+RECIPE, READING, WRITING, GENERAL = "Recipe", "Reading (what is not given is detected)", "Writing", "Options"
+FOR_DATA_FILES = (RECIPE, READING)  # A Python file says these things in its pipeline.
+
+
+class SectionedOption(click.Option):
     """An option that `--help` lists under a heading."""
 
     def __init__(self, *args: Any, section: str, **kwargs: Any) -> None:
@@ -24,22 +28,32 @@ class Option(click.Option):
         self.section = section
 
 
-class Sectioned(click.Command):
+def section_of(parameter: click.Parameter) -> str:
+    """The heading under which `--help` lists an option."""
+    return parameter.section if isinstance(parameter, SectionedOption) else GENERAL
+
+
+class SectionedCommand(click.Command):
+    """A command whose `--help` lists its options under headings."""
+
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         sections: dict[str, list[tuple[str, str]]] = {}
         for parameter in self.get_params(ctx):
             if isinstance(parameter, click.Option) and (record := parameter.get_help_record(ctx)):
-                text = re.sub(r"(  \[x>=\d\]|; x>=\d(?=\]))$", "", record[1])
-                sections.setdefault(getattr(parameter, "section", "Options"), []).append((record[0], text))
+                flags, text = record
+                text = re.sub(r"(  \[x>=\d\]|; x>=\d(?=\]))$", "", text)  # Click's note of a number's range.
+                sections.setdefault(section_of(parameter), []).append((flags, text))
         for title, records in sections.items():
             with formatter.section(title):
                 formatter.write_dl(records)
 
 
 def _group(section: str, *options: tuple[str, str, dict[str, Any]]) -> Callable[[Command], Command]:
+    """A decorator that adds options, each given as its flags, its help, and click's settings."""
+
     def decorate(command: Command) -> Command:
         for flags, text, settings in reversed(options):
-            command = click.option(*flags.split(), cls=Option, section=section, help=text, **settings)(command)
+            command = click.option(*flags.split(), cls=SectionedOption, section=section, help=text, **settings)(command)
         return command
 
     return decorate
@@ -72,6 +86,12 @@ def _date_formats(ctx: click.Context, parameter: click.Parameter, values: tuple[
     if len(values) == 1 and "=" not in values[0]:
         return values[0]
     return dict(_pair(value, "one FORMAT, or COLUMN=FORMAT for each") for value in values) or None
+
+
+def _delimiter(ctx: click.Context, parameter: click.Parameter, text: str | None) -> str | None:
+    """A control character is hard to type, so `\\x01` stands for one."""
+    escape = re.fullmatch(r"\\x([0-9a-fA-F]{2})", text or "")
+    return chr(int(escape[1], 16)) if escape else text
 
 
 def _names(ctx: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> list[str] | None:
@@ -110,7 +130,7 @@ _NAMES: dict[str, Any] = {"multiple": True, "metavar": "A,B", "callback": _names
 _COLUMNS: dict[str, Any] = {"multiple": True, "metavar": "A,B"}
 
 recipe = _group(
-    "Recipe",
+    RECIPE,
     ("--target", "The label, which becomes the field y.", {"metavar": "COLUMN"}),
     ("--split", "Shares, such as train=0.8,val=0.2.", {"metavar": "NAME=SHARE,…", "callback": _fractions}),
     ("--by", "Keep rows with the same value in one split.", {"metavar": "COLUMN"}),
@@ -128,7 +148,7 @@ recipe = _group(
 )
 
 reading = _group(
-    "Reading (what is not given is detected)",
+    READING,
     ("--format", f"{', '.join(FORMATS)}.", {"type": click.Choice(FORMATS), "metavar": "FORMAT"}),
     ("--on-error", "skip leaves bad rows or files out.", {"type": click.Choice(["raise", "skip"])}),
     ("--columns", "CSV, Parquet: read only these.", _NAMES),
@@ -138,11 +158,16 @@ reading = _group(
         "CSV: int, float, bool, text or datetime.",
         {"multiple": True, "metavar": "COLUMN=TYPE", "callback": _types},
     ),
-    ("--delimiter", r"CSV: such as ';' or '\t'.", {"metavar": "SIGN"}),
+    ("--delimiter", r"CSV: such as ';', '::', '\t' or '\x01'.", {"metavar": "SIGN", "callback": _delimiter}),
     ("--header/--no-header", "CSV: whether a row holds the names.", {"default": None}),
     ("--header-rows", "CSV: the names and the rows of units below.", POSITIVE),
     ("--skip-rows", "CSV: lines above the table.", _COUNT),
     ("--skip-footer", "CSV: lines below the table.", _COUNT),
+    (
+        "--skip-blank-lines/--keep-blank-lines",
+        "CSV: leave them out, or read them as missing values.",
+        {"default": None},
+    ),
     ("--encoding", "CSV: such as cp1252.", {"metavar": "NAME"}),
     ("--decimal", "CSV: '.' or ','.", {"metavar": "SIGN"}),
     ("--missing", "CSV: a cell that stands for no value.", {"multiple": True, "metavar": "TEXT"}),
@@ -154,13 +179,14 @@ reading = _group(
     ("--quote", "CSV: what encloses cells; '' for nothing.", {"metavar": "SIGN"}),
     ("--comment", "CSV: what comment lines start with.", {"metavar": "TEXT"}),
     ("--keys", "npz, HDF5, Zarr, pickle: read only these.", _NAMES),
+    ("--decode", "Parquet, HDF5, Zarr: apply fill values, scales and other metadata.", _FLAG),
     ("--per-file", "npy, npz, pickle: each file is one row.", _FLAG),
     ("--squeeze", "Per file: drop a leading axis of length 1.", _FLAG),
     ("--trusted", "Let pickles run code.", _FLAG),
 )
 
 writing = _group(
-    "Writing",
+    WRITING,
     ("--dry-run", "Print the plan, and write nothing.", _FLAG),
     ("--append", "Add the files that the store does not hold yet.", _FLAG),
     ("--overwrite", "Replace the store.", _FLAG),
@@ -173,7 +199,7 @@ writing = _group(
 )
 
 storage = _group(
-    "Options",
+    GENERAL,
     (
         "-o --storage-option storage_options",
         "For URLs, such as token=anon. The value is JSON or text.",

@@ -11,19 +11,19 @@ import numpy as np
 
 import dz
 from dz.cli import survey as surveys
-from dz.cli.calls import Call, Code, call, literal
-from dz.cli.survey import Survey
+from dz.cli.calls import PythonCall, PythonExpression, call, literal
+from dz.cli.survey import TableSurvey
 from dz.core import table as tables
-from dz.core.schema import Batch, Schema
+from dz.core.schema import Batch, Field, Schema
 from dz.errors import ArgumentError, SourceError, listed, printable, quoted, suggest
-from dz.store.manifest import Manifest
+from dz.sources.base import Sample
 
 _TABLE_ROWS = 50_000
 _ARRAY_ROWS = 100
 
 
 @dataclass(frozen=True)
-class Wishes:
+class RecipeOptions:
     """The options under "Recipe"."""
 
     target: str | None = None
@@ -38,93 +38,140 @@ class Wishes:
     as_is: bool = False
 
 
-def steps(read: Call, wishes: Wishes, base: Manifest | None, note: Callable[[str], None]) -> list[Call]:
+@dataclass(frozen=True)
+class _OptionUsage:
+    """The `ColumnUsage` of the steps that the options will become, before the columns are known."""
+
+    options: RecipeOptions
+
+    def names(self, column: str) -> bool:
+        return column in (self.options.target, self.options.by) or not self.needs(column, None)
+
+    def needs(self, column: str, field: Field | None) -> bool:
+        is_dropped = any(column in (value, *map(str.strip, value.split(","))) for value in self.options.drop)
+        return not is_dropped or column == self.options.by
+
+
+def steps(
+    read: PythonCall, options: RecipeOptions, base: "dz.Store | None", note: Callable[[str], None]
+) -> list[PythonCall]:
     """The calls that follow `read`. `base` is the store that is being appended to."""
-    if wishes.by is not None and not wishes.split:
+    if options.by is not None and not options.split:
         raise ArgumentError("--by keeps groups together in a split. Pass --split too, such as train=0.8,val=0.2.")
-    if wishes.skip_labels and wishes.target is None:
+    if options.skip_labels and options.target is None:
         raise ArgumentError("--skip-label needs --target.")
-    tabular, target = read.name in ("read_csv", "read_parquet"), wishes.target
-    if base:
+    target = options.target
+    is_table, is_per_file = read.name in ("read_csv", "read_parquet"), read.name == "read_files"
+    if base is not None:
         survey = surveys.of_store(base)
     else:
-        source = read.on(dz).source
-        many = tabular or (target is not None and read.name != "read_files")
-        sample = source.sample(source.list().parts, _TABLE_ROWS if many else _ARRAY_ROWS)
-        if not tables.length(sample.table):
-            raise SourceError(f"{source} has no rows. Check the input.")
-        survey = Survey(tables.schema_of(sample.table))
+        may_be_table = is_table or (target is not None and not is_per_file)
+        sample = _sample(read, options, _TABLE_ROWS if may_be_table else _ARRAY_ROWS)
+        survey = TableSurvey(tables.schema_of(sample.table))
     schema = survey.schema
-    for flag, name in {"--target": target, "--by": wishes.by}.items():
-        if name is not None:
-            _check(flag, name, schema)
-    drop, keep = _columns("--drop", wishes.drop, schema), _columns("--keep", wishes.keep, schema)
-    if both := [name for name in drop if name == target or name in keep]:
-        raise ArgumentError(f"--drop names {listed(both)}, which --target or --keep needs. Choose one.")
-    flat = not any(field.shape for field in schema.values())
-    usual = not wishes.as_is and (tabular or flat) and read.name != "read_files" and target is not None
-    if tabular and flat and target is None and not wishes.as_is:
+    drop, keep = _checked_columns(options, schema)
+    is_flat = not any(field.shape for field in schema.values())
+    if is_table and is_flat and target is None and not options.as_is:
         raise ArgumentError(
             f"A table needs --target, the column to predict: one of {listed(schema, 30)}. Or pass --as-is, to store "
             "the columns as they are."
         )
-    features = [name for name in schema if name not in (target, wishes.by, *drop)]
-    if target is not None and not base:
-        survey = surveys.of_sample(
-            sample, target, features if usual else (), keep, wishes.skip_labels, bool(wishes.split)
-        )
+    is_usual = target is not None and (is_table or is_flat) and not is_per_file and not options.as_is
+    features = [name for name in schema if name not in (target, options.by, *drop)]
+    if target is not None and base is None:
+        judged = features if is_usual else ()
+        survey = surveys.of_sample(sample, target, judged, keep, options.skip_labels, bool(options.split))
     for name, why in survey.left_out.items():
         if why:
             note(f"Column {quoted(name)} {why}, so it is left out. --keep {shlex.quote(printable(name))} keeps it.")
     for message in survey.notes:
         note(message)
     dropped = [name for name in schema if name in drop or (name in survey.left_out and name not in keep)]
-    if usual and set(features) <= set(dropped):
+    if is_usual and set(features) <= set(dropped):
         raise ArgumentError("No column is left for x. Pass --keep for one, or --as-is to store columns as they are.")
-    return _calls(wishes, survey, dropped, usual)
+    return _calls(options, survey, dropped, is_usual)
 
 
-def _calls(wishes: Wishes, survey: Survey, dropped: list[str], usual: bool) -> list[Call]:
-    """Columns are picked by selector, since only the whole input settles their types."""
-    target, made = wishes.target, []
+def _sample(read: PythonCall, options: RecipeOptions, rows: int) -> Sample:
+    """The first rows, with the columns that only a path gives if an option names them, and without those dropped."""
+    source = read.on(dz).source.for_usage(_OptionUsage(options))
+    sample: Sample = source.sample(source.list().parts, rows)
+    if not tables.length(sample.table):
+        raise SourceError(f"{source} has no rows. Check the input.")
+    return sample
+
+
+def _calls(options: RecipeOptions, survey: TableSurvey, dropped: list[str], is_usual: bool) -> list[PythonCall]:
+    """The steps. They pick columns by selector, since only the whole input decides their types."""
+    target, made = options.target, []
     if target is not None:
         made.append(call("target", target))
-        if labels := sorted({*wishes.skip_labels, *[""] * survey.unlabelled}):
-            test = _without(target, labels, survey.schema[target].dtype.kind)
+        labels = sorted({*options.skip_labels, ""} if survey.unlabelled else set(options.skip_labels))
+        if labels:
+            test = _label_filter(target, labels, survey.schema[target].dtype.kind)
             made.append(call("filter", test, name="labelled", version=repr(labels)))
-    if wishes.split:
-        made.append(call("split", wishes.split, by=wishes.by, seed=wishes.seed or None))
+    if options.split:
+        made.append(call("split", options.split, by=options.by, seed=options.seed or None))
     if dropped:
         made.append(call("drop", dropped))
-    if usual:
+    if is_usual:
         made += [call("impute", dz.numeric()), call("standardize", dz.numeric())]
-        made.append(call("one_hot", dz.categorical(), max_categories=wishes.max_categories))
+        made.append(call("one_hot", dz.categorical(), max_categories=options.max_categories))
         if survey.times:
             made += [call("impute", dz.temporal(), "median"), call("time_features", dz.temporal())]
-    if survey.classes and not wishes.as_is:
+    if survey.classes and not options.as_is:
         made.append(call("encode", target))
-    if wishes.shuffle:
-        made.append(call("shuffle", seed=wishes.seed))
-    return made + [call("select", x=dz.features(), y=target)] * usual
+    if options.shuffle:
+        made.append(call("shuffle", seed=options.seed))
+    if is_usual:
+        made.append(call("select", x=dz.features(), y=target))
+    return made
 
 
-def _without(target: str, labels: Sequence[str], kind: str) -> Code:
-    """A filter of the rows with none of these labels."""
-    column = f"rows[{literal(target)}]"
-    gaps = "" in labels and kind != "O"
+def _label_filter(target: str, labels: Sequence[str], kind: str) -> PythonExpression:
+    """A function that keeps the rows with none of these labels."""
     try:
-        read: Any = {"O": str, "b": {"true": True, "false": False}.__getitem__}.get(kind, float)
-        values = [read(label.lower() if kind == "b" else label) for label in labels if label or kind == "O"]
+        parsed = [_parse_label(label, kind) for label in labels]
     except (KeyError, ValueError):
         raise ArgumentError(f"--skip-label: column {quoted(target)} cannot hold {listed(labels)}.") from None
+    values = [value for value in parsed if value is not None]
+    skips_nan = len(values) < len(parsed)
 
     def labelled(rows: Batch) -> Any:
-        tests = [rows[target] != value for value in values] + ([~np.isnan(rows[target])] if gaps else [])
+        tests = [rows[target] != value for value in values]
+        if skips_nan:
+            tests.append(~np.isnan(rows[target]))
         return functools.reduce(operator.and_, tests)
 
-    terms = [f"{column} != {literal(value)}" for value in values] + [f"~np.isnan({column})"] * gaps
+    column = f"rows[{literal(target)}]"
+    terms = [f"{column} != {literal(value)}" for value in values]
+    if skips_nan:
+        terms.append(f"~np.isnan({column})")
     text = " & ".join(f"({term})" for term in terms) if len(terms) > 1 else terms[0]
-    return Code(f"lambda rows: {text}", labelled, ("import numpy as np",) * gaps)
+    return PythonExpression(f"lambda rows: {text}", labelled, ("import numpy as np",) if skips_nan else ())
+
+
+def _parse_label(label: str, kind: str) -> str | float | None:
+    """A label as a value of a column of this NumPy kind; None for NaN."""
+    if kind == "O":
+        return label
+    if label.lower() in ("", "nan"):
+        return None
+    if kind == "b":
+        return {"true": True, "false": False}[label.lower()]
+    # As a float, a large whole number would equal its neighbours too.
+    return int(label) if kind in "iu" and label.lstrip("+-").isdigit() else float(label)
+
+
+def _checked_columns(options: RecipeOptions, schema: Schema) -> tuple[list[str], list[str]]:
+    """The columns of `--drop` and of `--keep`. Every column that an option names must exist."""
+    for flag, name in {"--target": options.target, "--by": options.by}.items():
+        if name is not None:
+            _check(flag, name, schema)
+    drop, keep = _columns("--drop", options.drop, schema), _columns("--keep", options.keep, schema)
+    if both := [name for name in drop if name == options.target or name in keep]:
+        raise ArgumentError(f"--drop names {listed(both)}, which --target or --keep needs. Choose one.")
+    return drop, keep
 
 
 def _columns(flag: str, values: Sequence[str], schema: Schema) -> list[str]:

@@ -22,7 +22,7 @@ def load(path: str) -> Pipeline:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == path]
         place = f"{shown}, line {lines[-1]}" if lines else shown
         kind = "" if isinstance(error, DzError) else f"{type(error).__name__}: "
-        raise DzError(f"{place}: {kind}{error}") from error
+        raise DzError(f"{place}: {kind}{error}", hint=error.hint if isinstance(error, DzError) else None) from error
     found = names.get("pipeline")
     if isinstance(found, Pipeline):
         return found
@@ -32,5 +32,5 @@ def load(path: str) -> Pipeline:
             "without write."
         )
     others = [name for name, value in names.items() if isinstance(value, Pipeline)]
-    way = f"Rename one of {listed(others)}." if others else 'Add one, such as pipeline = dz.read_csv("data.csv").'
-    raise ArgumentError(f"{shown} defines no variable `pipeline`. {way}")
+    advice = f"Rename one of {listed(others)}." if others else 'Add one, such as pipeline = dz.read_csv("data.csv").'
+    raise ArgumentError(f"{shown} defines no variable `pipeline`. {advice}")

@@ -8,24 +8,25 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+import dz
 from dz.core import table as tables
-from dz.core.schema import Array, Json, Schema, schema_from_json
+from dz.core.schema import Array, Schema, schema_from_json
 from dz.errors import listed, quoted
 from dz.sources.base import Sample
 from dz.steps.categories import MAX_CATEGORIES
 from dz.steps.values import missing
-from dz.store.manifest import Manifest
 
 _ID_NAME = re.compile(r"(?i:(^|[\W_])(id|uuid|guid)s?$|^(id[\W_]|index$|unnamed: \d+$))|[a-z](Id|ID)$")
 _FEW = 20  # So many different values may well be categories, or counts.
-_WIDE = 1_000
-_RARE = 5
+_WIDE = 1_000  # A one-hot of more values gets a note.
+_RARE = 5  # So does a class of fewer rows.
 _NO_VALUE = ("na", "n/a", "nan", "null", "?", "")
 
 
 @dataclass
-class Survey:
-    """
+class TableSurvey:
+    """What the usual recipe must know of a table, from its first rows or from the store that it is added to.
+
     Attributes
     ----------
     left_out
@@ -44,16 +45,16 @@ class Survey:
 
 def of_sample(
     sample: Sample, target: str, judged: Collection[str], kept: Collection[str], skipped: Collection[str], split: bool
-) -> Survey:
+) -> TableSurvey:
     """Look at the `target`, less its `skipped` labels, and at the `judged` columns, of which the `kept` always stay."""
-    survey = Survey(tables.schema_of(sample.table))
+    survey = TableSurvey(tables.schema_of(sample.table))
     count = tables.length(sample.table)
     rows = f"its {count:,} rows" if count >= sample.rows else f"the first {count:,} rows"
     for name in judged:
         values = tables.plain(sample.table[name])
         present = _present(values)
         distinct = len(set(present.tolist())) if values.dtype.kind in "Oiu" and values.ndim == 1 else 0
-        if name not in kept and (why := _unfit(name, values, present, distinct, rows)):
+        if name not in kept and (why := _why_left_out(name, values, present, distinct, rows)):
             survey.left_out[name] = why
             continue
         survey.times |= values.dtype.kind == "M" or not len(present)
@@ -64,9 +65,11 @@ def of_sample(
             )
     labels = tables.plain(sample.table[target])
     survey.classes = labels.dtype.kind == "O"
-    if labels.ndim == 1 and (gaps := count - len(_present(labels))):
+    if labels.ndim == 1 and (missing_count := count - len(_present(labels))):
         survey.unlabelled = True
-        survey.notes.append(f"The target {quoted(target)} is missing in {gaps:,} of {rows}. Such rows are left out.")
+        survey.notes.append(
+            f"The target {quoted(target)} is missing in {missing_count:,} of {rows}. Such rows are left out."
+        )
     if survey.classes:
         counts = collections.Counter(label for label in _present(labels).tolist() if label not in skipped)
         survey.notes += _about_classes(target, counts, rows, split and count >= sample.rows)
@@ -75,8 +78,8 @@ def of_sample(
 
 def _about_classes(target: str, counts: "collections.Counter[str]", rows: str, all_split: bool) -> list[str]:
     notes = []
-    if marks := [label for label in counts if label.strip().lower() in _NO_VALUE]:
-        notes.append(f"{listed(marks)} counts as a class of {quoted(target)}. --skip-label leaves a class out.")
+    if markers := [label for label in counts if label.strip().lower() in _NO_VALUE]:
+        notes.append(f"{listed(markers)} counts as a class of {quoted(target)}. --skip-label leaves a class out.")
     if len(counts) > max(_FEW, counts.total() / 2):
         notes.append(
             f"The target {quoted(target)} is text, and has {len(counts):,} classes in {rows}. If it holds numbers, "
@@ -90,15 +93,15 @@ def _about_classes(target: str, counts: "collections.Counter[str]", rows: str, a
     return notes
 
 
-def of_store(manifest: Manifest) -> Survey:
+def of_store(store: "dz.Store") -> TableSurvey:
     """What was decided when the store was created. An append must decide the same, whatever its files hold."""
-    steps: dict[str, Json] = {step["step"]: step for step in manifest.recipe["steps"]}
+    steps = {step["step"]: step for step in store.manifest.recipe["steps"]}
     try:
         dropped = ast.literal_eval(steps["drop"]["cols"])
     except (KeyError, ValueError, SyntaxError):
         dropped = []
-    return Survey(
-        schema_from_json(manifest.program["schema"]),
+    return TableSurvey(
+        schema_from_json(store.manifest.program["schema"]),
         left_out=dict.fromkeys(dropped, ""),
         classes="encode" in steps,
         unlabelled=steps.get("filter", {}).get("version", "").startswith("[''"),
@@ -107,13 +110,16 @@ def of_store(manifest: Manifest) -> Survey:
 
 
 def _present(values: Array) -> Array:
+    """The values that are not missing."""
     absent = values == "" if values.dtype.kind == "O" else missing(values)
     return values.ravel() if absent is None else values[~absent]
 
 
-def _unfit(name: str, values: Array, present: Array, distinct: int, rows: str) -> str | None:
+def _why_left_out(name: str, values: Array, present: Array, distinct: int, rows: str) -> str | None:
+    """Why the usual recipe should not take a column, if it should not. `rows` says in words what was looked at."""
     kind, count = values.dtype.kind, len(present)
-    if kind in "mc" or values.ndim > 1 + (kind in "iuf"):
+    max_axes = 2 if kind in "iuf" else 1  # A vector of numbers joins x as it is.
+    if kind in "mc" or values.ndim > max_axes:
         return f"is {tables.field_of(values)}, which the usual recipe has no step for"
     if not count:
         return f"is empty in {rows}"

@@ -1,6 +1,7 @@
 import pickle
 import runpy
 import shlex
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -180,7 +181,8 @@ def test_the_flag_that_an_error_offers_is_a_way_out(run, text, count):
     Path("t.csv").write_text(text)
     line = "build t.csv s.zarr --target y"
     offered = run(line, status=1).stderr.rpartition("On the command line: ")[2].strip().split("; ")
-    run(line, *shlex.split(next((flag for flag in offered if "skip" in flag), offered[-1])))
+    flag = next((flag for flag in offered if "skip" in flag), offered[-1])
+    run(line, *shlex.split(flag.replace("[COLUMN=]FORMAT", "%d/%m/%Y")))
     assert len(rows()["y"]) == count
 
 
@@ -298,3 +300,81 @@ def test_public_tables_build_with_no_more_than_a_target(run, public, source, tar
     batches = [rows(), rows(split="val")]
     assert sum(len(batch["y"]) for batch in batches) == count
     assert all(np.isfinite(values).all() for batch in batches for values in batch.values())
+
+
+def test_infinite_labels_are_pointed_out_and_can_be_left_out(run):
+    pd.DataFrame({"a": [1, 2, 4, 8], "y": [0.5, np.inf, -np.inf, 2]}).to_csv("t.csv", index=False)
+    warning = run("build t.csv s.zarr --target y").stderr
+    assert "y is infinite in 2 rows" in warning
+    result = run("build t.csv s.zarr --target y " + warning.rpartition("build again with ")[2].rstrip(".\n"))
+    assert rows()["y"].tolist() == [0.5, 2]
+    rerun(result.stdout)
+
+
+def test_skipping_a_large_whole_label_spares_its_neighbour(run):
+    pd.DataFrame({"a": [1, 2, 4], "y": [2**53, 2**53 + 1, 7]}).to_csv("t.csv", index=False)
+    run(f"build t.csv s.zarr --target y --skip-label {2**53 + 1}")
+    assert rows()["y"].tolist() == [2**53, 7]
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+def test_a_folder_can_give_the_target_of_a_table(run, suffix):
+    for number, label in enumerate(["cat", "dog"]):
+        Path("data", label).mkdir(parents=True)
+        frame = pd.DataFrame({"weight": [number + 0.5, number + 0.75]})
+        getattr(frame, f"to_{suffix}")(f"data/{label}/part.{suffix}", index=False)
+    result = run(f"build 'data/{{label}}/*.{suffix}' s.zarr --target label")
+    assert (rows()["y"].tolist(), names(), result.stderr) == ([0, 0, 1, 1], ["weight"], "")
+    rerun(result.stdout)
+
+
+def test_a_parquet_column_that_cannot_be_held_can_be_dropped(run):
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    tags = pa.array([[("k", 1)], []], pa.map_(pa.string(), pa.int8()))
+    pq.write_table(pa.table({"a": [0.5, 1.5], "tags": tags, "y": [3, 4]}), "t.parquet")
+    assert "tags" in run("build t.parquet s.zarr --target y", status=1).stderr
+    run("build t.parquet s.zarr --target y --drop tags")
+    assert (names(), rows()["y"].tolist()) == (["a"], [3, 4])
+
+
+def test_decode_applies_a_files_metadata_in_the_build_and_in_apply(run):
+    import h5py
+
+    with h5py.File("w.nc", "w") as file:
+        file["rain"] = np.array([10, -9999, 30], np.int16)
+        file["rain"].attrs.update(_FillValue=np.int16(-9999), scale_factor=0.5)
+    assert "On the command line: --decode" in run("build w.nc raw.zarr").stderr
+    assert not run("build w.nc s.zarr --decode").stderr
+    run("apply s.zarr w.nc new.zarr")
+    for path in ("s.zarr", "new.zarr"):
+        np.testing.assert_array_equal(rows(path)["rain"], [5, np.nan, 15])
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+def test_the_members_of_an_archive_are_a_source(run, suffix):
+    with zipfile.ZipFile("all.zip", "w") as archive:
+        for number in (1, 2):
+            frame = pd.DataFrame({"a": [number]})
+            archive.writestr(f"{number}.{suffix}", getattr(frame, f"to_{suffix}")(index=False))
+    run("build --as-is", f"zip://*.{suffix}::{Path('all.zip').absolute()}", "s.zarr")
+    assert rows()["a"].tolist() == [1, 2]
+
+
+@pytest.mark.parametrize(("between", "flag"), [("::", "::"), ("\x01", r"\x01")])
+def test_a_delimiter_may_be_long_or_a_control_character(run, between, flag):
+    Path("t.dat").write_text(f"1{between}122\n2{between}185\n")
+    run("build t.dat s.zarr --as-is --no-header --names user,film --delimiter", flag)
+    assert rows()["film"].tolist() == [122, 185]
+
+
+def test_blank_lines_can_be_kept_in_the_build_and_in_apply(run):
+    Path("t.csv").write_text("a\n1.5\n\n3.5\n")
+    assert "--skip-blank-lines or --keep-blank-lines" in run("build t.csv less.zarr --as-is").stderr
+    assert not run("build t.csv quiet.zarr --as-is --skip-blank-lines").stderr
+    printed = run("build t.csv s.zarr --as-is --keep-blank-lines").stdout
+    run("apply s.zarr t.csv new.zarr")
+    for path in ("s.zarr", "new.zarr"):
+        np.testing.assert_array_equal(rows(path)["a"], [1.5, np.nan, 3.5])
+    rerun(printed)

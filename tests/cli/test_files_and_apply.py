@@ -78,3 +78,41 @@ def test_apply_takes_functions_from_the_pipeline_file(run, script, sales):
     assert "--functions" in run("apply s.zarr sales.csv new.zarr", status=1).stderr
     run("apply s.zarr sales.csv new.zarr --functions code/pipeline.py")
     np.testing.assert_array_equal(everything(dz.open("new.zarr")["train"])["count"], sales["count"] * 3)
+
+
+@pytest.mark.parametrize("new_store", ["link.zarr", "s.zarr/train"])
+def test_apply_spares_the_fitted_store_under_any_name(run, sales, new_store):
+    run("build sales.csv s.zarr --target churn")
+    Path("link.zarr").symlink_to("s.zarr")
+    assert "another path" in run("apply s.zarr sales.csv --overwrite", new_store, status=1).stderr
+    assert "inside the store" in run("info s.zarr --html link.zarr/zarr.json", status=1).stderr
+
+
+@pytest.mark.parametrize(
+    ("built_from", "new", "expected"),
+    [
+        ("n;k\n1,5;a\n1.234,5;b\n", "n;k\n1.250;a\n2.000;b\n", [1250, 2000]),
+        ("n;k\n1,5;a\n1.234,5;b\n", "n,k\n1.250,a\n2.5,b\n", [1.25, 2.5]),
+        ("n;k\n1.5;a\n1,234.5;b\n", "n;k\n1,250;a\n2,000;b\n", [1250, 2000]),
+        ("n,k\n25/12/2024,a\n01/02/2024,b\n", "n,k\n03/04/2025,a\n,b\n", np.array(["2025-04-03", "NaT"], "M8[D]")),
+        ("n,k\n25/12/2024,a\n01/02/2024,b\n", "n,k\n12/25/2025,a\n", np.array(["2025-12-25"], "M8[D]")),
+    ],
+)
+def test_apply_takes_the_builds_decimal_sign_and_order_of_dates_unless_the_file_shows_its_own(
+    run, built_from, new, expected
+):
+    Path("t.csv").write_text(built_from)
+    Path("new.csv").write_text(new)
+    run("build t.csv s.zarr --as-is")
+    run("apply s.zarr new.csv new.zarr")
+    np.testing.assert_array_equal(everything(dz.open("new.zarr")["train"])["n"], expected)
+
+
+def test_apply_appends_as_the_new_store_began(run):
+    Path("t.csv").write_text("n;k\n1,5;a\n1.234,5;b\n")
+    run("build t.csv s.zarr --as-is")
+    Path("in").mkdir()
+    for name, cell in {"1.csv": "1.250", "2.csv": "2.500"}.items():
+        Path("in", name).write_text(f"n;k\n{cell};a\n")
+        run("apply s.zarr in new.zarr --append")
+    assert everything(dz.open("new.zarr")["train"])["n"].tolist() == [1250, 2500]

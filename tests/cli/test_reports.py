@@ -3,9 +3,11 @@ import re
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import dz
+from dz.cli.page import charts
 from tests.support import python
 
 
@@ -103,3 +105,37 @@ def test_bench_reads_an_epoch_and_sees_slow_storage(run, store, bucket):
     bucket.set_latency(0.2)
     printed = run("bench", url, *(f"-o{key}={value}" for key, value in bucket.options.items())).stdout
     assert re.search("limited by +storage", printed)
+
+
+def write_feather(path):
+    pd.DataFrame({"a": [1, 2]}).to_feather(path)
+
+
+def write_png(path):
+    Path(path).write_bytes(charts._png(np.zeros((2, 2), np.uint8)))
+
+
+def write_matlab(path):
+    Path(path).write_bytes(b"MATLAB 5.0 MAT-file, Platform: GLNXA64".ljust(124) + b"\0\x01IM" + bytes(64))
+
+
+@pytest.mark.parametrize("line", ["inspect {}", "build {} s.zarr --as-is"])
+@pytest.mark.parametrize(
+    ("name", "write", "words"),
+    [("a.feather", write_feather, "Feather"), ("a.png", write_png, "PNG"), ("a.mat", write_matlab, "MATLAB")],
+)
+def test_a_known_binary_file_is_named_for_what_it_is(run, line, name, write, words):
+    write(name)
+    result = run(line.format(name), status=1)
+    assert words in result.stderr
+    assert not result.stdout
+
+
+def test_a_matlab_file_that_is_hdf5_is_read_as_that(run):
+    import h5py
+
+    with h5py.File("a.mat", "w", userblock_size=512) as file:
+        file["x"] = np.arange(3.0)
+    with open("a.mat", "r+b") as file:
+        file.write(b"MATLAB 7.3 MAT-file")
+    assert "dz.read_hdf5" in run("inspect a.mat").stdout

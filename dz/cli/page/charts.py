@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from dz.cli.page.sampling import Column
+from dz.cli.page.sampling import SampledColumn
 from dz.core.display import escape
 from dz.core.schema import Array
+from dz.core.units import ceil_div
 
 _BINS = 24
 _BARS = 8
@@ -20,7 +21,8 @@ _VALUES = 200_000  # Of an array field, for each split.
 _THUMBNAILS, _PIXELS = 6, 64
 
 
-def card(column: Column, target: bool) -> str:
+def card(column: SampledColumn, target: bool) -> str:
+    """The HTML of a column's card. `target` says whether it is a label."""
     first = next(iter(column.values.values()))
     flat = {split: _thinned(values) for split, values in column.values.items()}
     present = {split: values[~_absent(values)] for split, values in flat.items()}
@@ -42,7 +44,7 @@ def card(column: Column, target: bool) -> str:
         for label, cells in figures.items()
     )
     head = "".join(f'<th class="s{index}">{escape(split)}</th>' for index, split in enumerate(flat))
-    badge = '<span class="badge">target</span>' * target
+    badge = '<span class="badge">target</span>' if target else ""
     return (
         f'<article><header><h4 title="{escape(column.name)}">{escape(column.name)}</h4>{badge}'
         f"<small>{escape(column.kind)}</small></header>{_pictures(first)}{chart}"
@@ -51,6 +53,7 @@ def card(column: Column, target: bool) -> str:
 
 
 def _thinned(values: Array) -> Array:
+    """All values of an array, or a random sample of them."""
     if values.size <= _VALUES:
         return values.ravel()
     return values.ravel()[np.random.default_rng(0).integers(values.size, size=_VALUES)]
@@ -61,6 +64,7 @@ def _absent(values: Array) -> Array:
 
 
 def _text(present: dict[str, Array], figures: dict[str, list[str]], *, categories: bool, bars: int) -> str:
+    """Bars of the most frequent values, or for free text a histogram of lengths. It adds rows to `figures`."""
     counts = {split: collections.Counter(values.tolist()) for split, values in present.items()}
     figures["different"] = [f"{len(count):,}" for count in counts.values()]
     total = sum(counts.values(), collections.Counter[str]())
@@ -72,6 +76,7 @@ def _text(present: dict[str, Array], figures: dict[str, list[str]], *, categorie
 
 
 def _numbers(present: dict[str, Array], figures: dict[str, list[str]]) -> str:
+    """Bars for a few different numbers, or else a histogram. It adds rows to `figures`."""
     kind = next(iter(present.values())).dtype.kind
     unit: Any = np.timedelta64(1, "s") if kind == "m" else np.float64(1)
     numbers = {split: (np.abs(values) if kind == "c" else values) / unit for split, values in present.items()}
@@ -99,6 +104,7 @@ def _numbers(present: dict[str, Array], figures: dict[str, list[str]]) -> str:
 
 
 def _bars(counts: dict[str, "collections.Counter[Any]"], shown: Sequence[Any], show: Callable[[Any], str]) -> str:
+    """For each of the `shown` values, and for the rest together, a bar of its share in each split."""
     totals = [max(1, count.total()) for count in counts.values()]
     lines = [(show(label), [c[label] / n for c, n in zip(counts.values(), totals, strict=True)]) for label in shown]
     most = max(max(shares) for _, shares in lines)
@@ -109,10 +115,11 @@ def _bars(counts: dict[str, "collections.Counter[Any]"], shown: Sequence[Any], s
     for number, (label, shares) in enumerate(lines):
         tip = escape(f"{label[:200]}: " + ", ".join(f"{s} {_share(v)}" for s, v in zip(counts, shares, strict=True)))
         bars = "".join(f'<i class="s{i}" style="width:{v / most:.1%}"></i>' for i, v in enumerate(shares))
-        # The rest together may be far off the scale of the others.
-        bars *= max(shares) <= most
+        if max(shares) > most:
+            bars = ""  # The rest together may be far off the scale of the others.
+        style = "bar rest" if number == len(shown) else "bar"
         rows.append(
-            f'<div class="bar{" rest" * (number == len(shown))}" title="{tip}"><span>{escape(label[:200])}</span>'
+            f'<div class="{style}" title="{tip}"><span>{escape(label[:200])}</span>'
             f"<div>{bars}</div><b>{_share(shares[0])}</b></div>"
         )
     return f'<div class="bars">{"".join(rows)}</div>'
@@ -136,21 +143,21 @@ def _histogram(values: dict[str, Array], show: Callable[[float], str]) -> str:
         places = [(np.clip(each, low, high) / 2 - low / 2) / (span or 1) * bins for each in values.values()]
     shares = [np.bincount(np.minimum(p, bins - 1).astype(int), minlength=bins) / max(1, len(p)) for p in places]
     tops, width = [_HEIGHT - each / np.max(shares) * (_HEIGHT - 2) for each in shares], _WIDTH / bins
-    marks = [
+    shapes = [
         f'<rect class="s0" x="{index * width + 0.5:.1f}" y="{top:.1f}" width="{width - 1:.1f}" height="{_HEIGHT}"/>'
         for index, top in enumerate(tops[0])
         if shares[0][index]
     ]
     for number, line in enumerate(tops[1:], 1):
         steps = "".join(f"V{top:.1f}h{width:.1f}" for top in line)
-        marks.append(f'<path class="s{number}" d="M0 {_HEIGHT}{steps}V{_HEIGHT}"/>')
-    ends = f"{'≤ ' * (low > least)}{show(low)}", f"{'≥ ' * (high < greatest)}{show(high)}"
-    return _svg(marks, "histogram") + f'<div class="axis">{"".join(f"<span>{escape(e)}</span>" for e in ends)}</div>'
+        shapes.append(f'<path class="s{number}" d="M0 {_HEIGHT}{steps}V{_HEIGHT}"/>')
+    ends = f"≤ {show(low)}" if low > least else show(low), f"≥ {show(high)}" if high < greatest else show(high)
+    return _svg(shapes, "histogram") + f'<div class="axis">{"".join(f"<span>{escape(e)}</span>" for e in ends)}</div>'
 
 
-def _svg(marks: Iterable[str], label: str) -> str:
+def _svg(shapes: Iterable[str], label: str) -> str:
     box = f'viewBox="0 0 {_WIDTH} {_HEIGHT}" preserveAspectRatio="none"'
-    return f'<svg {box} role="img" aria-label="{label}">{"".join(marks)}</svg>'
+    return f'<svg {box} role="img" aria-label="{label}">{"".join(shapes)}</svg>'
 
 
 def _pictures(rows: Array) -> str:
@@ -161,11 +168,13 @@ def _pictures(rows: Array) -> str:
     some = some.reshape(len(some), *(size for size in some.shape[1:] if size > 1))
     if some.ndim == 4 and some.shape[1] == 3 and some.shape[3] != 3:
         some = np.moveaxis(some, 1, -1)
-    while some.ndim > 3 + (some.shape[-1] == 3):
+    image_axes = 4 if some.shape[-1] == 3 else 3  # With the axis of rows, and that of colours if there is one.
+    while some.ndim > image_axes:
         some = some[:, some.shape[1] // 2]
     if some.ndim < 2:
         return ""
-    steps = [slice(None, None, -(-size // (_PIXELS if some.ndim > 2 else _WIDTH))) for size in some.shape[1:3]]
+    side = _PIXELS if some.ndim > 2 else _WIDTH
+    steps = [slice(None, None, ceil_div(size, side)) for size in some.shape[1:3]]
     levels = np.nan_to_num(some[(slice(None), *steps)].astype(float), posinf=0, neginf=0) / 2
     levels = (levels - levels.min()) / (np.ptp(levels) or 1)
     if levels.ndim == 2:

@@ -9,16 +9,17 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from dz.api.store import Store
+import dz
 from dz.core.column_types import objects
 from dz.core.schema import Array
 from dz.core.table import Table, plain
 from dz.errors import StepError
-from dz.steps.categories import UNKNOWN
+from dz.loader.reader import StoreReader
+from dz.steps.categories import UNKNOWN, EncodeOp
+from dz.steps.derived import TimeFeaturesOp
 from dz.steps.expand import Slot
-from dz.steps.kernels import Cycles, Encode, Fill, Scale
 from dz.steps.program import Program
-from dz.store.reader import StoreReader
+from dz.steps.scaling import FillOp, ScaleOp
 
 ROWS = 10_000  # Of each split.
 SPLITS = 4
@@ -31,7 +32,7 @@ Samples: TypeAlias = dict[str, Array]
 
 
 @dataclass(frozen=True)
-class Column:
+class SampledColumn:
     """A field, or a part of a joined one.
 
     Attributes
@@ -50,59 +51,64 @@ class Column:
 
 
 def rows_of(length: int, wanted: int) -> Array:
-    """Short runs at a random place in each of many equal stretches, which a sorted or periodic store cannot fool."""
+    """The rows to sample: a few at a random place in each of many equal ranges, which no order of the store fools."""
     if length <= wanted:
         return np.arange(length)
     places = min(_PLACES, wanted)
-    run, edges = wanted // places, np.arange(places + 1) * length // places
-    starts = np.random.default_rng(0).integers(edges[:-1], edges[1:] - run + 1)
-    return np.asarray(starts[:, None] + np.arange(run)).ravel()
+    per_place, edges = wanted // places, np.arange(places + 1) * length // places
+    starts = np.random.default_rng(0).integers(edges[:-1], edges[1:] - per_place + 1)
+    return np.asarray(starts[:, None] + np.arange(per_place)).ravel()
 
 
 @dataclass(frozen=True)
-class _Fit:
+class _FittedSteps:
     """What the store's steps did, by the name of the column.
 
     Attributes
     ----------
+    one_hots, cycles
+        The columns of `one_hot`, and the parts of times that `time_features` made.
+    codes
+        The categories of each column of `encode`.
     fills
-        What an imputed gap has become, where that is a fraction that no real value is likely to equal, and else NaN.
-        A store keeps no mark of its gaps, and a median or a constant cannot be told from a value that was there.
+        What a missing value became, where that is a fraction that no real value is likely to equal, and else NaN.
+        A store does not record what was imputed, and a median or a constant looks like a value that was there.
     """
 
-    hot: set[str]
+    one_hots: set[str]
     codes: dict[str, tuple[Any, ...]]
     cycles: set[str]
     fills: dict[str, float]
 
     @staticmethod
-    def of(program: Program) -> "_Fit":
-        fit, gaps = _Fit(set(), {}, set(), {}), Table()
+    def of(program: Program) -> "_FittedSteps":
+        fit, imputed = _FittedSteps(set(), {}, set(), {}), Table()
         for op in program.ops:
-            if isinstance(op, Encode) and op.step == "one_hot":
-                fit.hot.add(op.column)
-            elif isinstance(op, Encode):
+            if isinstance(op, EncodeOp) and op.step == "one_hot":
+                fit.one_hots.add(op.column)
+            elif isinstance(op, EncodeOp):
                 fit.codes[op.column] = op.categories
-            elif isinstance(op, Cycles):
+            elif isinstance(op, TimeFeaturesOp):
                 fit.cycles.update(f"{op.column}.{part}" for part in op.parts)
-            elif isinstance(op, Fill) and op.source.type.dtype.kind not in "biu":
+            elif isinstance(op, FillOp) and op.source.type.dtype.kind not in "biu":
                 fit.fills[op.column] = np.nan
                 if isinstance(op.value, float) and round(op.value, 6) != op.value and not op.source.type.shape:
-                    gaps[op.target.name] = gap = np.array([op.value], op.target.field.dtype)
-                    fit.fills[op.column] = float(gap[0])
-            elif isinstance(op, Scale) and isinstance(op.source, Slot) and op.source.name in gaps:
-                gaps |= op.apply(gaps)
-                fit.fills[op.column] = float(plain(gaps[op.target.name])[0])
+                    imputed[op.target.name] = filled = np.array([op.value], op.target.field.dtype)
+                    fit.fills[op.column] = float(filled[0])
+            elif isinstance(op, ScaleOp) and isinstance(op.source, Slot) and op.source.name in imputed:
+                imputed |= op.apply(imputed)
+                fit.fills[op.column] = float(plain(imputed[op.target.name])[0])
         return fit
 
     def absent(self, name: str, otherwise: str = "missing") -> str:
+        """What the page calls a column's missing values."""
         return f"{otherwise}, after impute" if name in self.fills else otherwise
 
 
-def columns(store: Store) -> Iterator[Column]:
-    """Targets first. One field's sample is held at a time."""
+def columns(store: "dz.Store") -> Iterator[SampledColumn]:
+    """The columns to draw, targets first. One field's sample is held at a time."""
     preprocessor = store.preprocessor()
-    fit, targets = _Fit.of(preprocessor.program), preprocessor.program.targets
+    fit, targets = _FittedSteps.of(preprocessor.program), preprocessor.program.targets
     readers = {split: StoreReader(store.location, store.manifest, split) for split in list(store)[:SPLITS]}
     for name, field in sorted(store.fields.items(), key=lambda item: item[0] not in targets):
         wanted = max(1, min(ROWS, _BYTES // max(1, field.row_bytes)))
@@ -113,23 +119,27 @@ def columns(store: Store) -> Iterator[Column]:
                 original = {split: preprocessor.inverse(name, values) for split, values in stored.items()}
         # An embedding joined into a field has a name for each index, and is better seen whole.
         if field.names and not all(_INDEXED.search(each) for each in field.names):
-            yield from _parts(name, field.names, stored, original, fit)
+            yield from _joined_columns(name, field.names, stored, original, fit)
         elif field.categories and not field.names:
-            yield Column(name, name, "encoded", {s: _labels(field.categories, v) for s, v in stored.items()})
+            yield SampledColumn(name, name, "encoded", {s: _labels(field.categories, v) for s, v in stored.items()})
         else:
             yield _plain(name, name, str(field), stored, original, fit)
 
 
-def _parts(field: str, names: list[str], stored: Samples, original: Samples, fit: _Fit) -> Iterator[Column]:
+def _joined_columns(
+    field: str, names: list[str], stored: Samples, original: Samples, fit: _FittedSteps
+) -> Iterator[SampledColumn]:
+    """The columns that a field was joined from, with each one-hot and each sine and cosine as one."""
     known = set(names)
 
     def group(index: int) -> tuple[str, str]:
+        """The column that one index belongs to, and its kind."""
         name = names[index]
         if name[:-4] in fit.cycles and name[-4:] in ("_sin", "_cos"):
             return name[:-4], "cycle"
         if _INDEXED.search(name) and "=" not in name and "*" not in name:
             return _INDEXED.sub("", name), "numbers"
-        owners = [name[:at] for at, sign in enumerate(name) if sign == "=" and name[:at] in fit.hot]
+        owners = [name[:at] for at, sign in enumerate(name) if sign == "=" and name[:at] in fit.one_hots]
         # A product of one-hots, such as `a=1*b=2`, begins like one of them.
         product = "*" in name and name.split("*")[1] in known
         return (owners[-1], "one-hot") if owners and not product else (name, "number")
@@ -137,28 +147,35 @@ def _parts(field: str, names: list[str], stored: Samples, original: Samples, fit
     for (name, kind), members in itertools.groupby(range(len(names)), group):
         indices = list(members)
         span = slice(indices[0], indices[-1] + 1)
-        own, theirs = (
+        own_stored, own_original = (
             {s: v[..., span].reshape(-1, len(indices)) for s, v in each.items()} for each in (stored, original)
         )
         if kind == "one-hot":
             labels = [label[len(name) + 1 :] for label in names[span]]
-            values = {s: _labels(labels, np.where(v.any(1), v.argmax(1), len(labels))) for s, v in own.items()}
-            yield Column(name, field, f"one-hot of {len(labels):,}", values, fit.absent(name, "missing or unseen"))
+            values = {s: _labels(labels, np.where(v.any(1), v.argmax(1), len(labels))) for s, v in own_stored.items()}
+            yield SampledColumn(
+                name, field, f"one-hot of {len(labels):,}", values, fit.absent(name, "missing or unseen")
+            )
         elif kind == "cycle" and len(indices) == 2:
             column, _, part = name.rpartition(".")
-            values = {split: _phases(part, waves) for split, waves in theirs.items()}
-            yield Column(name, field, _CYCLES[part][1], values, fit.absent(column))
-        elif name in fit.codes and all(np.isin(v, np.arange(len(fit.codes[name]) + 1)).all() for v in theirs.values()):
-            yield Column(name, field, "encoded", {s: _labels(fit.codes[name], v.ravel()) for s, v in theirs.items()})
+            values = {split: _phases(part, waves) for split, waves in own_original.items()}
+            yield SampledColumn(name, field, _CYCLES[part][1], values, fit.absent(column))
+        elif name in fit.codes and all(
+            np.isin(v, np.arange(len(fit.codes[name]) + 1)).all() for v in own_original.values()
+        ):
+            yield SampledColumn(
+                name, field, "encoded", {s: _labels(fit.codes[name], v.ravel()) for s, v in own_original.items()}
+            )
         else:
-            yield _plain(name, field, kind, own, theirs, fit)
+            yield _plain(name, field, kind, own_stored, own_original, fit)
 
 
-def _plain(name: str, field: str, kind: str, stored: Samples, original: Samples, fit: _Fit) -> Column:
+def _plain(name: str, field: str, kind: str, stored: Samples, original: Samples, fit: _FittedSteps) -> SampledColumn:
+    """A column in the source's units, in which imputed values that can be recognised are missing again."""
     if np.isnan(fill := fit.fills.get(name, np.nan)):
-        return Column(name, field, kind, original, fit.absent(name))
+        return SampledColumn(name, field, kind, original, fit.absent(name))
     values = {split: np.where(v == v.dtype.type(fill), np.nan, original[split]) for split, v in stored.items()}
-    return Column(name, field, kind, values, "missing, imputed")
+    return SampledColumn(name, field, kind, values, "missing, imputed")
 
 
 def _labels(categories: Any, codes: Array) -> Array:
