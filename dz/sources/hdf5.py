@@ -179,9 +179,19 @@ def _with_sources(dataset: Any, place: str, is_local: bool, above: tuple[Any, ..
                     raise SourceError(f"{problem}, which is not beside it on local disk. Read that file itself.")
                 root = stack.enter_context(_h5py().File(path, "r"))
             found = root.get(source.dset_name)
-            if not isinstance(found, _h5py().Dataset) or found in above:
+            if not isinstance(found, _h5py().Dataset) or found in above or _is_short(found, source.src_space):
                 raise SourceError(f"{problem}, which does not hold them. Restore it, or leave the dataset out.")
             yield from _with_sources(found, place, is_local, (*above, dataset))
+
+
+def _is_short(dataset: Any, selection: Any) -> bool:
+    """Whether a selection reaches past a dataset. HDF5 notices by itself where all is selected."""
+    spaces = _h5py().h5s
+    if selection.get_select_type() != spaces.SEL_HYPERSLABS:
+        return False
+    if selection.is_regular_hyperslab() and spaces.UNLIMITED in sum(selection.get_regular_hyperslab(), ()):
+        return False
+    return any(index >= length for index, length in zip(selection.get_select_bounds()[1], dataset.shape, strict=True))
 
 
 def _check_filters(dataset: Any, place: str) -> None:
@@ -201,7 +211,7 @@ class Hdf5Array:
         self, file: File, key: str, name: str | None, place: str, dataset: Any, attributes: dict[str, Any]
     ) -> None:
         self.file, self.key, self.name, self.place, self.attributes = file, key, name, place, attributes
-        dtype = decode_values(np.empty(0, dataset.dtype), attributes, place).dtype
+        dtype = decode_values(np.empty(0, dataset.dtype), attributes, place).dtype if attributes else dataset.dtype
         self.item_bytes = None if dtype.hasobject else dtype.itemsize
         self.shape: tuple[int, ...] = dataset.shape
         # Values of varying size lie outside the chunks, so that any row can be read by itself.

@@ -13,8 +13,8 @@ from dz.sources.columns import check_row_counts
 from dz.sources.members import npy_array, npz_arrays
 from dz.storage import File, Location
 
-# No task sees all of a member that several of them share, and a pass only for its checksum makes a build half as long
-# again. So that pass is made for local input up to this size, where it takes a fraction of a second.
+# No task sees all of a member that several of them share, and its checksum alone costs a third as much as a build. So
+# a pass for it is made only for local input up to this size, where that takes a fraction of a second.
 VERIFIED_BYTES = 256_000_000
 
 

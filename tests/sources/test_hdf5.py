@@ -48,6 +48,7 @@ def test_text_compound_unwritten_and_variable_length_datasets_are_read(path, row
         file["fixed"], file["flag"] = np.array([b"a", b"bc"]), [True, False]
         file["pair"] = np.array([(1, 0.5), (2, 1.5)], [("n", "i4"), ("f", "f4")])
         file.create_dataset("unwritten", (2,), "i2", fillvalue=7)
+        file.create_dataset("triple", (2,), np.dtype(("f4", (3,))))
         varying = file.create_dataset("varying", (2,), h5py.vlen_dtype("i4"))
         varying[0], varying[1] = [1, 2], [3, 4]
     wanted = {
@@ -55,6 +56,7 @@ def test_text_compound_unwritten_and_variable_length_datasets_are_read(path, row
         "flag": np.array([True, False]),
         "pair.n": np.array([1, 2], "i4"),
         "pair.f": np.array([0.5, 1.5], "f4"),
+        "triple": np.zeros((2, 3), "f4"),
         "unwritten": np.array([7, 7], "i2"),
         "varying": np.array([[1, 2], [3, 4]], "i4"),
     }
@@ -123,6 +125,23 @@ def test_a_virtual_dataset_whose_source_in_the_same_file_was_renamed_is_an_error
         file.move("real", "other")
     with pytest.raises(dz.SourceError, match=r'virtual.*"real"'):
         dz.read_hdf5(path, keys="x").head()
+
+
+@pytest.mark.parametrize("stop", [4, h5py.h5s.UNLIMITED])
+def test_a_virtual_dataset_whose_source_has_shrunk_gives_no_fill_values(path, stop):
+    layout = h5py.VirtualLayout((4,), "i8", maxshape=(None,))
+    with h5py.File(path, "w") as file:
+        real = file.create_dataset("real", data=[1, 2, 3, 4, 5], maxshape=(None,), chunks=(1,))
+        layout[:stop] = h5py.VirtualSource(real)[:stop]
+        file.create_virtual_dataset("x", layout)
+    assert dz.read_hdf5(path, keys="x").head(4)["x"].tolist() == [1, 2, 3, 4]
+    with h5py.File(path, "a") as file:
+        file["real"].resize((2,))
+    if stop == 4:
+        with pytest.raises(dz.SourceError, match="does not hold them"):
+            dz.read_hdf5(path, keys="x").head()
+    else:
+        assert dz.read_hdf5(path, keys="x").head()["x"].tolist() == [1, 2]
 
 
 def test_links_to_other_files_are_refused(path, tmp_path):
