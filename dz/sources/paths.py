@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 _NOTES_KEY = "path_columns"  # Stored: which columns of the schema came from paths.
 _HIVE_MISSING = "__HIVE_DEFAULT_PARTITION__"
 
-_Labels = dict[str, str]  # What one path says.
+_PathValues = dict[str, str]  # What one path says.
 
 
 class FileSource(Source):
@@ -115,7 +115,7 @@ class PathColumnSource(Source):
             state = SourceState(schema, notes or None) if schema else None
         return self._with_columns(self._reader(names).open(parts, runner, state), parts, labels, names)
 
-    def _absent_from_files(self, parts: Sequence[Part], labels: Sequence[_Labels]) -> Sequence[str]:
+    def _absent_from_files(self, parts: Sequence[Part], labels: Sequence[_PathValues]) -> Sequence[str]:
         """The names in `columns=` that only the paths have."""
 
         def is_in_files(name: str) -> bool:
@@ -134,7 +134,7 @@ class PathColumnSource(Source):
             return self.source
         return self.source.with_columns(tuple(name for name in chosen if name not in left_to_paths) or None)
 
-    def _labelled(self, opened: OpenedSource, parts: Sequence[Part], labels: Sequence[_Labels]) -> OpenedSource:
+    def _labelled(self, opened: OpenedSource, parts: Sequence[Part], labels: Sequence[_PathValues]) -> OpenedSource:
         chosen = self.source.chosen_columns() or ()
         offered = [name for name in _names_in(labels) if name not in opened.rows.schema]
         wanted = [name for name in offered if name in chosen or self.usage.names(name)]
@@ -147,7 +147,7 @@ class PathColumnSource(Source):
             )
         return self._with_columns(opened, parts, labels, wanted)
 
-    def _is_telling(self, name: str, labels: Sequence[_Labels]) -> bool:
+    def _is_telling(self, name: str, labels: Sequence[_PathValues]) -> bool:
         """Whether a column of the paths seems meant as one, and is not just a way to find the files."""
         patterns = [location.path for location in self.source.locations]
         with_placeholder = [pattern.partition(f"{{{name}}}")[2] for pattern in patterns if f"{{{name}}}" in pattern]
@@ -157,7 +157,7 @@ class PathColumnSource(Source):
         return not all(f"{name}={value}/" in f"{pattern}/" or f"{name}={{" in pattern for pattern in patterns)
 
     def _with_columns(
-        self, opened: OpenedSource, parts: Sequence[Part], labels: Sequence[_Labels], names: Sequence[str]
+        self, opened: OpenedSource, parts: Sequence[Part], labels: Sequence[_PathValues], names: Sequence[str]
     ) -> OpenedSource:
         if not names:
             return opened
@@ -180,7 +180,7 @@ class PathColumnSource(Source):
         return replace(opened, rows=rows, notes={**(opened.notes or {}), _NOTES_KEY: [*names]}, path_columns=names)
 
 
-def _labels_of(parts: Sequence[Part], locations: Sequence[Location]) -> list[_Labels]:
+def _labels_of(parts: Sequence[Part], locations: Sequence[Location]) -> list[_PathValues]:
     labels = [{key: value or "" for key, value in folder_values(part.name).items()} for part in parts]
     for location in locations:
         if "{" not in location.url:
@@ -195,7 +195,7 @@ def _labels_of(parts: Sequence[Part], locations: Sequence[Location]) -> list[_La
     return labels
 
 
-def _names_in(labels: Sequence[_Labels]) -> list[str]:
+def _names_in(labels: Sequence[_PathValues]) -> list[str]:
     return list({name: None for found in labels for name in found})
 
 

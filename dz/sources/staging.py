@@ -6,7 +6,7 @@ import msgspec
 
 from dz.core import table as tables
 from dz.core.rows import SCAN_BYTES
-from dz.core.schema import Json, Schema, schema_from_json, schema_to_json
+from dz.core.schema import Schema, SchemaRecord, schema_from_json, schema_to_json
 from dz.core.table import Table
 from dz.errors import DzWarning
 from dz.sources.base import TaskOutput
@@ -49,7 +49,7 @@ class StagedTables(msgspec.Struct):
     """What one task staged. Its segments share their schemas, which may be long."""
 
     rows: int
-    schemas: list[Json]
+    schemas: list[SchemaRecord]
     segments: list[StagedSegment]
 
 

@@ -87,7 +87,7 @@ def test_a_change_in_the_files_that_a_graph_reads_is_noticed(tmp_path, collectio
     for mode in ("create", "create", "append"):
         assert pipeline.write(tmp_path / "store", mode)["train"][:]["x"].tolist() == [0, 1, 2, 3]
     pipeline = dz.from_dask(collection(tmp_path / "input", np.arange(4) + 10))
-    for mode in ("create",):
+    for mode in ("create", "append"):
         with pytest.raises(dz.DzError, match="changed"):
             pipeline.write(tmp_path / "store", mode)
     assert pipeline.write(tmp_path / "store", "overwrite")["train"][:]["x"].tolist() == [10, 11, 12, 13]

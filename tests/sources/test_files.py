@@ -125,6 +125,16 @@ def test_a_version_stands_for_the_code_of_the_function(folder, tmp_path):
         scaled(2, 2).write(tmp_path / "store")
 
 
+def test_a_version_may_be_added_later_as_the_error_advises(folder, tmp_path):
+    dz.read_files(folder, read=lambda file: np.load(file).sum()).write(tmp_path / "store")
+    np.save(folder / "20.npy", np.ones(3, "f4"))
+    with pytest.raises(dz.StoreError, match="version="):
+        dz.read_files(folder, read=lambda file: np.sum(np.load(file))).write(tmp_path / "store", mode="append")
+    vouched = dz.read_files(folder, read=lambda file: np.sum(np.load(file)), version=1)
+    with pytest.warns(dz.DzWarning, match="version"):
+        assert vouched.write(tmp_path / "store", mode="append")["train"][20]["x"] == 3
+
+
 def test_names_are_matched_across_case(tmp_path, rows):
     for number, name in enumerate(["label", "label", "Label"]):
         np.savez(tmp_path / f"{number}.npz", **{name: number})
