@@ -206,10 +206,11 @@ class StoreChunks(ChunkSource):
             new = []
             for slot, array in self._arrays.items():
                 for request, start, stop in task[slot]:
-                    if (reply := known[request]) is None:
+                    held = reply = known[request]
+                    if reply is None:
                         reply = known[request] = Reply(array, request, decode_all or array.costs.decode_early)
                         new.append(reply)
-                    cache.note_use(reply, stop - start)
+                    cache.note_use(reply, stop - start, is_new=held is None)
                     replies[slot].append((reply, start, stop))
             yield replies, sorted(new, key=lambda reply: reply.request.first * reply.array.spec.chunk_rows)
 

@@ -215,7 +215,7 @@ class Epoch(Generic[T]):
             out = collate.cut(group, slice(portion.offset, portion.offset + portion.stop - portion.start))
             for filling, arrays in zip(fillings, buffer.arrays, strict=True):
                 self._gather(filling, arrays, portion, out)
-        made = []
+        made: list[T] = []
         if portion.ends_group:
             batches = zip(collate.split_group(group, portion.group.sizes), portion.group.steps, strict=True)
             made = self._decoders.shield(list, (self._finish(batch, step) for batch, step in batches))

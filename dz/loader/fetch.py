@@ -1,7 +1,6 @@
 """The third stage: performing read requests. They are counted, go through the disk cache, and may start early."""
 
 import functools
-import os
 import threading
 import time
 from collections import OrderedDict
@@ -14,6 +13,7 @@ from dz.core.schema import Array
 from dz.core.table import Table
 from dz.loader.cache import CacheSection
 from dz.loader.decode import decode_chunks
+from dz.loader.page_cache import is_in_page_cache
 from dz.loader.requests import ArrayCosts, ReadRequest
 from dz.loader.stats import Meter
 from dz.loader.workers import ThreadPool
@@ -88,16 +88,9 @@ class MeteredArray(StoredArray):
         return found[0] if len(found) == 1 else b"".join(found)
 
     def is_in_page_cache(self, chunk: int) -> bool:
-        """Whether the system says that it can give about this chunk at once. Not every filesystem will say."""
-        if not self.store.is_local or not hasattr(os, "RWF_NOWAIT"):
-            return False
         shard, slot = divmod(chunk, self.slots)
-        try:
-            with open(self.location(shard).url, "rb", buffering=0) as file:
-                offset = os.fstat(file.fileno()).st_size * slot // min(self.slots, self.chunks - shard * self.slots)
-                return bool(os.preadv(file.fileno(), [bytearray(1)], offset, os.RWF_NOWAIT))
-        except OSError:
-            return False
+        chunks_in_shard = min(self.slots, self.chunks - shard * self.slots)
+        return self.store.is_local and is_in_page_cache(self.location(shard).url, slot / chunks_in_shard)
 
     def _read(self, shard: int, start: int, stop: int | None) -> Buffer:
         began = time.perf_counter()
@@ -137,13 +130,13 @@ class ReplyCache(LruCache[Reply]):
         super().__init__(limit)
         self._rows_repeat = rows_repeat
 
-    def note_use(self, reply: Reply, rows: int) -> None:
+    def note_use(self, reply: Reply, rows: int, is_new: bool) -> None:
         if not self._rows_repeat:
             reply.rows_left -= rows
-        if reply.rows_left > 0:
-            self.setdefault(reply.request, reply, reply.nbytes)
-        else:
+        if reply.rows_left <= 0:
             self.discard(reply.request)
+        elif is_new:
+            self.setdefault(reply.request, reply, reply.nbytes)
 
 
 class Prefetcher:

@@ -224,17 +224,15 @@ class ShardIndex:
     def checked_chunks(self, data: Buffer, first: int, last: int) -> list[memoryview]:
         """Cut the bytes of `byte_range(first, last)` into chunks, and check each."""
         view, flat, base = memoryview(data), np.frombuffer(data, np.uint8), self.ranges.item(first, 0)
-        chunks = []
-        for (offset, length), wanted in zip(
-            self.ranges[first:last].tolist(), self.checksums[first:last].tolist(), strict=True
+        bounds = [(offset - base, offset - base + length) for offset, length in self.ranges[first:last].tolist()]
+        chunks, wanted = [view[start:stop] for start, stop in bounds], self.checksums[first:last]
+        checksum = google_crc32c.value
+        if (
+            not all(0 <= start <= stop - CHECKSUM_BYTES and stop <= len(flat) for start, stop in bounds)
+            or b"".join([chunk[-CHECKSUM_BYTES:] for chunk in chunks]) != wanted.tobytes()
+            or [checksum(flat[start : stop - CHECKSUM_BYTES]) for start, stop in bounds] != wanted.tolist()
         ):
-            start, stop = offset - base, offset - base + length
-            body_stop = stop - CHECKSUM_BYTES
-            is_inside = 0 <= start <= body_stop and stop <= len(view)
-            found = google_crc32c.value(flat[start:body_stop]) if is_inside else None
-            if not found == wanted == int.from_bytes(view[body_stop:stop], "little"):
-                raise DamageError("has a chunk that fails its checksum")
-            chunks.append(view[start:stop])
+            raise DamageError("has a chunk that fails its checksum")
         return chunks
 
 
