@@ -29,6 +29,14 @@ class Dataset(Shown):
 
     `dataset[i]` is a row, and `dataset[a:b]` and `dataset[indices]` are batches. A dataset pickles, and works as a
     map-style PyTorch dataset with any sampler; `loader` is the fast way to read all of it.
+
+    Examples
+    --------
+    >>> dataset = dz.from_numpy({"x": np.arange(6)}).write("numbers.zarr")["train"]
+    >>> len(dataset), int(dataset[4]["x"])
+    (6, 4)
+    >>> dataset[[5, 0]]
+    {'x': array([5, 0])}
     """
 
     def __init__(self, reader: Reader, members: Array | None = None) -> None:
@@ -36,6 +44,7 @@ class Dataset(Shown):
 
     @staticmethod
     def of_store(store: Location, manifest: Manifest, split: str) -> "Dataset":
+        """One split of a store. Users get it from `dz.open`."""
         return Dataset(StoreReader(store, manifest, split))
 
     @staticmethod
@@ -47,7 +56,13 @@ class Dataset(Shown):
 
     @property
     def fields(self) -> Schema:
-        """Each field's `dtype`, the `shape` of a row, the `names` of joined columns, and `categories`."""
+        """Each field's `dtype`, the `shape` of a row, the `names` of joined columns, and `categories`.
+
+        Examples
+        --------
+        >>> dz.from_numpy({"x": np.zeros((6, 3), "float32")}).dataset().fields["x"].shape
+        (3,)
+        """
         return dict(self._reader.fields)
 
     def __len__(self) -> int:
@@ -55,7 +70,7 @@ class Dataset(Shown):
 
     def __getitem__(self, index: Any) -> dict[str, Any]:
         if hasattr(index, "__index__") and getattr(index, "ndim", 0) == 0:
-            return self.__getitems__([check_int(index, "index", None)])[0]
+            return self.__getitems__([check_int(index, "index")])[0]
         return self._reader.take(self._rows(index), self._reader.fields)
 
     def __getitems__(self, indices: Sequence[int]) -> list[dict[str, Any]]:
@@ -64,7 +79,7 @@ class Dataset(Shown):
         return [dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True)]
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        step = max(1, min(4096, _SCAN_BYTES // row_bytes(self._reader.fields)))
+        step = max(1, min(4096, _SCAN_BYTES // self._reader.row_bytes(self._reader.fields)))
         for start in range(0, len(self), step):
             yield from self.__getitems__(range(start, min(start + step, len(self))))
 
@@ -75,19 +90,43 @@ class Dataset(Shown):
         ----------
         indices_or_mask
             Row numbers, in any order and with any repeats; a slice; or a bool for each row.
+
+        Examples
+        --------
+        >>> dataset = dz.from_numpy({"x": np.arange(6)}).dataset()
+        >>> dataset.subset(dataset[:]["x"] % 2 == 1)[:]
+        {'x': array([1, 3, 5])}
         """
         return Dataset(self._reader, self._rows(indices_or_mask))
 
     def loader(self, batch_size: int, **options: Unpack[Options]) -> Loader:
-        """Batches of `batch_size` rows, read ahead by threads.
+        """Batches of rows, read ahead by threads.
 
-        The options are `shuffle`, `seed`, `fields`, `last_batch`, `rank`, `world_size`, `balance`, `epoch_size`,
-        `transform`, `memory`, `cache`, `cache_size` and `threads`: see `dz.Loader`.
+        Parameters
+        ----------
+        batch_size
+            Rows in a batch, for each rank.
+        **options
+            `shuffle`, `seed`, `fields`, `last_batch`, `rank`, `world_size`, `balance`, `epoch_size`, `transform`,
+            `memory`, `cache`, `cache_size` and `threads`: see `dz.Loader`.
+
+        Examples
+        --------
+        >>> dataset = dz.from_numpy({"x": np.arange(6)}).dataset()
+        >>> [batch["x"].tolist() for batch in dataset.loader(4)]
+        [[0, 1, 2, 3], [4, 5]]
         """
         return Loader([WeightedRows(self._reader, self._members)], batch_size, **options)
 
     def to_dask(self) -> dict[str, Any]:
-        """Each field as a lazy Dask array. Its reads are checked, and the fields of a compact store are expanded."""
+        """Each field as a lazy Dask array. Its reads are checked, and the fields of a compact store are expanded.
+
+        Examples
+        --------
+        >>> dataset = dz.from_numpy({"x": np.arange(6)}).dataset()
+        >>> int(dataset.to_dask()["x"].sum().compute())
+        15
+        """
         import dask.array
 
         arrays, chunk_rows = {}, self._reader.grid().chunk_rows
@@ -95,7 +134,7 @@ class Dataset(Shown):
             [self._reader.label, self._reader.content_key, WeightedRows(self._reader, self._members).identity()]
         )
         for name, field in self._reader.fields.items():
-            rows = max(1, _DASK_BYTES // max(1, field.row_bytes))
+            rows = max(1, _DASK_BYTES // self._reader.row_bytes([name]))
             arrays[name] = dask.array.from_array(
                 _Column(self, name),
                 chunks=(rows // chunk_rows * chunk_rows or rows, *field.shape),
@@ -154,7 +193,14 @@ class _Column:
 
 
 class Mix:
-    """Several datasets, drawn from by weight. Made by `dz.mix`."""
+    """Several datasets, drawn from by weight. Made by `dz.mix`.
+
+    Examples
+    --------
+    >>> zeros, ones = (dz.from_numpy({"x": np.full(100, value)}).dataset() for value in (0, 1))
+    >>> dz.mix([zeros, ones], weights=[3, 1])
+    <Mix: 75.0% from 100 rows, 25.0% from 100 rows>
+    """
 
     def __init__(self, shares: Sequence[WeightedRows]) -> None:
         self._shares = shares
@@ -168,7 +214,14 @@ class Mix:
         return f"<Mix: {', '.join(f'{s.weight / total:.1%} from {s.rows:,} rows' for s in self._shares)}>"
 
     def loader(self, batch_size: int, **options: Unpack[Options]) -> Loader:
-        """Batches that each meet the weights. The options are those of `dz.Loader`."""
+        """Batches that each meet the weights. The options are those of `dz.Loader`.
+
+        Examples
+        --------
+        >>> zeros, ones = (dz.from_numpy({"x": np.full(100, value)}).dataset() for value in (0, 1))
+        >>> len(dz.mix([zeros, ones]).loader(10, epoch_size=50))
+        5
+        """
         return Loader(self._shares, batch_size, **options)
 
 
@@ -181,6 +234,18 @@ def mix(datasets: Sequence[Dataset], weights: Sequence[float] | None = None) -> 
         Their fields must have the same types, columns and categories.
     weights
         Each dataset's share of the draws; by default all are equal. One with a weight of 0 is left out.
+
+    Returns
+    -------
+    Mix
+        Its `loader` gives the batches.
+
+    Examples
+    --------
+    >>> zeros, ones = (dz.from_numpy({"x": np.full(100, value)}).dataset() for value in (0, 1))
+    >>> batch = next(iter(dz.mix([zeros, ones], weights=[3, 1]).loader(8, shuffle=True)))
+    >>> np.bincount(batch["x"]).tolist()
+    [6, 2]
     """
     if not isinstance(datasets, list | tuple) or not datasets or not all(isinstance(d, Dataset) for d in datasets):
         raise ArgumentError('mix: expected a list of datasets, as in dz.mix([a["train"], b["train"]]).')

@@ -21,7 +21,7 @@ from dz.loader.mapping import RowStarts
 from dz.loader.requests import ReadRequest
 from dz.loader.sampler.grid import Grid, row_bytes_in_memory
 from dz.loader.stats import Meter
-from dz.loader.workers import map_at_once
+from dz.loader.workers import ThreadPool, map_at_once
 from dz.store import ranges
 
 # For each slot: the requests that a task needs, each with the stretch of its rows that it serves.
@@ -59,9 +59,9 @@ class ReadBudget(NamedTuple):
     """What an epoch allows one reader. `rows_repeat` says whether it draws some rows twice."""
 
     task_bytes: int
-    cache_bytes: int
+    fetch_bytes: int
     rows_repeat: bool
-    prefetcher: Prefetcher
+    fetch_threads: ThreadPool
 
 
 class ChunkSource(ABC):
@@ -107,24 +107,20 @@ class StoreChunks(ChunkSource):
     """From a split of a store."""
 
     def __init__(
-        self,
-        collator: Collator,
-        grid: Grid,
-        arrays: Mapping[str, MeteredArray],
-        starts: RowStarts | None,
+        self, collator: Collator, grid: Grid, arrays: Sequence[MeteredArray], starts: RowStarts | None
     ) -> None:
         self.collator, self._grid, self._starts = collator, grid, starts
-        self._arrays = {slot: arrays[slot] for slot in collator.slots}
-        self._costs = [array.costs for array in self._arrays.values()]
-        self._widest = max(self._arrays.values(), key=lambda array: array.record.nbytes)
+        self._arrays = {array.spec.slot: array for array in arrays}
+        self._costs = [array.costs for array in arrays]
+        self._widest = max(arrays, key=lambda array: array.record.nbytes)
         self._chunk_rows = min(costs.chunk_rows for costs in self._costs)
         self._meter, self._is_local = self._widest.meter, self._widest.store.is_local
-        varying = (array for array in self._arrays.values() if not array.spec.field.column_type.fixed_size)
+        varying = (array for array in arrays if not array.spec.field.column_type.fixed_size)
         self.varying_bytes = sum(array.costs.row_bytes for array in varying)
         self.row_bytes = sum(map(row_bytes_in_memory, collator.buffer_schema.values())) + self.varying_bytes
         self.chunk_bytes = sum(costs.decoded_bytes + costs.stored_bytes for costs in self._costs)
         shards = self._widest.layout.shards(self._widest.split.rows)
-        self.index_bytes = shards * sum(array.index_bytes for array in arrays.values())
+        self.index_bytes = shards * sum(array.index_bytes for array in arrays)
         self.index_bytes += starts.index_bytes if starts else 0
 
     def buffer_bytes(self, rows_drawn_from: int) -> int:
@@ -133,9 +129,15 @@ class StoreChunks(ChunkSource):
         return self.row_bytes
 
     def planner(self, budget: ReadBudget) -> Callable[[Array, bool], FillPlan]:
-        cache = ReplyCache(budget.cache_bytes, budget.rows_repeat)
         reads_locally = self._is_local and self._widest.cache is None
-        sizes = requests.request_chunks(self._costs, self._grid.pool_extents, budget.cache_bytes, reads_locally)
+        extents, cache_bytes = self._grid.pool_extents, budget.fetch_bytes * 3 // 4
+        sizes = requests.request_chunks(self._costs, extents, cache_bytes, reads_locally)
+        if not budget.rows_repeat:
+            # A buffer may lie across two pools. What the cache cannot use goes to prefetching.
+            useful_bytes = 2 * requests.pool_bytes(self._costs, sizes, extents) + 4 * self.chunk_bytes
+            cache_bytes = min(cache_bytes, useful_bytes)
+        cache = ReplyCache(cache_bytes, budget.rows_repeat)
+        prefetcher = Prefetcher(budget.fetch_threads, budget.fetch_bytes - cache_bytes)
         decoded_bytes = self._chunk_rows * sum(costs.row_bytes for costs in self._costs)
         task_chunks = max(1, budget.task_bytes // max(1, decoded_bytes))
 
@@ -145,12 +147,12 @@ class StoreChunks(ChunkSource):
             wanted = [self._aligned_requests(rows[each], sizes) for each in slices]
             middle_chunk = rows.item(len(rows) // 2) // self._widest.spec.chunk_rows
             # Reads from the page cache are copies, which are fastest in the thread that decodes them.
-            prefetcher = None if self._widest.is_in_page_cache(middle_chunk) else budget.prefetcher
+            waits = not self._widest.is_in_page_cache(middle_chunk)
             tasks: list[Callable[[Batch], None]] = []
             for each, (replies, new) in zip(slices, self._replies(wanted, cache, decode_all=False), strict=True):
-                release = prefetcher.add(new) if prefetcher and new else None
+                release = prefetcher.add(new) if waits and new else None
                 tasks.append(functools.partial(self._fill, rows, each, replies, release))
-            return FillPlan(len(rows), places, tasks, prefetcher is not None)
+            return FillPlan(len(rows), places, tasks, waits)
 
         return plan
 

@@ -129,9 +129,11 @@ class Collator:
         """The fields of stored rows, in the table's own arrays where that saves a copy. No two share an array."""
         table = self._apply_ops(table)
         batch: Batch = {}
+        seen = set()
         for name, expr in self._exprs.items():
             values = plain(expr.evaluate(table))
-            batch[name] = values.copy() if any(values is other for other in batch.values()) else values
+            batch[name] = values.copy() if id(values) in seen else values
+            seen.add(id(values))
         return batch
 
     def _apply_ops(self, table: Table) -> Table:

@@ -22,7 +22,6 @@ from dz.errors import DzError
 from dz.loader import collate
 from dz.loader.buffers import BufferPool, allocate
 from dz.loader.chunks import ChunkSource, FillPlan, ReadBudget
-from dz.loader.fetch import Prefetcher
 from dz.loader.memory import MemoryBudget
 from dz.loader.rare import RareRows
 from dz.loader.sampler.plans import BufferPlan, Portion, ReaderDraws
@@ -127,9 +126,9 @@ class Epoch(Generic[T]):
 
     def _request(self, plans: Iterable[BufferPlan]) -> Iterator[_RequestedBuffer]:
         """Turn each plan's rows into tasks, and start to fetch for them."""
-        budget, prefetcher = self._budget, Prefetcher(self._fetchers, self._budget.prefetch_bytes)
+        budget = self._budget
         planners = [
-            each.source.planner(ReadBudget(budget.task_bytes, budget.reply_cache_bytes, each.rows_repeat, prefetcher))
+            each.source.planner(ReadBudget(budget.task_bytes, budget.fetch_bytes, each.rows_repeat, self._fetchers))
             for each in self._inputs
         ]
         rare: Mapping[int, RareRows] = {

@@ -37,13 +37,12 @@ class MeteredArray(StoredArray):
         store: Location,
         layout: Layout,
         split: SplitRecord,
-        number: int,
         indexes: IndexCache,
         costs: ArrayCosts,
         meter: Meter,
         cache: CacheSection | None,
     ) -> None:
-        super().__init__(store, layout, split, number, indexes)
+        super().__init__(store, layout, split, costs.number, indexes)
         self.costs, self.meter, self.cache = costs, meter, cache
         is_plain = self.spec.codec == "raw" and self.spec.field.column_type.fixed_size
         self.can_fetch_into = is_plain and store.is_local and cache is None

@@ -82,6 +82,15 @@ class Loader:
         A local folder that keeps what was fetched, and the most that it may hold.
     threads
         Threads that decode and transform; by default one for each core, up to eight.
+
+    Examples
+    --------
+    >>> dataset = dz.from_numpy({"x": np.arange(6)}).dataset()
+    >>> loader = dataset.loader(4, shuffle=True)
+    >>> for epoch in range(2):
+    ...     print(sorted(row for batch in loader for row in batch["x"].tolist()))
+    [0, 1, 2, 3, 4, 5]
+    [0, 1, 2, 3, 4, 5]
     """
 
     def __init__(
@@ -103,7 +112,7 @@ class Loader:
         cache_size: int | str | None = None,
         threads: int | None = None,
     ) -> None:
-        self.batch_size, seed = check_int(batch_size, "batch_size", 1), check_int(seed, "seed", None)
+        self.batch_size, seed = check_int(batch_size, "batch_size", 1), check_int(seed, "seed")
         self.rank, self.world_size = options.find_rank(rank, world_size)
         epoch_size = None if epoch_size is None else check_int(epoch_size, "epoch_size", 1)
         threads = default_threads() if threads is None else check_int(threads, "threads", 1)
@@ -159,17 +168,42 @@ class Loader:
 
     @property
     def epoch(self) -> int:
-        """The epoch that a loop should go on with: the one under way, or else the next."""
+        """The epoch that a loop should go on with: the one under way, or else the next.
+
+        Examples
+        --------
+        >>> loader = dz.from_numpy({"x": np.arange(6)}).dataset().loader(2, shuffle=True)
+        >>> _ = list(loader)
+        >>> loader.epoch
+        1
+        """
         upcoming, progress = self._cursor.upcoming(), self._cursor.progress
         return upcoming.epoch if self._cursor.pending or progress.ended else progress.start.epoch
 
     @property
     def stats(self) -> Stats:
-        """Rows, bytes, requests, cache hits and seconds so far."""
+        """Rows, bytes, requests, cache hits and seconds so far.
+
+        Examples
+        --------
+        >>> loader = dz.from_numpy({"x": np.arange(6)}).dataset().loader(2, shuffle=True)
+        >>> _ = list(loader)
+        >>> loader.stats.batches
+        3
+        """
         return self._runner.sources.meter.snapshot()
 
     def set_epoch(self, epoch: int) -> None:
-        """Make the next `iter` begin this epoch. A state of the same epoch that was just loaded stays in force."""
+        """Make the next `iter` begin this epoch. A state of the same epoch that was just loaded stays in force.
+
+        Examples
+        --------
+        >>> loader = dz.from_numpy({"x": np.arange(6)}).dataset().loader(2, shuffle=True)
+        >>> first = [batch["x"].tolist() for batch in loader]
+        >>> loader.set_epoch(0)
+        >>> [batch["x"].tolist() for batch in loader] == first
+        True
+        """
         self._cursor.set_epoch(check_int(epoch, "epoch", 0))
 
     def state_dict(self, batches: int | None = None) -> dict[str, Any]:
@@ -180,11 +214,34 @@ class Loader:
         batches
             How many batches of this epoch were used, from its start. Pass it where a framework reads ahead; by
             default all that were handed out count.
+
+        Examples
+        --------
+        >>> loader = dz.from_numpy({"x": np.arange(6)}).dataset().loader(2, shuffle=True)
+        >>> _ = next(iter(loader))
+        >>> import json
+        >>> len(json.dumps(loader.state_dict())) < 300
+        True
         """
         return self._cursor.dump(self._cursor.position(None if batches is None else check_int(batches, "batches", 0)))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next `iter` give the rest of the saved epoch, even with another batch size or world size."""
+        """Make the next `iter` give the rest of the saved epoch, even with another batch size or world size.
+
+        Raises
+        ------
+        ArgumentError
+            If the state was saved with other rows, another seed, or other weights.
+
+        Examples
+        --------
+        >>> dataset = dz.from_numpy({"x": np.arange(6)}).dataset()
+        >>> loader, resumed = dataset.loader(2), dataset.loader(3)
+        >>> _ = next(iter(loader))
+        >>> resumed.load_state_dict(loader.state_dict())
+        >>> [batch["x"].tolist() for batch in resumed]
+        [[2, 3, 4], [5]]
+        """
         position = self._cursor.parse(state)
         _log.info("Resuming epoch %d after %d batches", position.epoch, position.steps)
         self._cursor.move(position)
@@ -194,6 +251,13 @@ class Loader:
 
         It needs no `DataLoader`; in one, pass `batch_size=None`. With `device`, batches arrive there, and the fields
         of a compact store are expanded there.
+
+        Examples
+        --------
+        >>> rows = {"x": np.ones((6, 3), "float32"), "y": np.arange(6, dtype="int32")}
+        >>> loader = dz.from_numpy(rows).dataset().loader(4)
+        >>> [tuple(x.shape) for x, y in loader.torch("x", "y")]
+        [(4, 3), (2, 3)]
         """
         return _adapter("torch").TorchBatches(self._runner, fields, device)
 
@@ -209,6 +273,13 @@ class Loader:
         shapes
             The shape of a row of some fields, with `None` for an axis whose length varies. It is for a transform
             whose shapes vary too seldom for a few batches to show it.
+
+        Examples
+        --------
+        >>> rows = {"x": np.ones((6, 3), "float32"), "y": np.arange(6, dtype="int32")}
+        >>> loader = dz.from_numpy(rows).dataset().loader(4)
+        >>> [tuple(x.shape) for x, y in loader.tensorflow("x", "y")]
+        [(4, 3), (2, 3)]
         """
         return _adapter("tensorflow").dataset(self._runner, fields, device, shapes)
 
@@ -216,11 +287,27 @@ class Loader:
         """An iterable of batches of JAX arrays: tuples of these fields, or dicts if none is named.
 
         With `sharding` or `device`, batches arrive there, and the fields of a compact store are expanded there.
+
+        Examples
+        --------
+        >>> rows = {"x": np.ones((6, 3), "float32"), "y": np.arange(6, dtype="int32")}
+        >>> loader = dz.from_numpy(rows).dataset().loader(4)
+        >>> [x.shape for x, y in loader.jax("x", "y")]
+        [(4, 3), (2, 3)]
         """
         return _adapter("jax").JaxBatches(self._runner, fields, sharding, device)
 
     def keras(self, x: Names, y: Names | None = None, sample_weight: Names | None = None) -> Any:
-        """What Keras's `fit`, `evaluate` and `predict` take. Each argument is a field, or a tuple or dict of them."""
+        """What Keras's `fit`, `evaluate` and `predict` take. Each argument is a field, or a tuple or dict of them.
+
+        Examples
+        --------
+        >>> rows = {"x": np.ones((6, 3), "float32"), "y": np.arange(6, dtype="int32")}
+        >>> loader = dz.from_numpy(rows).dataset().loader(4)
+        >>> x, y = loader.keras("x", "y")[0]
+        >>> x.shape, y.tolist()
+        ((4, 3), [0, 1, 2, 3])
+        """
         return _adapter("keras").KerasBatches(self._runner, x, y, sample_weight)
 
 

@@ -27,8 +27,9 @@ class RowStarts:
 
     @property
     def index_bytes(self) -> int:
-        """What all the starts take in the cache of indexes."""
-        return int(self._rows_before[-1]) * self._dtype.itemsize + len(self._counts) * INDEX_OVERHEAD_BYTES
+        """What all the starts, and the flags' own shard indexes, take in the cache of indexes."""
+        starts_bytes = int(self._rows_before[-1]) * self._dtype.itemsize + len(self._counts) * INDEX_OVERHEAD_BYTES
+        return starts_bytes + self._flags.layout.shards(self._flags.split.rows) * self._flags.index_bytes
 
     def stored_rows(self, rows: Array, map_requests: Callable[..., Iterable[Any]]) -> tuple[Array, Array]:
         """The stored rows that these rows need, rising, and where each of them starts among those."""
@@ -49,8 +50,8 @@ class RowStarts:
         return int((stored_row_bytes + _ROW_NUMBER_BYTES) * min(self._span, stored_rows)) + 1
 
     def _starts_in(self, chunk: int) -> Array:
-        key, nbytes = ("starts", chunk, None), self._counts[chunk] * self._dtype.itemsize + INDEX_OVERHEAD_BYTES
-        held = self._indexes.get(key) or self._indexes.setdefault(key, Once(), nbytes)
+        nbytes = self._counts[chunk] * self._dtype.itemsize + INDEX_OVERHEAD_BYTES
+        held = self._indexes.get(chunk) or self._indexes.setdefault(chunk, Once(), nbytes)
         starts: Array = held.get(self._read_starts, chunk)
         return starts
 

@@ -19,6 +19,8 @@ _MOST_GROUPS_AHEAD = 16
 _MOST_PLANS_AHEAD = 256
 _MOST_FETCH_THREADS = 64
 _MOST_FILLINGS = 8  # With too little room for a shuffle buffer, it is filled several times, each for some batches.
+# The order takes text to shrink fourfold. Where it shrinks far more, its buffers are huge, and get more fillings.
+_ENOUGH_BUFFER_BYTES = 64 << 20
 
 
 def default_threads() -> int:
@@ -75,10 +77,8 @@ class MemoryBudget:
         What one task decodes.
     idle_bytes
         The most that buffers and batches take while they wait to be used again.
-    index_cache_bytes, reply_cache_bytes
-        For each reader: the shard indexes that are kept, and the chunks that later buffers need.
-    prefetch_bytes
-        The chunks that are fetched before their first use.
+    index_cache_bytes, fetch_bytes
+        For each reader: the shard indexes that are kept, and the chunks that are fetched early or kept for later.
     """
 
     decode_threads: int
@@ -92,8 +92,7 @@ class MemoryBudget:
     task_bytes: int
     idle_bytes: int
     index_cache_bytes: int
-    reply_cache_bytes: int
-    prefetch_bytes: int
+    fetch_bytes: int
 
 
 def divide_memory(memory: int, threads: int, readers: int, needs: MemoryNeeds) -> MemoryBudget:
@@ -110,7 +109,8 @@ def divide_memory(memory: int, threads: int, readers: int, needs: MemoryNeeds) -
     least = format_bytes(ceil_div(high, third_digit) * third_digit).replace(" ", "").replace(",", "")
     raise ArgumentError(
         f"memory={format_bytes(memory)} is too small for batches of {needs.batch_size:,} rows in this order. The "
-        f'least that works is memory="{least}". Pass that or more, or a smaller batch_size, or fewer fields.'
+        f'least that works is memory="{least}". Pass that or more, or a smaller batch_size, or fewer fields.',
+        hint={"memory": least},
     )
 
 
@@ -139,7 +139,7 @@ def _divide(memory: int, threads: int, readers: int, needs: MemoryNeeds) -> Memo
         group_bytes += 0 if needs.buffer_is_batch else group_rows * needs.buffer_row_bytes
     elif needs.is_scan:
         wanted_rows = min(wanted_rows, max(8 * needs.chunk_rows, _SCAN_BYTES // needs.buffer_row_bytes))
-    buffer_rows = ceil_div(wanted_rows, _MOST_FILLINGS)
+    buffer_rows = min(ceil_div(wanted_rows, _MOST_FILLINGS), ceil_div(_ENOUGH_BUFFER_BYTES, needs.buffer_row_bytes))
     # One group is with the caller while the next is made.
     room = memory - needs.buffer_rows * _SAMPLER_ROW_BYTES - buffer_rows * needs.buffer_row_bytes
     room -= 2 * group_bytes + 2 * task_bytes
@@ -179,6 +179,5 @@ def _divide(memory: int, threads: int, readers: int, needs: MemoryNeeds) -> Memo
         task_bytes=task_bytes,
         idle_bytes=shuffle_buffers * buffer_bytes + groups_ahead * group_bytes,
         index_cache_bytes=index_bytes // readers,
-        reply_cache_bytes=fetch_bytes * 3 // 4 // readers,
-        prefetch_bytes=fetch_bytes // 4,
+        fetch_bytes=fetch_bytes // readers,
     )

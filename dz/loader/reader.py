@@ -9,20 +9,20 @@ from typing import Any
 from dz.core.hashing import digest
 from dz.core.rows import Rows
 from dz.core.schema import Array, Batch, Schema, row_bytes
-from dz.loader import requests
 from dz.loader.buffers import allocate
 from dz.loader.cache import DiskCache
 from dz.loader.chunks import ChunkSource, SourceChunks, StoreChunks
 from dz.loader.collate import Collator
 from dz.loader.fetch import MeteredArray, ReplyCache
 from dz.loader.mapping import RowStarts
-from dz.loader.sampler.grid import Grid, source_grid, store_grid
+from dz.loader.requests import ArrayCosts, array_costs
+from dz.loader.sampler.grid import Grid, row_bytes_in_memory, source_grid, store_grid
 from dz.loader.stats import Meter
 from dz.steps.expand import Expr
 from dz.storage import Location
 from dz.store.array import INDEX_CACHE_BYTES, IndexCache
 from dz.store.manifest import ROW_STARTS, Manifest, Reading
-from dz.store.memo import LruCache
+from dz.store.memo import LruCache, Once
 
 _RECENT_BYTES = 64 << 20
 _RECENT_SOURCES = 64
@@ -34,6 +34,7 @@ class _ProcessState:
     def __init__(self) -> None:
         self.pid = os.getpid()
         self.indexes: IndexCache = LruCache(INDEX_CACHE_BYTES)
+        self.sizes: Once[Any] = Once()
         self.recent = ReplyCache(_RECENT_BYTES)
         self.sources: LruCache[ChunkSource] = LruCache(_RECENT_SOURCES)  # By the names of their fields.
 
@@ -96,6 +97,11 @@ class Reader(ABC):
         source = state.sources.get(names) or state.sources.setdefault(names, self.chunk_source(names, Meter()), 1)
         return source.take(rows, state.recent)
 
+    def row_bytes(self, names: Iterable[str]) -> int:
+        """What a row of these fields may take in a batch; at least 1."""
+        source = self.chunk_source(list(names), Meter())
+        return max(1, sum(map(row_bytes_in_memory, source.collator.batch_schema.values())) + source.varying_bytes)
+
     def _state(self) -> _ProcessState:
         # A forked child makes its own, since a thread of the parent may have held a lock.
         if self._open is None or self._open.pid != os.getpid():
@@ -137,7 +143,8 @@ class SourceReader(Reader):
         index_limit: int | None = None,
     ) -> ChunkSource:
         collator = Collator(self.reading, {name: self.fields[name] for name in names}, self.stored, {}, packed)
-        return SourceChunks(collator, self.grid(), self.rows, meter, cache.section(self.cache_owner) if cache else None)
+        grid = self._state().sizes.get(self.grid)
+        return SourceChunks(collator, grid, self.rows, meter, cache.section(self.cache_owner) if cache else None)
 
 
 class StoreReader(Reader):
@@ -173,17 +180,21 @@ class StoreReader(Reader):
         packed: Collection[str] = (),
         index_limit: int | None = None,
     ) -> ChunkSource:
-        grid, mapping = self.grid(), self.reading.mapping
-        indexes = self._state().indexes if index_limit is None else LruCache(index_limit)
-        section = cache.section(self.cache_owner) if cache else None
-        arrays = {
-            costs.slot: MeteredArray(self.store, self.layout, self.split, number, indexes, costs, meter, section)
-            for number, costs in enumerate(requests.array_costs(self.layout, self.split, grid))
-        }
-        starts = (
-            RowStarts(arrays[ROW_STARTS], self.split.start_counts or [], mapping.span, indexes) if mapping else None
-        )
-        record_bytes = {spec.slot: spec.record_bytes for spec in self.layout.arrays if spec.record_bytes}
+        mapping, state = self.reading.mapping, self._state()
+        grid, all_costs, record_bytes = state.sizes.get(self._sizes)
         fields = {name: self.fields[name] for name in names}
         collator = Collator(self.reading, fields, self.stored, record_bytes, packed)
-        return StoreChunks(collator, grid, arrays, starts)
+        indexes = state.indexes if index_limit is None else LruCache(index_limit)
+        section = cache.section(self.cache_owner) if cache else None
+
+        def array(slot: str) -> MeteredArray:
+            return MeteredArray(self.store, self.layout, self.split, indexes, all_costs[slot], meter, section)
+
+        starts = RowStarts(array(ROW_STARTS), self.split.start_counts or [], mapping.span, indexes) if mapping else None
+        return StoreChunks(collator, grid, [array(slot) for slot in collator.slots], starts)
+
+    def _sizes(self) -> tuple[Grid, dict[str, ArrayCosts], dict[str, int]]:
+        """What holds for any choice of fields, and takes a pass over all the arrays."""
+        grid = self.grid()
+        costs = {each.slot: each for each in array_costs(self.layout, self.split, grid)}
+        return grid, costs, {spec.slot: spec.record_bytes for spec in self.layout.arrays if spec.record_bytes}

@@ -1,7 +1,7 @@
 """The second stage: from rows to read requests. No I/O."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -36,6 +36,8 @@ class ArrayCosts:
 
     Attributes
     ----------
+    number
+        Its place in the layout.
     row_bytes
         Of a row in a shuffle buffer; where rows vary, of the longest that the layout allows for.
     stored_bytes
@@ -47,6 +49,7 @@ class ArrayCosts:
         The chunks in a request if memory is ample, and in an entry of the disk cache. A power of two.
     """
 
+    number: int
     slot: str
     rows: int
     chunk_rows: int
@@ -76,7 +79,7 @@ def array_costs(layout: Layout, split: SplitRecord, grid: Grid) -> Iterator[Arra
     shortest = min(spec.chunk_rows for spec in layout.arrays if spec.slot != ROW_STARTS)
     split_bytes = sum(record.nbytes for record in split.arrays)
     varying_arrays = sum(not spec.field.column_type.fixed_size for spec in layout.arrays)
-    for spec, record in zip(layout.arrays, split.arrays, strict=True):
+    for number, (spec, record) in enumerate(zip(layout.arrays, split.arrays, strict=True)):
         row_bytes = spec.record_bytes or grids.mean_row_bytes(spec, record, split.rows)
         if not spec.field.column_type.fixed_size:
             # The mean says nothing of a stretch of long rows, but chunks were sized for those: the shortest chunks
@@ -86,7 +89,9 @@ def array_costs(layout: Layout, split: SplitRecord, grid: Grid) -> Iterator[Arra
         stored_bytes = record.nbytes // max(1, ceil_div(split.rows, spec.chunk_rows))
         decode_early = spec.chunk_rows > shortest or bool(spec.record_bytes)
         extent_chunks = max(1, shortest * grid.extent_chunks // spec.chunk_rows)
-        costs = ArrayCosts(spec.slot, split.rows, spec.chunk_rows, row_bytes, stored_bytes, decode_early, extent_chunks)
+        costs = ArrayCosts(
+            number, spec.slot, split.rows, spec.chunk_rows, row_bytes, stored_bytes, decode_early, extent_chunks
+        )
         # Requests need not stop where extents do if all of the array can be kept, as a label beside wide features
         # can, or if all of it is needed at once, since the store is a single pool.
         is_small = costs.held_bytes * costs.chunks <= _SMALL_ARRAY_BYTES and 32 * record.nbytes <= split_bytes
@@ -101,10 +106,15 @@ def request_chunks(arrays: Sequence[ArrayCosts], pool_extents: int, cache_bytes:
     most_bytes = _LOCAL_REQUEST_BYTES if local else max(array.block_chunks * array.held_bytes for array in arrays)
     while True:
         sizes = {array.slot: min(array.block_chunks, power_of_two(most_bytes // array.held_bytes)) for array in arrays}
-        pool_bytes = sum(min(pool_extents * sizes[array.slot], array.chunks) * array.held_bytes for array in arrays)
-        if pool_bytes <= cache_bytes or max(sizes.values()) == 1:
+        if pool_bytes(arrays, sizes, pool_extents) <= cache_bytes or max(sizes.values()) == 1:
             return sizes
         most_bytes //= 2
+
+
+def pool_bytes(arrays: Sequence[ArrayCosts], sizes: Mapping[str, int], pool_extents: int) -> int:
+    """What the replies for one pool take, if requests have these sizes; but for those that are used up at once."""
+    kept = (array for array in arrays if sizes[array.slot] > 1 or array.decode_early)
+    return sum(min(pool_extents * sizes[array.slot], array.chunks) * array.held_bytes for array in kept)
 
 
 def task_slices(rows: Array, chunk_rows: int, chunks: int) -> list[slice]:

@@ -135,5 +135,6 @@ class StoredArray:
         name = self.spec.slot.lstrip("\0").partition("\0")[0]
         return CorruptStoreError(
             f"Split {quoted(self.split.name)}, field {quoted(name)}: {problem}. If the store was overwritten since it "
-            'was opened, open it again; otherwise restore the file, or build again with mode="overwrite".'
+            'was opened, open it again; otherwise restore the file, or build again with mode="overwrite".',
+            hint={"mode": "overwrite"},
         )

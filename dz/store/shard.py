@@ -80,7 +80,7 @@ class _TextEncoding(ChunkEncoding):
             return np.frombuffer(VLenUTF8().encode(rows.reshape(-1).copy()), np.uint8)
         except UnicodeEncodeError as error:
             problem = f"The text {quoted(error.object)} is not valid Unicode, so Zarr cannot hold it."
-            raise StoreError(f"{problem} Mend it with map, or drop its column.") from None
+            raise StoreError(f"{problem} Mend it with map, or drop its column.", hint={"drop": ...}) from None
 
     def from_bytes(self, data: Buffer, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
         # numcodecs allocates whatever number it reads, and gives a `SystemError` for a negative length.

@@ -1,5 +1,7 @@
+import numpy as np
 import pytest
 
+import dz
 from dz.loader.sampler import grid
 from dz.store import layout
 from tests.loader.stores import numbered
@@ -42,3 +44,11 @@ def numbers(_numbers, small):
 def _no_job(monkeypatch):
     for name in ("RANK", "WORLD_SIZE"):
         monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture
+def noise(tmp_path):
+    """24 MB at the real sizes, with a label."""
+    x = np.random.default_rng(0).random((6000, 1000), "f4")
+    dz.from_numpy({"x": x, "id": np.arange(6000)}).write(tmp_path / "noise")
+    return tmp_path / "noise"

@@ -1,10 +1,13 @@
 """Stores whose rows can be checked from their ids alone."""
 
+import re
 import threading
 
 import numpy as np
+import pytest
 
 import dz
+from dz.errors import ArgumentError
 
 
 def source(count, first=0):
@@ -63,3 +66,13 @@ def series(count, **window):
 
 def loader_threads():
     return [thread.name for thread in threading.enumerate() if thread.name in ("dz-loader", "dz-decode", "dz-read")]
+
+
+def least_memory(dataset, batch_size, **options):
+    with pytest.raises(ArgumentError, match="least that works") as caught:
+        dataset.loader(batch_size, memory=1, **options)
+    return re.search(r'memory="(.*?)"', str(caught.value))[1]
+
+
+def remote(bucket, path, name="s"):
+    return dz.open(bucket.upload(path, name), storage_options=bucket.options)["train"]

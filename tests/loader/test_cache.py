@@ -1,17 +1,16 @@
-"""Loading from a bucket, and the cache."""
+"""The folder that keeps what was fetched."""
 
 import itertools
 import shutil
 import subprocess
 import sys
-from collections import Counter
 
 import numpy as np
 import pytest
 
 import dz
 from dz.errors import ArgumentError
-from tests.loader.stores import checked_ids, ids, loader_threads, numbered, series
+from tests.loader.stores import checked_ids, ids, numbered, remote, series
 
 ALL = list(range(3001))
 
@@ -22,60 +21,6 @@ def entries(folder):
 
 def size(folder):
     return sum(path.stat().st_size for path in entries(folder))
-
-
-def remote(bucket, path, name="s"):
-    return dz.open(bucket.upload(path, name), storage_options=bucket.options)["train"]
-
-
-@pytest.fixture
-def noise(tmp_path):
-    """24 MB at the real sizes, with a label."""
-    x = np.random.default_rng(0).random((6000, 1000), "f4")
-    dz.from_numpy({"x": x, "id": np.arange(6000)}).write(tmp_path / "noise")
-    return tmp_path / "noise"
-
-
-def test_an_epoch_from_a_bucket_makes_few_requests_and_many_at_once(bucket, noise):
-    expected = ids(dz.open(noise)["train"].loader(256, shuffle=True))
-    loader = remote(bucket, noise).loader(256, shuffle=True)
-    bucket.requests()
-    bucket.set_latency(0.05)
-    assert ids(loader) == expected
-    log = bucket.requests()
-    assert len(log) == loader.stats.requests <= 24 + 4
-    assert max(request.concurrent for request in log) >= 8
-    assert loader.stats.bytes < 1.03 * 24e6
-    list(loader)
-    assert len(bucket.requests()) == len(log) - 2
-
-
-def test_each_index_is_fetched_once_however_the_rows_are_read(bucket, numbers):
-    dataset = remote(bucket, numbers._reader.store.url).subset(range(700))
-    bucket.requests()
-    assert sorted(checked_ids(dataset.loader(64, shuffle=True))) == ALL[:700]
-    assert checked_ids([dataset[[5, 699, 300]]]) == [5, 699, 300]
-    tails = Counter(request.name for request in bucket.requests() if "=-" in request.range)
-    assert set(tails.values()) == {1}
-
-
-def test_transient_faults_are_retried_and_lasting_ones_reach_the_loop(bucket, noise):
-    loader = remote(bucket, noise).loader(256, shuffle=True)
-    bucket.fail(503, 2)
-    bucket.fail("cut", 2)
-    assert sorted(ids(loader)) == list(range(6000))
-    bucket.fail(403, 1000, match="/x/")
-    with pytest.raises(dz.StoreError, match="403"):
-        list(loader)
-    assert not loader_threads()
-
-
-def test_a_store_that_is_replaced_in_mid_epoch_raises(small, tmp_path):
-    batches = iter(numbered(tmp_path / "s", 3001).loader(10, shuffle=True, memory="120kB"))
-    next(batches)
-    numbered(tmp_path / "s", 3001, 1, mode="overwrite")
-    with pytest.raises(dz.CorruptStoreError, match="overwritten"):
-        list(batches)
 
 
 def test_a_cached_epoch_makes_no_request_whatever_the_options(bucket, noise, tmp_path):

@@ -1,9 +1,5 @@
-import gc
 import itertools
 import pickle
-import re
-import signal
-import subprocess
 import sys
 
 import numpy as np
@@ -11,18 +7,10 @@ import pytest
 
 import dz
 from dz.errors import ArgumentError, UnknownNameError
-from dz.loader.sampler import grid
-from dz.store import layout
-from tests.loader.stores import checked_ids, ids, loader_threads, numbered, series, source, table
-from tests.support import assert_same_batch, everything, python
+from tests.loader.stores import checked_ids, ids, least_memory, series
+from tests.support import python
 
 ALL = list(range(3001))
-
-
-def least_memory(dataset, batch_size, **options):
-    with pytest.raises(ArgumentError, match="least that works") as caught:
-        dataset.loader(batch_size, memory=1, **options)
-    return re.search(r'memory="(.*?)"', str(caught.value))[1]
 
 
 @pytest.mark.parametrize("batch_size", [1, 7, 64, 700, 5000])
@@ -43,62 +31,6 @@ def test_epochs_differ_and_repeat(numbers):
     again.set_epoch(1)
     assert ids(again) == second
     assert ids(numbers.loader(100, shuffle=True, seed=4)) != first
-
-
-def test_memory_fields_threads_cache_and_batch_size_leave_the_order_alone(numbers, tmp_path):
-    expected = ids(numbers.loader(50, shuffle=True))
-    least = least_memory(numbers, 50, shuffle=True)
-    choices = [{"memory": m} for m in (least, "150kB", "400kB")] + [
-        {"fields": "id"},
-        {"threads": 5},
-        {"cache": tmp_path},
-    ]
-    for options in choices:
-        assert checked_ids(numbers.loader(50, shuffle=True, **options)) == expected
-    assert ids(numbers.loader(13, shuffle=True)) == expected
-
-
-def test_the_least_memory_that_is_named_is_the_least(numbers):
-    least = dz.core.units.parse_bytes(least_memory(numbers, 50, shuffle=True), "memory")
-    with pytest.raises(ArgumentError, match="too small"):
-        numbers.loader(50, shuffle=True, memory=int(least * 0.98))
-
-
-@pytest.mark.parametrize("shuffle", [False, True])
-def test_the_caller_owns_its_batches(tmp_path, shuffle):
-    x = np.arange(4000 * 512, dtype="f4").reshape(4000, 512)
-    dataset = dz.from_numpy({"id": np.arange(4000), "x": x}).write(tmp_path / "s")["train"]
-    kept = []
-    for number, batch in enumerate(dataset.loader(500, shuffle=shuffle, memory="16MB")):
-        assert all(v.flags.writeable and v.flags.c_contiguous and v.ctypes.data % 64 == 0 for v in batch.values())
-        np.testing.assert_array_equal(batch["x"], x[batch["id"]])
-        if number % 2:
-            batch["x"][:] = -1
-        else:
-            kept.append((batch["id"][3:5], batch["x"].T[:, 3:5].T))
-    for rows, view in kept:
-        np.testing.assert_array_equal(view, x[rows])
-
-
-@pytest.mark.parametrize("size", [100, 257])
-@pytest.mark.parametrize("noise", [False, True])
-def test_batches_that_are_kept_outlive_their_shuffle_buffers(build, monkeypatch, size, noise):
-    monkeypatch.setattr(grid, "BUFFER_BYTES", 3 << 20)
-    monkeypatch.setattr(layout, "CHUNK_BYTES", 1 << 15)
-    x = np.random.default_rng(0).random((20_000, 333), "f4")
-    x[x < (0 if noise else 0.98)] = 0
-    dataset = build(dz.from_numpy({"id": np.arange(len(x)), "x": x, "text": np.arange(len(x)).astype(str)}))["train"]
-    loader = dataset.loader(size, shuffle=True, memory="30MB")
-    kept, seen = [], []
-    for number, batch in enumerate(loader):
-        assert batch["x"].ctypes.data % 64 == 0 and batch["text"].astype(int).tolist() == ids([batch])
-        np.testing.assert_array_equal(batch["x"], x[batch["id"]])
-        seen += ids([batch])
-        if number % 23 == 1:
-            kept.append((batch["id"][1:], batch["x"][1:]))
-    assert seen == ids(dataset.loader(size, shuffle=True, fields="id"))
-    for rows, view in kept:
-        np.testing.assert_array_equal(view, x[rows])
 
 
 def test_drop_gives_full_batches_and_leaves_out_other_rows_each_epoch(numbers):
@@ -196,20 +128,6 @@ def test_a_subset_is_loaded_in_its_own_order_or_shuffled(numbers, members):
         assert sorted(checked_ids(subset.loader(64, shuffle=True, memory=memory))) == sorted(members)
 
 
-def test_text_times_and_many_narrow_fields_come_through(small, build):
-    count = 2500
-    columns = {f"c{n}": (np.arange(count) * n).astype(["i2", "f8", "u1", "c8"][n % 4]) for n in range(40)}
-    columns["id"] = np.arange(count)
-    columns["when"] = np.datetime64("2026-01-01", "s") + np.arange(count)
-    columns["text"] = np.array([f"é{n}" * (n % 5) for n in range(count)], object)
-    dataset = build(dz.from_numpy(columns))["train"]
-    *batches, last = dataset.loader(300, shuffle=True, last_batch="pad")
-    for batch in batches:
-        assert batch.pop("mask").all()
-        assert_same_batch(batch, {name: values[batch["id"]] for name, values in columns.items()})
-    assert set(last["text"][~last["mask"]]) == {""}
-
-
 def test_a_sorted_store_of_many_narrow_fields_is_mixed(build):
     count, noise = 100_000, np.random.default_rng(0).random(100_000)
     columns = {"label": np.arange(count) * 10 // count, **{f"c{n}": noise for n in range(100)}}
@@ -218,166 +136,8 @@ def test_a_sorted_store_of_many_narrow_fields_is_mixed(build):
     assert shares.std() < 1.6 * np.sqrt(0.1 * 0.9 / 250)
 
 
-@pytest.mark.parametrize("direct", [False, True])
-def test_large_rows_are_read_straight_into_batches(tmp_path, direct):
-    x = np.random.default_rng(0).random((41, 125_000), "f4")
-    np.save(tmp_path / "a.npy", x)
-    np.save(tmp_path / "a_id.npy", np.arange(41))
-    pipeline = dz.read_npy({"x": tmp_path / "{p}.npy", "id": tmp_path / "{p}_id.npy"})
-    dataset = pipeline.dataset() if direct else pipeline.write(tmp_path / "s")["train"]
-    orders = []
-    for memory in ("8MB", "512MB"):
-        loader = dataset.loader(4, shuffle=True, memory=memory)
-        batches = list(loader)
-        orders.append(ids(batches))
-        np.testing.assert_array_equal(np.concatenate([batch["x"] for batch in batches]), x[orders[-1]])
-        assert loader.stats.bytes < 1.01 * x.nbytes
-    assert orders[0] == orders[1] and sorted(orders[0]) == list(range(41))
-
-
-@pytest.mark.parametrize("kind", ["npy", "zarr"])
-def test_a_source_is_loaded_with_its_steps_and_no_store(small, tmp_path, kind):
-    columns = source(3001)
-    if kind == "npy":
-        for name, values in columns.items():
-            np.save(tmp_path / f"{name}.npy", values)
-        pipeline = dz.read_npy({name: tmp_path / f"{name}.npy" for name in columns})
-    else:
-        import zarr
-
-        group = zarr.open_group(tmp_path / "in.zarr", mode="w")
-        for name, values in columns.items():
-            group.create_array(name, data=values, chunks=(700, *values.shape[1:]))
-        pipeline = dz.read_zarr(tmp_path / "in.zarr")
-    dataset = pipeline.map(lambda batch: {**batch, "twice": 2 * batch["id"]}).dataset()
-    assert checked_ids(dataset.loader(640)) == ALL
-    batches = list(dataset.loader(64, shuffle=True))
-    assert sorted(checked_ids(batches)) == ALL != ids(batches)
-    assert all((batch["twice"] == 2 * batch["id"]).all() for batch in batches)
-    assert sorted(checked_ids(dataset.subset(range(1, 3001, 9)).loader(64, shuffle=True))) == ALL[1::9]
-
-
-@pytest.mark.parametrize("pipeline", [table(3000), series(3000), series(3000, stride=5), series(3000, stride=40)])
-def test_a_compact_store_gives_the_rows_of_the_dense_one(small, build, pipeline):
-    dense, compact = everything(build(pipeline)["train"]), build(pipeline, compact=True)["train"]
-    assert_same_batch(everything(compact), dense)
-    place = {number: row for row, number in enumerate(dense["id"].tolist())}
-    least = least_memory(compact, 16, shuffle=True, rank=0, world_size=2)
-    for options in ({}, {"shuffle": True}, {"shuffle": True, "memory": least}):
-        batches = [batch for rank in range(2) for batch in compact.loader(16, rank=rank, world_size=2, **options)]
-        assert sorted(ids(batches)) == sorted(place)
-        for batch in batches:
-            rows = [place[number] for number in batch["id"]]
-            assert_same_batch(batch, {name: values[rows] for name, values in dense.items()})
-
-
-def test_a_transform_runs_on_every_batch_with_its_own_random_numbers(numbers):
-    def noisy(batch, rng):
-        return {"id": batch["id"], "noise": rng.random(len(batch["id"]))}
-
-    loader = numbers.loader(1000, transform=noisy, last_batch="pad")
-    batches = [*loader, *loader, *numbers.loader(1000, transform=noisy, last_batch="pad", rank=1, world_size=2)]
-    assert {tuple(batch) for batch in batches} == {("id", "noise", "mask")}
-    assert len({batch["noise"][0] for batch in batches}) == len(batches)
-
-
-@pytest.mark.parametrize("result", [None, {}, {"a": np.zeros(2), "b": np.zeros(3)}, {"a": 1}])
-def test_a_transform_must_return_a_batch(numbers, result):
-    with pytest.raises(ArgumentError, match="transform returned"):
-        list(numbers.loader(8, transform=lambda batch, rng: result))
-
-
-@pytest.mark.parametrize(("error", "arrives"), [(ZeroDivisionError, ZeroDivisionError), (StopIteration, RuntimeError)])
-def test_an_error_in_a_transform_arrives_after_the_batches_before_it(numbers, error, arrives):
-    def failing(batch, rng):
-        if batch["id"][0] == 800:
-            raise error
-        return batch
-
-    seen = []
-    with pytest.raises(arrives):
-        for batch in numbers.loader(100, transform=failing):
-            seen += ids([batch])
-    assert seen == ALL[:800] and not loader_threads()
-
-
-@pytest.mark.parametrize("damage", ["flip", "lose", "cut"])
-@pytest.mark.parametrize("shuffle", [False, True])
-def test_a_damaged_shard_reaches_the_loop_as_its_own_error(small, tmp_path, damage, shuffle):
-    dataset = numbered(tmp_path / "s", 3001)
-    shard = tmp_path / "s/train/x/c/3/0"
-    data = shard.read_bytes()
-    shard.unlink()
-    if damage != "lose":
-        shard.write_bytes(data[:-9] if damage == "cut" else bytes([data[0] ^ 1]) + data[1:])
-    with pytest.raises(dz.CorruptStoreError, match=r'field "x": shard 3'):
-        list(dataset.loader(64, shuffle=shuffle))
-    assert not loader_threads()
-
-
-@pytest.mark.parametrize("width", [16, 70_000])
-def test_raw_chunks_that_are_read_in_place_are_checked_too(tmp_path, width):
-    x = np.random.default_rng(0).random((1_400_000 // width, width), dtype="f4")
-    x[:, 0] = np.arange(len(x))
-    store = dz.from_numpy({"x": x}).write(tmp_path / "s")
-    (spec,) = store.manifest.layout.arrays
-    assert spec.codec == "raw"
-    loader = store["train"].loader(len(x) // 5, shuffle=True)
-    rows = np.concatenate([batch["x"] for batch in loader])
-    assert np.array_equal(rows[rows[:, 0].argsort()], x)
-    shard, size = tmp_path / "s/train/x/c/0/0", spec.chunk_rows * 4 * width + 4
-    data = shard.read_bytes()
-    flipped = [data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :] for at in (size + 9, size - 1)]
-    swapped = data[size : 2 * size] + data[:size] + data[2 * size :]
-    for damaged in (*flipped, swapped, data[: size + 9], None):
-        shard.unlink() if damaged is None else shard.write_bytes(damaged)
-        with pytest.raises(dz.CorruptStoreError, match="shard 0"):
-            list(loader)
-
-
-def test_an_open_loader_keeps_its_rows_through_an_append(small, tmp_path):
-    for name, values in source(700).items():
-        np.save(tmp_path / f"p1_{name}.npy", values)
-    pipeline = dz.read_npy({name: tmp_path / f"{{part}}_{name}.npy" for name in source(1)})
-    loader = pipeline.write(tmp_path / "s")["train"].loader(50, shuffle=True)
-    assert sorted(ids(loader)) == ALL[:700]
-    for name, values in source(300, 700).items():
-        np.save(tmp_path / f"p2_{name}.npy", values)
-    grown = pipeline.write(tmp_path / "s", mode="append")["train"]
-    assert sorted(checked_ids(loader)) == ALL[:700]
-    assert sorted(checked_ids(grown.loader(50, shuffle=True))) == ALL[:1000]
-
-
-def test_a_loop_that_is_left_early_leaves_no_thread_or_buffer(tmp_path, monkeypatch):
-    from dz.loader.buffers import BufferPool
-    from dz.loader.fetch import Reply
-
-    monkeypatch.setattr(layout, "CHUNK_BYTES", 1 << 14)
-    loader = numbered(tmp_path / "s", 30_000).loader(8, shuffle=True)
-    gc.collect()
-    gc.disable()
-    try:
-        for _ in loader:
-            assert loader_threads()
-            break
-        assert not loader_threads()
-        assert not [item for item in gc.get_objects() if type(item) in (Reply, BufferPool)]
-    finally:
-        gc.enable()
-
-
-def test_the_interpreter_exits_in_mid_epoch_and_on_ctrl_c(numbers):
-    start = f"import dz, time; it = iter(dz.open({numbers._reader.store.url!r})['train'].loader(8, shuffle=True%s))\n"
-    assert python(start % "" + "next(it); print('done')", timeout=60) == "done\n"
-    stuck = start % ", transform=lambda b, r: (print('stuck', flush=True), time.sleep(600))" + "next(it)"
-    with subprocess.Popen([sys.executable, "-c", stuck], stdout=subprocess.PIPE, stderr=subprocess.PIPE) as child:
-        child.stdout.readline()
-        child.send_signal(signal.SIGINT)
-        assert b"KeyboardInterrupt" in child.communicate(timeout=60)[1]
-
-
 def test_loading_imports_no_heavy_library(build):
-    path = build(series(500), compact=True).location.url
+    path = build(series(3000), compact=True).location.url
     code = (
         f"import dz, sys; data = dz.open({path!r})['train']; data[3]; list(data.loader(8, shuffle=True))\n"
         "print({'dask', 'pandas', 'pyarrow', 'zarr', 'torch', 'jax', 'tensorflow', 'keras'} & set(sys.modules))"

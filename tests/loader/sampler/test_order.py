@@ -1,4 +1,4 @@
-"""The order and the schedule, with no I/O."""
+"""The order of rows, with no I/O."""
 
 import numpy as np
 import pytest
@@ -6,11 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dz.core.hashing import digest
-from dz.errors import ArgumentError
 from dz.loader.sampler.grid import Grid
 from dz.loader.sampler.order import Component, RowOrder, permutation
-from dz.loader.sampler.schedule import Batching, Position, Schedule
-from dz.loader.sampler.weights import WeightTree, whole_weights
 
 
 @st.composite
@@ -18,9 +15,6 @@ def grids(draw, most=600):
     piece = draw(st.integers(1, 20))
     sizes = 2 ** draw(st.integers(0, 4)), draw(st.integers(1, 9)), piece * draw(st.integers(1, 12))
     return Grid(draw(st.integers(1, most)), piece, *sizes)
-
-
-batchings = st.builds(Batching, st.integers(1, 5), st.integers(1, 9), st.sampled_from(["keep", "drop", "pad"]))
 
 
 def rows(order, epoch, intervals=None):
@@ -63,57 +57,6 @@ def test_each_part_of_a_mix_runs_through_its_rows_before_it_repeats(parts, epoch
         for start in range(0, len(own), grid.rows):
             cycle = own[start : start + grid.rows]
             assert len(set(cycle)) == len(cycle)
-
-
-@given(st.lists(st.integers(1, 60), min_size=1, max_size=30), st.integers(0, 10**15), st.integers(1, 300))
-def test_any_stretch_of_draws_meets_the_weights(weights, first, count):
-    counts = np.zeros(len(weights))
-    for part, _, places in WeightTree.of(weights).assign(first, np.arange(count)):
-        counts[part] = len(places)
-    assert counts.sum() == count
-    assert np.abs(counts - count * np.array(weights) / sum(weights)).max() < 2
-    exact = {part: len(places) for part, _, places in WeightTree.of(weights).assign(first, np.arange(sum(weights)))}
-    assert exact == dict(enumerate(weights))
-
-
-def test_weights_become_the_smallest_whole_numbers():
-    assert whole_weights([0.75, 0.25]) == whole_weights([3e300, 1e300]) == [3, 1]
-    assert whole_weights([0.1, 0.2, 0.7]) == [1, 2, 7]
-    assert min(whole_weights([1, 1e-12])) == 1
-
-
-@settings(max_examples=300)
-@given(st.integers(0, 200), st.lists(st.tuples(batchings, st.integers(0, 12)), min_size=1, max_size=4))
-def test_every_draw_comes_once_however_the_batching_changes(count, legs):
-    position, seen = Position(), []
-    for number, (batching, steps) in enumerate(legs, 1):
-        try:
-            schedule, first = position.resume(count, batching)
-        except ArgumentError:
-            left = count - len(seen)
-            assert batching.last_batch == "keep"
-            assert -(-left // (batching.world_size * batching.batch_size)) * batching.world_size > left
-            return
-        last = schedule.steps if number == len(legs) else min(schedule.steps, first + steps)
-        for rank in range(batching.world_size):
-            for step in range(first, last):
-                batch = [
-                    draw for start, stop in schedule.rank_intervals(rank, step, step + 1) for draw in range(start, stop)
-                ]
-                assert len(batch) == schedule.batch_rows(rank, step) <= batching.batch_size
-                assert len(batch) >= {"keep": 1, "drop": batching.batch_size, "pad": 0}[batching.last_batch]
-                seen += batch
-        position = position.after(batching, last - first)
-    assert len(set(seen)) == len(seen) and set(seen) <= set(range(count))
-    assert count - len(seen) < (batching.world_size * batching.batch_size if batching.last_batch == "drop" else 1)
-
-
-def test_five_rows_give_two_ranks_two_batches_each():
-    schedule = Schedule.of([(0, 5)], Batching(2, 2, "keep"))
-    assert [[schedule.batch_rows(rank, step) for step in range(schedule.steps)] for rank in range(2)] == [
-        [2, 1],
-        [1, 1],
-    ]
 
 
 @pytest.mark.parametrize("count", [100_000, 7_500_000])
