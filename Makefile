@@ -1,14 +1,18 @@
 PYTHON ?= python3
 PYTHON312 ?= python3.12
+MINUTES ?= 15
 BIN := .venv/bin
 
-.PHONY: demo test lint benchmarks peers clean
+.PHONY: demo test fuzz lint benchmarks peers clean
 
 demo: .venv/core
 	$(BIN)/python examples/demo.py
 
 test: .venv/test
 	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+
+fuzz: .venv/test
+	$(BIN)/python -m tests.fuzz --minutes $(MINUTES)
 
 lint: .venv/test
 	$(BIN)/ruff check .

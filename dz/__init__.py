@@ -20,12 +20,17 @@ from dz.version import __version__ as __version__
 if TYPE_CHECKING:
     from dz.api.arrays import read_hdf5, read_npy, read_npz, read_pickle, read_zarr
     from dz.api.csv import detect_csv, read_csv
-    from dz.api.dataset import Dataset, mix
+    from dz.api.dataset import Dataset, Mix, mix
     from dz.api.pipeline import Pipeline
     from dz.api.read import from_dask, from_numpy, from_pandas, read_files, read_parquet, zip
     from dz.api.store import Store, open
+    from dz.core.schema import Field
     from dz.loader.loader import Loader
-    from dz.steps.selectors import categorical, features, matching, numeric, temporal
+    from dz.loader.stats import Stats
+    from dz.plan.estimate import Plan
+    from dz.plan.stages import Stage
+    from dz.sources.csv.detection import Detection
+    from dz.steps.selectors import Selector, categorical, features, matching, numeric, temporal
     from dz.steps.serving import Preprocessor
 
 sys.meta_path.append(MovedModuleFinder())
@@ -33,13 +38,18 @@ sys.meta_path.append(MovedModuleFinder())
 # Each name is imported on first use, so that `import dz` and `dz --help` do not wait for NumPy.
 _HOMES = {
     "dz.api.csv": "detect_csv read_csv",
-    "dz.api.dataset": "Dataset mix",
+    "dz.api.dataset": "Dataset Mix mix",
     "dz.api.pipeline": "Pipeline",
     "dz.api.arrays": "read_hdf5 read_npy read_npz read_pickle read_zarr",
     "dz.api.read": "from_dask from_numpy from_pandas read_files read_parquet zip",
     "dz.api.store": "Store open",
+    "dz.core.schema": "Field",
     "dz.loader.loader": "Loader",
-    "dz.steps.selectors": "categorical features matching numeric temporal",
+    "dz.loader.stats": "Stats",
+    "dz.plan.estimate": "Plan",
+    "dz.plan.stages": "Stage",
+    "dz.sources.csv.detection": "Detection",
+    "dz.steps.selectors": "Selector categorical features matching numeric temporal",
     "dz.steps.serving": "Preprocessor",
 }
 
@@ -47,13 +57,20 @@ __all__ = [
     "ArgumentError",
     "CorruptStoreError",
     "Dataset",
+    "Detection",
     "DzError",
     "DzWarning",
+    "Field",
     "IncompleteStoreError",
     "Loader",
+    "Mix",
     "Pipeline",
+    "Plan",
     "Preprocessor",
+    "Selector",
     "SourceError",
+    "Stage",
+    "Stats",
     "StepError",
     "Store",
     "StoreError",

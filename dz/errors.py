@@ -19,6 +19,15 @@ class DzError(Exception):
     hint
         The arguments that the message offers as a way out, each with its value, or with `...` where the user chooses
         one: `{"on_error": "skip", "encoding": ...}`. The `dz` command shows them as its own flags.
+
+    Examples
+    --------
+    >>> _ = dz.from_numpy({"x": [1]}).write("x.zarr")
+    >>> try:
+    ...     dz.from_numpy({"x": [2]}).write("x.zarr")
+    ... except dz.DzError as error:
+    ...     print(error.hint)
+    {'mode': 'overwrite'}
     """
 
     def __init__(self, *args: object, hint: Hint | None = None) -> None:
@@ -27,11 +36,29 @@ class DzError(Exception):
 
 
 class SourceError(DzError):
-    """An input cannot be read as asked."""
+    """An input cannot be read as asked.
+
+    Examples
+    --------
+    >>> dz.read_csv("absent.csv").head()
+    Traceback (most recent call last):
+    dz.errors.SourceError: There is no file, ...
+    """
 
 
 class StepError(DzError):
-    """A step cannot be applied, or a user's function failed in it."""
+    """A step cannot be applied, or a user's function failed in it.
+
+    Examples
+    --------
+    >>> dz.from_numpy({"age": [20]}).standardize("aeg").head()
+    Traceback (most recent call last):
+    dz.errors.UnknownColumnError: standardize: there is no column "aeg". Did you mean "age"?
+    """
+
+
+class UnknownColumnError(StepError):
+    """A step names a column that is not there. Unlike most faults, this one shows on a sample too."""
 
 
 class BadRowError(StepError):
@@ -43,19 +70,53 @@ class BadRowError(StepError):
 
 
 class StoreError(DzError):
-    """A store cannot be written or opened."""
+    """A store cannot be written or opened.
+
+    Examples
+    --------
+    >>> dz.open("absent.zarr")
+    Traceback (most recent call last):
+    dz.errors.StoreError: There is no dz store at ...
+    """
 
 
 class IncompleteStoreError(StoreError):
-    """The build of a store has not finished."""
+    """The build of a store has not finished.
+
+    Examples
+    --------
+    >>> try:
+    ...     dz.from_numpy({"x": [1, 300]}).cast("x", "int8").write("x.zarr")
+    ... except dz.StepError:
+    ...     dz.open("x.zarr")
+    Traceback (most recent call last):
+    dz.errors.IncompleteStoreError: The build of ... has not finished: ...
+    """
 
 
 class CorruptStoreError(StoreError):
-    """A shard or the metadata is missing, damaged, or from another store."""
+    """A shard or the metadata is missing, damaged, or from another store.
+
+    Examples
+    --------
+    >>> import os
+    >>> store = dz.from_numpy({"x": [1]}).write("x.zarr")
+    >>> os.remove("x.zarr/train/x/c/0")
+    >>> store["train"][0]
+    Traceback (most recent call last):
+    dz.errors.CorruptStoreError: Split "train", field "x": ...
+    """
 
 
 class ArgumentError(DzError, ValueError):
-    """An argument has a value that cannot work."""
+    """An argument has a value that cannot work.
+
+    Examples
+    --------
+    >>> dz.from_numpy({"x": [1]}).write("x.zarr", memory="plenty")
+    Traceback (most recent call last):
+    dz.errors.ArgumentError: memory='plenty' is not a size. ...
+    """
 
 
 class UnknownNameError(DzError, KeyError):
@@ -65,7 +126,16 @@ class UnknownNameError(DzError, KeyError):
 
 
 class DzWarning(UserWarning):
-    """dz went on, but the result may not be what was meant. Its `hint` is as a `DzError`'s."""
+    """dz went on, but the result may not be what was meant. Its `hint` is as a `DzError`'s.
+
+    Examples
+    --------
+    >>> import warnings
+    >>> with warnings.catch_warnings(action="error", category=dz.DzWarning):
+    ...     dz.from_numpy({"a": [np.nan]}).select(x=["a"]).write("x.zarr")
+    Traceback (most recent call last):
+    dz.errors.DzWarning: NaN was joined into a field from the column "a" ...
+    """
 
     def __init__(self, *args: object, hint: Hint | None = None) -> None:
         super().__init__(*args)

@@ -40,7 +40,7 @@ def test_links_lead_to_files_of_the_project(page):
 def test_every_public_name_has_a_docstring_and_is_in_the_manual():
     manual = "\n".join(page.read_text() for page in PAGES)
     public = {name: getattr(dz, name) for name in dz.__all__}
-    public |= {name: value for name, value in vars(dz.Pipeline).items() if name[0] != "_" and callable(value)}
+    public |= {name: value for name, value in inspect.getmembers(dz.Pipeline, callable) if name[0] != "_"}
     del public["summary"]
     assert [name for name, value in public.items() if not inspect.getdoc(value)] == []
     assert [name for name in public if not re.search(rf"\b{name}\b", manual)] == []

@@ -36,5 +36,6 @@ def field_rows(fields: Schema) -> list[tuple[str, str]]:
     for name, field in list(fields.items())[:_MOST_FIELDS]:
         labels = field.names or field.categories
         rows.append((f"field {name}", f"{field}: {listed(labels, 3)}" if labels else str(field)))
-    more = len(fields) - _MOST_FIELDS
-    return rows + [("", f"and {more:,} more fields")] * (more > 0)
+    if len(fields) > _MOST_FIELDS:
+        rows.append(("", f"and {len(fields) - _MOST_FIELDS:,} more fields"))
+    return rows

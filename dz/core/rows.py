@@ -129,11 +129,11 @@ class Concat(Rows):
                 yield part, max(start - first, 0), min(stop - first, len(part))
 
     def scan(self, start: int, stop: int, columns: Sequence[str]) -> Iterator[Table]:
-        for part, a, b in self._overlaps(start, stop):
-            yield from part.scan(a, b, columns)
+        for part, first, last in self._overlaps(start, stop):
+            yield from part.scan(first, last, columns)
 
     def slice(self, start: int, stop: int) -> Rows:
-        return Concat(self.schema, [part.slice(a, b) for part, a, b in self._overlaps(start, stop)])
+        return Concat(self.schema, [part.slice(first, last) for part, first, last in self._overlaps(start, stop)])
 
     def take(self, indices: Array, columns: Sequence[str]) -> Table:
         if len(self.parts) == 1:
@@ -143,8 +143,11 @@ class Concat(Rows):
         owners = self.bounds.searchsorted(indices, "right") - 1
         order = np.argsort(owners, kind="stable")
         groups = np.split(order, np.flatnonzero(np.diff(owners[order])) + 1)
-        parts = [self.parts[owners[g[0]]].take(indices[g] - self.bounds[owners[g[0]]], columns) for g in groups]
-        table = tables.concat(parts)
+        taken = []
+        for group in groups:
+            owner = owners[group[0]]
+            taken.append(self.parts[owner].take(indices[group] - self.bounds[owner], columns))
+        table = tables.concat(taken)
         return table if np.all(order[1:] > order[:-1]) else tables.take(table, np.argsort(order))
 
 
@@ -158,12 +161,12 @@ class Zipped(Rows):
     def __len__(self) -> int:
         return len(self.parts[0])
 
-    def _shares(self, columns: Sequence[str]) -> list[tuple[Rows, list[str]]]:
-        shares = [(part, [name for name in columns if name in part.schema]) for part in self.parts]
-        return [share for share in shares if share[1]]
+    def _columns_by_part(self, columns: Sequence[str]) -> list[tuple[Rows, list[str]]]:
+        pairs = [(part, [name for name in columns if name in part.schema]) for part in self.parts]
+        return [(part, names) for part, names in pairs if names]
 
     def scan(self, start: int, stop: int, columns: Sequence[str]) -> Iterator[Table]:
-        streams = [part.scan(start, stop, names) for part, names in self._shares(columns)]
+        streams = [part.scan(start, stop, names) for part, names in self._columns_by_part(columns)]
         held: list[Table] = [{} for _ in streams]
         while start < stop:
             for index, stream in enumerate(streams):
@@ -178,4 +181,5 @@ class Zipped(Rows):
         return Zipped([part.slice(start, stop) for part in self.parts])
 
     def take(self, indices: Array, columns: Sequence[str]) -> Table:
-        return {n: v for part, names in self._shares(columns) for n, v in part.take(indices, names).items()}
+        taken = (part.take(indices, names) for part, names in self._columns_by_part(columns))
+        return {name: values for table in taken for name, values in table.items()}

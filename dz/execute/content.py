@@ -12,7 +12,7 @@ from dz.errors import StepError, quoted
 from dz.execute import measure, tasks
 from dz.execute.checkpoints import CheckpointedRunner
 from dz.execute.flow import Flow
-from dz.execute.series import GatheredRows, RowStarts
+from dz.execute.series import GatheredRows, StartFlagRows
 from dz.steps import joins
 from dz.steps.base import Step
 from dz.steps.categories import EncodeOp
@@ -77,7 +77,7 @@ def content_of(flow: Flow, fields: Schema, exprs: Mapping[str, Expr], *, compact
         slots = [*mapping.sources(gathered), ROW_STARTS]
         joined = [slot._replace(name=source) for slot in joined for source in mapping.sources([slot.name])]
         splits = {
-            name: Zipped([rows.series.rows, RowStarts(rows.series)])
+            name: Zipped([rows.series.rows, StartFlagRows(rows.series)])
             for name, rows in zip(splits, deferred, strict=True)
         }
     schema = next(iter(splits.values())).project(slots)

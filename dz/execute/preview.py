@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dz.core import table as tables
 from dz.core.rows import InMemory, Rows
 from dz.core.schema import Batch
-from dz.errors import DzError, SourceError, StepError
+from dz.errors import DzError, SourceError, StepError, UnknownColumnError
 from dz.execute import content, measure, recipe
 from dz.execute.checkpoints import CheckpointedRunner
 from dz.execute.executor import Executor
@@ -22,7 +22,6 @@ from dz.plan.stages import Stage, plan_stages
 from dz.sources.base import Listing, Sample, Source
 from dz.steps.base import Step
 from dz.steps.op import RowMapping
-from dz.steps.view import UnknownColumnError
 from dz.storage import Location
 from dz.store.layout import Weight
 

@@ -114,7 +114,7 @@ class GatheredRows(BlockIndexedRows):
                     yield op.gather(table, near[at : at + step], columns)
 
 
-class RowStarts(RangeRows):
+class StartFlagRows(RangeRows):
     """The `ROW_STARTS` column of a compact store."""
 
     def __init__(self, series: Series) -> None:
@@ -131,7 +131,7 @@ class RowStarts(RangeRows):
 
     def slice(self, start: int, stop: int) -> Rows:
         first = start // BLOCK_ROWS
-        near = RowStarts(self.series.of_blocks(first, ceil_div(stop, BLOCK_ROWS)))
+        near = StartFlagRows(self.series.of_blocks(first, ceil_div(stop, BLOCK_ROWS)))
         return Rows.slice(near, start - first * BLOCK_ROWS, stop - first * BLOCK_ROWS)
 
 

@@ -14,6 +14,7 @@ from dz.core.column_types import Values
 from dz.core.schema import Array
 from dz.core.table import Table, plain
 from dz.errors import StepError, listed, quoted
+from dz.steps.calls import same_values
 
 
 class Trial(msgspec.Struct, frozen=True):
@@ -46,15 +47,15 @@ def check_rows_are_independent(place: str, call: Callable[[Table], Table], table
     in_parts = [call(part) for part in two_parts(table)]
     if any(tables.schema_of(part) != tables.schema_of(whole) for part in in_parts):
         return []  # The build checks every batch's types, and its message says more.
-    suspects = differing(whole, tables.concat(in_parts))
+    suspects = _differing(whole, tables.concat(in_parts), _close)
     if not suspects:
         return []
-    random = differing(whole, call(table))
+    random = _differing(whole, call(table), same_values)
     # Some rows stay in their places while their neighbours change.
     stays = np.random.default_rng(0).permutation(rows) < rows // 2
     mixed = call(tables.take(table, np.where(stays, np.arange(rows), (np.arange(rows) + rows // 2) % rows)))
     kept = np.flatnonzero(stays)
-    moved = differing(tables.take(whole, kept), tables.take(mixed, kept))
+    moved = _differing(tables.take(whole, kept), tables.take(mixed, kept), same_values)
     if dependent := [name for name in suspects if name in moved and name not in random]:
         raise StepError(
             f"{place} looks across rows: what it gives for {quoted(dependent[0])} depends on which other rows are in "
@@ -75,7 +76,9 @@ def check_same_rows(place: str, call: Callable[[Table], Iterable[Table]], table:
     in_parts = [made for part in two_parts(table) for made in call(part)]
     if not whole or any(tables.schema_of(made) != tables.schema_of(whole[0]) for made in whole + in_parts):
         return []
-    if in_parts and not differing(_sorted_values(tables.concat(whole)), _sorted_values(tables.concat(in_parts))):
+    if in_parts and not _differing(
+        _sorted_values(tables.concat(whole)), _sorted_values(tables.concat(in_parts)), _close
+    ):
         return []
     return [
         f"{place} made other rows when it was given the same {tables.length(table):,} rows in two batches, so it is "
@@ -94,12 +97,15 @@ def _sorted_values(table: Table) -> dict[str, Array]:
     return {name: np.sort(plain(values), axis=None) for name, values in table.items()}
 
 
-def differing(first: Mapping[str, Values], second: Mapping[str, Values]) -> list[str]:
-    """The columns of `first` that are not the same in `second`, rounding aside."""
-    return [name for name in first if name not in second or not _close(plain(first[name]), plain(second[name]))]
+def _differing(
+    first: Mapping[str, Values], second: Mapping[str, Values], same: Callable[[Array, Array], bool]
+) -> list[str]:
+    """The columns of `first` that are not the `same` in `second`."""
+    return [name for name in first if name not in second or not same(plain(first[name]), plain(second[name]))]
 
 
 def _close(first: Array, second: Array) -> bool:
+    """Whether they are equal but for rounding."""
     if first.shape != second.shape or first.dtype != second.dtype:
         return False
     if first.dtype.kind not in "fc":

@@ -5,14 +5,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from dz.core.schema import Field, Schema
-from dz.errors import StepError, quoted, suggest
+from dz.errors import UnknownColumnError, quoted, suggest
 from dz.steps.expand import Expr, Slot
 from dz.steps.op import Inverse, Irreversible
 from dz.steps.statistics import Moment
-
-
-class UnknownColumnError(StepError):
-    """Unlike most faults, this one shows on a sample as surely as on the whole input."""
 
 
 @dataclass(frozen=True)

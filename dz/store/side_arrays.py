@@ -68,7 +68,7 @@ class SideArrayWriter:
         self.objects: dict[str, bytes] = {}
 
     def shortened(self, value: Any) -> Any:
-        if len(json.dumps(value)) <= LARGEST_INLINE_BYTES:
+        if not isinstance(value, str | list | dict) or len(json.dumps(value)) <= LARGEST_INLINE_BYTES:
             return value
         if isinstance(value, str):
             pieces = [value[at : at + _STRING_PIECE] for at in range(0, len(value), _STRING_PIECE)]

@@ -1,4 +1,5 @@
 import datetime
+import pickle
 import shutil
 
 import numpy as np
@@ -152,3 +153,28 @@ def test_every_complete_window_is_served_up_to_the_last_row(build):
         assert len(serve({name: values[:3] for name, values in series.items()})["x"]) == 0
     np.testing.assert_allclose(serve.inverse("y", stored["y"]), series["x"][4:])
     assert_same_batch(everything(build(dz.from_numpy(series).apply(serve))["train"]), stored)
+
+
+def test_serving_and_apply_read_values_as_the_source_did(tmp_path, build):
+    (tmp_path / "a.csv").write_text("a;n;day\n1,5;1;31/01/2024\n-999;2;01/02/2024\n1.003,5;6;13/02/2024\n")
+    source = dz.read_csv(tmp_path / "a.csv", missing=["-999"], decimal=",")
+    store = build(source.impute(["a", "n"]).standardize("a"))
+    serve, stored = store.preprocessor(), everything(store["train"])
+    assert stored["a"][1] == 0
+    as_text = {"a": ["1,5", "-999", "1.003,5"], "n": ["1", "2", "6"], "day": ["31/01/2024", "01/02/2024", "13/02/2024"]}
+    as_numbers = {"a": [1.5, -999, 1003.5], "n": [1, 2, 6], "day": stored["day"]}
+    for rows in (as_text, as_numbers):
+        np.testing.assert_equal(pickle.loads(pickle.dumps(serve))(rows), stored)
+        applied = build(dz.from_numpy(rows).apply(serve))
+        np.testing.assert_equal(everything(applied["train"]), stored)
+        np.testing.assert_equal(applied.preprocessor()(rows), stored)
+    assert serve({**as_numbers, "n": [-999, 2, 6]})["n"].tolist() == [3, 2, 6]
+
+
+@pytest.mark.parametrize("field", ["y", ["y"]])
+def test_inverse_refuses_a_column_that_a_function_made_from_scaled_ones(build, field):
+    scaled = dz.from_numpy({"v": [1.0, 3.0], "w": [5.0, 6.0]}).standardize("v")
+    serve = build(scaled.map(lambda batch: {**batch, "y": batch["v"]}).select(y=field, v="v", w="w")).preprocessor()
+    with pytest.raises(dz.StepError, match='"y" went through map'):
+        serve.inverse("y", [[1.0]])
+    assert (serve.inverse("v", 1.0), serve.inverse("w", 1.0)) == (3, 1)

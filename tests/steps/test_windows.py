@@ -138,3 +138,35 @@ def test_the_hourly_series_gives_the_windows_of_each_period(public, build, compa
         np.testing.assert_allclose(batch["x"], expected, atol=1e-6)
         np.testing.assert_allclose(batch["y"], rows[96 + 23 :, -1], atol=1e-9)
     assert store["val"].fields["x"].names == list(frame.columns[1:])
+
+
+def test_groups_that_are_too_short_are_counted_in_a_warning(build):
+    users = np.repeat(np.arange(30), [2, 5, 9] * 10)
+    source = dz.from_numpy({"user": users, "x": np.ones(len(users))})
+    with pytest.warns(dz.DzWarning, match='10 of 30 groups of "user" gave no window.*5 rows'):
+        serve = build(source.window("x", 5, by="user")).preprocessor()
+    with pytest.warns(dz.DzWarning, match="1 of 2 groups"):
+        assert serve({"user": users[:7], "x": np.ones(7)})["user"].tolist() == [1]
+
+
+@pytest.mark.parametrize(
+    "between", [lambda rows: rows, lambda rows: rows.standardize("v").shuffle(), lambda rows: rows.map(dict)]
+)
+def test_labels_that_were_imputed_are_counted_in_a_warning_also_in_an_append(tmp_path, between):
+    def write(first, missing):
+        values = np.arange(20.0)
+        values[missing] = np.nan
+        rows = between(dz.from_numpy({"t": first + np.arange(20), "v": values}).impute("v"))
+        rows.window("v", 3, order="t", target="v").write(tmp_path / "s", mode="append")
+
+    with pytest.warns(dz.DzWarning, match='2 of 17 labels are not real values of "v"'):
+        write(0, [1, 7, 19])
+    with pytest.warns(dz.DzWarning, match="1 of 20 labels"):
+        write(20, [0])
+    write(40, [])
+
+
+def test_the_way_out_of_imputed_labels_works(build):
+    source = dz.from_numpy({"v": [0, 1, np.nan, 3, 4]}).map(lambda batch: {**batch, "real": batch["v"]}).impute("v")
+    store = build(source.window("v", 2, target="real").filter(lambda batch: ~np.isnan(batch["target"])))
+    assert everything(store["train"])["target"].tolist() == [3, 4]
