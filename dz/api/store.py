@@ -6,7 +6,6 @@ from typing import Any
 
 from dz.api.dataset import Dataset
 from dz.core.display import Shown, field_rows
-from dz.core.parsing import value_formats
 from dz.core.schema import Schema
 from dz.core.units import format_bytes
 from dz.errors import ArgumentError, UnknownNameError, listed, quoted, suggest, warn
@@ -142,11 +141,11 @@ class Store(Shown, Mapping[str, Dataset]):
         self._warn_of_other_functions(functions)
         # A copy of a field holds its labels itself, even where the store has them in a side array.
         fields = {name: replace(field) for name, field in self.fields.items()}
-        return Preprocessor(program, fields, value_formats(self.manifest.recipe["source"], self.manifest.source_notes))
+        return Preprocessor(program, fields, self.manifest.value_formats())
 
     def _warn_of_other_functions(self, functions: Mapping[str, Callable[..., Any]]) -> None:
         """A step with a `version` has no record of its code."""
-        built_with = {step["name"]: step["code"] for step in self.manifest.recipe["steps"] if "code" in step}
+        built_with = {step.get("name"): str(step["code"]) for step in self.manifest.recipe["steps"] if "code" in step}
         for name, function in functions.items():
             code = built_with.get(repr(name))
             if code and not is_unknown(code) and identify(function) != code:

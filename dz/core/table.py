@@ -3,6 +3,7 @@
 A table's arrays may be read-only, and may be shared with other tables: never write into one.
 """
 
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -35,6 +36,11 @@ def as_values(data: Any) -> Values:
         if array.dtype.char in "gG":
             raise TypeError(f"{array.dtype}, which Zarr cannot store; cast it to float64")
         return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+    if kind == "U" and array.nbytes:
+        # NumPy turns a number that is no character into a broken `str`, without an error.
+        code_points = np.ascontiguousarray(array, array.dtype.newbyteorder("=")).view(np.uint32)
+        if code_points.max() > sys.maxunicode:
+            raise TypeError("text with characters that are not Unicode; save it again")
     if kind in "UT":
         return DictionaryArray.encode(array)
     if kind in "SO":

@@ -57,7 +57,7 @@ class Build(Executor):
             self.allows_empty_splits, self.identity_salt, self.read_history = True, base.identity, self._read_history
 
     def read(self, stage: Stage) -> Rows:
-        earlier = SourceState(self.fitted.schema, self.base.source_notes) if self.base and self.fitted else None
+        earlier = SourceState(self.fitted.schema, self.base.sources["notes"]) if self.base and self.fitted else None
         self.source = self.request.source.open(self.listing.parts, self.runner, earlier)
         if not self.base:
             _check_has_rows(self.source, self.listing.parts)

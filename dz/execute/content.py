@@ -62,7 +62,10 @@ def _slots_of(exprs: Mapping[str, Expr]) -> list[str]:
 def content_of(flow: Flow, fields: Schema, exprs: Mapping[str, Expr], *, compact: bool) -> Content:
     for name, field in fields.items():
         if not field.size:
-            raise StepError(f"The field {quoted(name)} is {field}: it holds no values. Drop it, or check its steps.")
+            raise StepError(
+                f"The field {quoted(name)} is {field}: it holds no values. Drop it, or check its steps.",
+                hint={"drop": name},
+            )
     splits, joined = {name: flow.rows(name) for name in flow.splits}, joins.joined_slots(exprs.values())
     if not compact:
         as_stored: dict[str, Expr] = {name: Slot(name, expr.type) for name, expr in exprs.items()}

@@ -172,6 +172,10 @@ class RowMapping(Op):
         """The op for data that lacks the slots `absent`; without `future`, also any row after the present one."""
 
     @abstractmethod
+    def check_stored(self) -> None:
+        """Raise `ValueError` if an op that came from a store would gather beyond its span."""
+
+    @abstractmethod
     def left_out_message(self, groups: int, of: int) -> str:
         """The warning for groups that gave no row."""
 

@@ -218,6 +218,11 @@ class WindowOp(RowMapping, kind="window", stored="by order size span stride max_
     def expanded_slots(self) -> set[str]:
         return {gather.target.name for gather in self.gathers if gather.whole}
 
+    def check_stored(self) -> None:
+        numbers = [self.size, self.span, *(gather.offset for gather in self.gathers)]
+        if not all(type(number) is int and 0 <= number <= self.span < 2**31 for number in numbers):
+            raise ValueError("a window does not lie within its span")
+
     def check_keys(self, table: Table) -> None:
         for slot, column in zip(self.keys, self.columns, strict=False):
             require_present(table[slot], "window", str(column))

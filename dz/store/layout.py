@@ -22,6 +22,9 @@ ROOT = "zarr.json"  # The name of every Zarr document, and so of the store's roo
 WORK = ".dz"
 SIDE_ARRAYS = ".tables"
 
+# In a store that leaves a `RowMapping` to its reader: the bool array that marks where each of its rows starts.
+ROW_STARTS = "\0window_start"
+
 _UNSAFE = re.compile(r"[/\\\x00-\x1f\x7f\ud800-\udfff]|^[. ]|^_(?=_)|^z(?=arr\.json$)|[. ]$")
 
 
@@ -87,16 +90,7 @@ class Layout:
 
     @staticmethod
     def from_json(record: LayoutRecord) -> "Layout":
-        """Raises `ValueError` for a layout that `choose` cannot have made."""
-        layout = Layout(record["shard_rows"], tuple(map(ArraySpec.from_json, record["arrays"])))
-        for array in layout.arrays:
-            if not 0 < array.chunk_rows <= layout.shard_rows or layout.shard_rows % array.chunk_rows:
-                raise ValueError("chunks do not divide a shard")
-            if array.path in ("", ".", "..") or "/" in array.path or min(array.field.shape, default=1) < 1:
-                raise ValueError("an array has no folder of its own, or no values")
-        if not layout.arrays:
-            raise ValueError("there are no arrays")
-        return layout
+        return Layout(record["shard_rows"], tuple(map(ArraySpec.from_json, record["arrays"])))
 
 
 @dataclass(frozen=True)

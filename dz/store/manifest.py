@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, NotRequired, TypedDict
 
 from dz.core import records
 from dz.core.hashing import digest
+from dz.core.parsing import ValueFormat, value_formats
 from dz.core.schema import Schema, SchemaRecord, schema_from_json, schema_to_json
 from dz.errors import CorruptStoreError, IncompleteStoreError, StoreError
 from dz.moved import renaming_attributes
@@ -21,16 +22,15 @@ from dz.steps.op import RowMapping, RowOp
 from dz.steps.program import Program, ProgramRecord
 from dz.storage import Location
 from dz.storage.scratch import Frame
+from dz.store import consistency
 from dz.store.layout import ROOT as ROOT
-from dz.store.layout import WORK, Layout, LayoutRecord, escape
+from dz.store.layout import ROW_STARTS as ROW_STARTS
+from dz.store.layout import WORK, Layout, LayoutRecord
 from dz.store.shard import DIGEST_CHARS
 from dz.store.side_arrays import SideArrays, SideArrayWriter
 
 NEWEST_FORMAT = 2
 LARGEST_ROOT_BYTES = 990_000  # A new store whose manifest is larger gets format 2.
-
-# In a store that leaves a `RowMapping` to its reader: the bool array that marks where each of its rows starts.
-ROW_STARTS = "\0window_start"
 
 
 @dataclass(frozen=True)
@@ -238,23 +238,22 @@ class Manifest:
     @cached_property
     def layout(self) -> Layout:
         with self._parsing():
-            return Layout.from_json(self._section(LayoutRecord, "layout", lazy_labels=True))
+            layout = Layout.from_json(self._section(LayoutRecord, "layout", lazy_labels=True))
+            consistency.check_layout(layout)
+            return layout
 
     @cached_property
     def reading(self) -> Reading:
         with self._parsing():
-            return Reading.from_json(self._section(Any, "reading"))
+            reading = Reading.from_json(self._section(Any, "reading"))
+            consistency.check_reading(reading, self.layout, self.fields)
+            return reading
 
     @cached_property
     def splits(self) -> tuple[SplitRecord, ...]:
         with self._parsing():
             splits = tuple(map(SplitRecord.from_json, self._section(list[_StoredSplitRecord], "splits")))
-            if [split.path for split in splits] != escape(split.name for split in splits):
-                raise ValueError("a split lies in another's folder")
-            for split in splits:
-                digest_chars = [self.layout.shards(split.rows) * DIGEST_CHARS] * len(self.layout.arrays)
-                if [len(array.digests) for array in split.arrays] != digest_chars or split.rows < 1:
-                    raise ValueError("a split does not fit the layout")
+            consistency.check_splits(splits, self.layout)
             return splits
 
     @cached_property
@@ -271,11 +270,6 @@ class Manifest:
     def sources(self) -> SourcesRecord:
         sources: SourcesRecord = self._section(SourcesRecord, "sources")
         return sources
-
-    @cached_property
-    def source_notes(self) -> Any:
-        """`sources["notes"]`, for which the list of files need not be read."""
-        return self._section(Any, "sources", "notes")
 
     @cached_property
     def skipped(self) -> list[dict[str, Any]]:
@@ -303,6 +297,11 @@ class Manifest:
         with self._parsing():
             return Program.from_json(self.program, functions)
 
+    def value_formats(self) -> dict[str, ValueFormat]:
+        """How the source wrote each column's values. The list of its files is not read for this."""
+        with self._parsing():
+            return value_formats(self.recipe["source"], self._section(Any, "sources", "notes"))
+
     def verify_side_arrays(self) -> None:
         """Read every side array anew, and check it."""
         arrays = SideArrays(self.store)
@@ -328,7 +327,8 @@ class Manifest:
         except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, SyntaxError) as error:
             raise CorruptStoreError(
                 f"The manifest in {self.store / ROOT} is not one that dz wrote ({type(error).__name__}). Restore it, "
-                'or build the store again with mode="overwrite".'
+                'or build the store again with mode="overwrite".',
+                hint={"mode": "overwrite"},
             ) from error
 
 

@@ -157,7 +157,8 @@ class SideArray(LazyList):
         return CorruptStoreError(
             f"The side array {self.store / self._reference['side_array']}, which holds a part of the manifest, "
             f'{problem}. Restore it, or build the store again with mode="overwrite". To serve without a copy of the '
-            "whole store, pickle store.preprocessor(): the pickle carries its vocabularies."
+            "whole store, pickle store.preprocessor(): the pickle carries its vocabularies.",
+            hint={"mode": "overwrite"},
         )
 
 

@@ -25,7 +25,7 @@ from dz.store import ranges
 
 _HEADER = struct.Struct("<4B3i")
 _FLAGS = 0x20 | 0x10  # LZ4, with blocks that are not split into byte planes.
-_LARGEST_ROW = 16 << 20
+LARGEST_ROW = 16 << 20
 _LARGEST_FRAME = 1 << 30
 _PIECE_ITEMS = 1 << 17
 COMPILED_ITEMS = 16_000_000  # From here on, the kernel saves more time than it takes to load.
@@ -39,7 +39,7 @@ def record_bytes(expansion: Expansion) -> int:
     items = expansion.depth * (len(expansion.hot) + len(expansion.runs))
     most = 32 + 8 * items + dense + row // 255
     suits = expansion.hot and not expansion.products and expansion.type.dtype == np.float32
-    return most if suits and 3 * most <= row <= _LARGEST_ROW else 0
+    return most if suits and 3 * most <= row <= LARGEST_ROW else 0
 
 
 class Encoder:
