@@ -13,7 +13,7 @@ from dz.errors import SourceError, listed, quoted, suggest
 from dz.sources.csv.column import Cells, TextCells
 from dz.sources.csv.content import HEAD_BYTES, FileContent
 from dz.sources.csv.dialect import HEAD_LINES, detect_dialect, styled
-from dz.sources.csv.encoding import encoding_of
+from dz.sources.csv.encoding import readable
 from dz.sources.csv.footer import find_footer
 from dz.sources.csv.header import find_heading
 from dz.sources.csv.infer import StoredColumns, fixed_conversions, guess, proven_decimal
@@ -90,10 +90,8 @@ def _find_table(
     else:
         end = start if options.keeps_blank_lines and not heading.first else start + top.start
     preamble = head[:end] if end <= len(head) else content.head(end)
-    above = head[_bom_length(head) : start]
-    above_encoding = encoding or encoding_of(above) or "utf-8"
-    numbered = enumerate(above.splitlines()[:MAX_LEADING_LINES], 1)
-    titles = [Excerpt(line, text[:200].decode(above_encoding, "replace")) for line, text in numbered if text.strip()]
+    above = enumerate(head[_bom_length(head) : start].splitlines()[:MAX_LEADING_LINES], 1)
+    titles = [Excerpt(line, readable(text, encoding)[:200]) for line, text in above if text.strip()]
     doubts = [doubt.after(lines[0].number) for doubt in doubts] + heading.doubts
     # A title that could be a row must not take rows like it away, and a header of numbers may be a row's values too.
     repeats = [line for line in lines[: heading.first + heading.rows] if "text" in line.families or line.width == 1]

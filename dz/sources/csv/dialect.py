@@ -109,7 +109,7 @@ def _candidate(data: bytes, dialect: Dialect, encoding: str | None) -> _Candidat
     body = body_of(lines, width)
     typed = sum(line.typed for line in body) / max(1, sum(line.filled for line in body))
     # Two colons also stand in std::vector and fe80::1.
-    if dialect.delimiter == "::" and (len(even) < 0.9 * len(plain) - 1 or (width == 2 and typed < 1)):
+    if dialect.delimiter == "::" and (len(even) < max(0.9 * span, len(plain) / 2) or (width == 2 and typed < 1)):
         return None
     cells = (cell for line in (plain[first], *body) for cell in line.cells)
     misquoted = dialect.quote and any(cell.startswith(dialect.quote) != cell.endswith(dialect.quote) for cell in cells)

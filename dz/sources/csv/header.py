@@ -70,7 +70,8 @@ class _HeadingFinder:
             # The header or the rows may end in delimiters that the others lack.
             matches = self.used <= len(cells) and used <= self.width
             matches &= len(cells) <= self.width + 1 or used == self.used
-            if matches and any(line.width > 1 for line in lines[first + 1 :] or [top]) == (self.width > 1):
+            rows_have_one_cell = used > 1 and {line.width for line in lines[first + 1 :]} == {1}
+            if matches and not rows_have_one_cell:
                 names, min_width = (cells + names)[: self.width], max(used, self.used)
             else:
                 names, min_width = cells, self._width_below(first, rows, cells)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from dz.core.cells import family_of
-from dz.sources.csv.encoding import encoding_of
+from dz.sources.csv.encoding import readable
 from dz.sources.csv.records import Dialect, Records, normalized, split
 
 FILLER = " \t\0\x1a\ufeff\u00a0"  # What a blank line may hold. Old programs end a file with NULs or Ctrl-Z.
@@ -82,7 +82,6 @@ def is_blank(cells: Sequence[str]) -> bool:
 
 def read_lines(data: bytes, dialect: Dialect, encoding: str | None, limit: int | None = None) -> list[Line]:
     """The first `limit` records that are not blank, with their cells stripped."""
-    encoding = encoding or encoding_of(data) or "utf-8"  # Bytes that fit none are refused when they are parsed.
     raw = Records(data, dialect)
     wanted = np.flatnonzero(~raw.empty)
     lines: list[Line] = []
@@ -92,10 +91,11 @@ def read_lines(data: bytes, dialect: Dialect, encoding: str | None, limit: int |
         records = raw
     previous = -1
     for index in wanted[wanted < len(records)].tolist():
-        cells = split(records[index].decode(encoding, "replace").lstrip("\ufeff"), dialect)
+        text = readable(records[index], encoding)
+        cells = split(text, dialect)
         if not is_blank(cells):
             place = int(raw.lines[index]), int(raw.starts[index]), int(raw.ends[index])
-            text = raw[index].decode(encoding, "replace").lstrip("\ufeff")
+            text = text if records is raw else readable(raw[index], encoding)
             lines.append(Line(*place, text, [cell.strip(_SPACES) for cell in cells], index > previous + 1))
             previous = index
             if len(lines) == limit:

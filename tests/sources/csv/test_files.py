@@ -46,7 +46,7 @@ def test_encodings_are_detected_over_several_blocks(encoding):
     assert read(TEXT.encode(encoding), encoding=encoding).warnings == []
 
 
-@pytest.mark.parametrize("cell", ["→", "§½°", "\x01é", "😀", "\ue000", "Ã©", "x # coding: cp1252 é"])
+@pytest.mark.parametrize("cell", ["→", "§½°", "\x01é", "😀", "\ue000", "\ufefe", "Ã©", "x # coding: cp1252 é"])
 def test_valid_utf_8_is_never_taken_for_another_encoding(cell):
     result = read_alike(f"a,b\n{cell},1\n{cell},2\n", sizes=[4])
     assert (result.lists["a"], result.warnings) == ([cell, cell], [])
