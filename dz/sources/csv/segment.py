@@ -114,11 +114,11 @@ class Segment:
                 cells = cells.without(options.missing)
             self.columns[name] = cells
 
-    def skip(self, problem: Problem) -> None:
-        """Note a bad row, or raise if it may not be skipped."""
+    def skip(self, problem: Problem, still_to_come: int = 0) -> None:
+        """Note a bad row, or raise if it may not be skipped along with the others that are known to be bad."""
         if self.options.on_error == "raise":
             raise LineError(problem)
-        if len(self.skipped) >= self.max_skipped:
+        if len(self.skipped) + still_to_come >= self.max_skipped:
             raise TooManySkippedError(problem)
         self.skipped.append(problem)
 
@@ -185,10 +185,16 @@ class Segment:
             data = np.where(np.repeat(is_bare, records.ends - records.starts), np.uint8(LF), view(data)).tobytes()
             is_odd &= ~is_bare
             self._bare = np.flatnonzero(is_bare)
+        # Counting the ragged rows is much faster than judging them, if they are too many anyway.
+        first_bytes = view(self._data)[records.starts]
+        may_be_no_row = (_STARTS_BLANK | byte_table("#" + (self.options.comment or "")[:1]))[first_bytes] | records.bare
+        is_ragged = (records.widths < self.layout.min_width) | (records.widths > self.layout.width)
+        is_ragged &= is_odd & ~may_be_no_row
+        ragged_after = np.count_nonzero(is_ragged) - np.cumsum(is_ragged)
         parts, end = [], 0
         for index in np.flatnonzero(is_odd).tolist():
             parts.append(data[end : records.starts[index]])
-            if cells := self._judge(index):
+            if cells := self._judge(index, int(ragged_after[index])):
                 # After a lone CR, an LF alone would be no line of its own.
                 parts.append(join(cells, self.layout.dialect).encode() + b"\r\n")
             end = records.ends[index]
@@ -222,7 +228,7 @@ class Segment:
             return columns
         return {index: cells.take(np.flatnonzero(is_row)) for index, cells in columns.items()}
 
-    def _judge(self, index: int) -> list[str] | None:
+    def _judge(self, index: int, ragged_after: int = 0) -> list[str] | None:
         """The cells of a record, if it is a good row."""
         record, line = self._records[index], int(self._records.lines[index])
         verdict: list[str] | NoRow | Problem
@@ -235,7 +241,7 @@ class Segment:
         if isinstance(verdict, list):
             return verdict
         if isinstance(verdict, Problem):
-            self.skip(verdict)
+            self.skip(verdict, ragged_after)
         self._no_rows[index] = verdict if isinstance(verdict, NoRow) else None
         return None
 

@@ -203,11 +203,11 @@ class BlockParser:
             table[name], bad_rows = convert(cells, conversions[name])
             culprits[bad_rows[culprits[bad_rows] < 0]] = index
         bad_rows = np.flatnonzero(culprits >= 0)
-        for row in bad_rows.tolist():
+        for number, row in enumerate(bad_rows.tolist(), 1):
             name = names[culprits[row]]
             if isinstance(cells := segment.columns[name], TextCells):
                 problem = why_unreadable(cells, row, name, conversions[name], in_store=self.job.stored is not None)
-                segment.skip(problem.after(int(segment.row_lines[row])))
+                segment.skip(problem.after(int(segment.row_lines[row])), still_to_come=len(bad_rows) - number)
         return tables.take(table, np.flatnonzero(culprits < 0)) if len(bad_rows) else table
 
 

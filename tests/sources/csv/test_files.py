@@ -194,20 +194,25 @@ def test_skipping_stops_at_its_limit(monkeypatch):
         read("a,b\n" + "1,2\n" * 10 + "3\n" * 4 + "1,2\n", on_error="skip")
 
 
-@pytest.mark.parametrize("block_size", [None, 100_000])
+@pytest.mark.parametrize("block_size", [None, 700_000])
 @pytest.mark.parametrize(("bad", "options"), [("3\n", {}), ("3,x\n", {"types": {"b": "int"}})])
-def test_millions_of_bad_rows_are_refused_after_a_look_at_few(monkeypatch, block_size, bad, options):
+def test_far_too_many_bad_rows_are_refused_after_a_look_at_few(monkeypatch, block_size, bad, options):
     looked_at = itertools.count()
     skip = Segment.skip
-    monkeypatch.setattr(Segment, "skip", lambda *arguments: (next(looked_at), skip(*arguments)))
-    monkeypatch.setattr("dz.sources.csv.stages.MAX_SKIPPED", 10_000)
-    monkeypatch.setattr("dz.sources.csv.task.MAX_SKIPPED", 10_000)
+    monkeypatch.setattr(Segment, "skip", lambda *args, **kwargs: (next(looked_at), skip(*args, **kwargs)))
     with pytest.raises(dz.SourceError, match='the limit for on_error="skip"'):
-        read("a,b\n" + "1,2\n" * 5_000 + bad * 2_000_000, on_error="skip", block_size=block_size, **options)
-    assert next(looked_at) < 30_000
+        read("a,b\n" + "1,2\n" * 5_000 + bad * 300_000, on_error="skip", block_size=block_size, **options)
+    assert next(looked_at) < 1_000
 
 
 def test_a_task_that_meets_more_than_its_share_of_bad_rows_still_lists_them_all():
     result = read("a,b\n" + "1,2\n" * 30_000 + "3\n" * 4_000 + "1,2\n", on_error="skip", block_size=1_500)
     assert [entry["line"] for entry in result.skipped] == list(range(30_002, 34_002))
     assert len(result.lists["a"]) == 30_001
+
+
+def test_a_bad_row_among_many_comments_is_the_only_one_counted(monkeypatch):
+    monkeypatch.setattr("dz.sources.csv.stages.MAX_SKIPPED", 200)
+    monkeypatch.setattr("dz.sources.csv.task.MAX_SKIPPED", 200)
+    result = read("a,b\n1,2\n3\n" + "# note\n \n,,,\n1,2\n" * 300, on_error="skip")
+    assert [entry["line"] for entry in result.skipped] == [3]
