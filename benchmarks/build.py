@@ -16,7 +16,7 @@ from benchmarks.peers.runs import run
 from dz.core import compiled
 from dz.core.units import format_bytes
 from dz.sources.csv.options import CsvOptions
-from dz.sources.csv.segment import Segment
+from dz.sources.csv.segment import ParsedSegment
 from dz.sources.csv.task import ParseJob
 from dz.storage import Location
 from dz.store import sparse
@@ -56,7 +56,7 @@ def parsing(source: Path) -> tuple[float, float]:
     rows, pieces = piece[job.layout.start :], range(round(source.stat().st_size / len(piece)))
     compiled.load("dz.sources.csv.kernels.table")
     arguments = rows, job.layout, job.options, job.names, job.layout.number_forms
-    ours = on_every_core(lambda _: Segment(*arguments, use_kernel=True).rows, pieces)
+    ours = on_every_core(lambda _: ParsedSegment(*arguments, use_kernel=True).rows, pieces)
     read = pyarrow.csv.ReadOptions(use_threads=False)
     convert = pyarrow.csv.ConvertOptions(auto_dict_encode=True, auto_dict_max_cardinality=1000)
 

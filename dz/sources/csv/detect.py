@@ -22,7 +22,7 @@ from dz.sources.csv.lines import FILLER, Line, read_lines
 from dz.sources.csv.options import MAX_COLUMNS, MAX_LEADING_LINES, MAX_ROW_BYTES, TAIL_BYTES, CsvOptions
 from dz.sources.csv.problems import Excerpt, LineError, Problem
 from dz.sources.csv.records import Dialect, count_lines, line_ends, segments, too_long, whole_length
-from dz.sources.csv.segment import Segment
+from dz.sources.csv.segment import ParsedSegment
 from dz.storage import File
 
 _SEP_LINE = re.compile(rb'"?sep=([^\w\r\n"\x80-\xff])"?[ ,;\t]*(?:\r\n?|\n)', re.IGNORECASE)
@@ -271,7 +271,7 @@ def _with_guesses(layout: FileLayout, rows: bytes, options: CsvOptions, stored: 
     """The layout with what the first rows suggest of each column."""
     wanted = list(options.columns or layout.names)
     try:
-        segment = Segment(rows, layout, replace(options, on_error="skip"), wanted, {})
+        segment = ParsedSegment(rows, layout, replace(options, on_error="skip"), wanted, {})
     except LineError:
         return layout  # The task that parses these rows reports it.
     guesses, doubts = {}, list(layout.doubts)

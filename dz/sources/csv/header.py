@@ -9,7 +9,7 @@ from typing import NamedTuple
 from dz.core.cells import shape_of
 from dz.errors import listed, quoted
 from dz.sources.csv.layout import folded
-from dz.sources.csv.lines import Line, agreement, body_of, column_families, usual_width
+from dz.sources.csv.lines import Line, agreement, body_of, column_families, stands_out, usual_width
 from dz.sources.csv.options import MAX_LEADING_LINES, CsvOptions
 from dz.sources.csv.problems import LineError, Problem
 
@@ -17,11 +17,6 @@ _UNIT = re.compile(
     r"[(\[].*[)\]]|[%$€£°#].{0,8}|\w{1,4}/\w{1,4}.?|[kmcµnM]?(?:g|m|s|l|W|Wh|V|A|Hz|Pa|J|N)[23²³]?|hPa|mbar|deg ?\w?"
     r"|units?|EUR|USD|GBP|CHF|years?|days?|hours?|min|sec|ppm|count|pcs|\d+[sdn]|"
     r"str(?:ing)?|int(?:eger)?|float|double|[-/:. ]*(?:[yY]{4}|[dD]{2}).*"
-)
-_HEADER_WORD = re.compile(
-    r"(?<![a-z])(?:id|no|key|code|name|title|text|word|sentence|question|answer|review|comment|note|description|label"
-    r"|class|category|type|tag|value|user|item|path|file(?:name)?|url|email|address|street|city|country|col(?:umn)?)s?"
-    r"(?![a-z])"
 )
 _YEAR = re.compile(r"(?:1[7-9]|2[01])\d\d")
 _RULE = re.compile(r"[-=:+| ]*[-=]{2}[-=:+| ]*")
@@ -44,6 +39,18 @@ def find_heading(lines: Sequence[Line], options: CsvOptions, like: Sequence[str]
 
 
 class _HeadingFinder:
+    """Judges the first lines against `body`, which are later lines that are very likely rows.
+
+    Attributes
+    ----------
+    width, used
+        The cells of a row, with and without those at its end that are always empty.
+    typed
+        Whether some column holds numbers, dates or bools. If none does, only wording tells titles from rows.
+    known
+        The folded names that the first file or the user gave.
+    """
+
     def __init__(self, lines: Sequence[Line], options: CsvOptions, like: Sequence[str] | None) -> None:
         self.lines, self.options, self.like = lines, options, like
         self.width = usual_width(lines)
@@ -56,7 +63,7 @@ class _HeadingFinder:
 
     def find(self) -> Heading:
         lines, given = self.lines, self.options.header
-        first = self._first() if self.options.skip_rows is None else 0
+        first = self._first_line() if self.options.skip_rows is None else 0
         top = lines[first]
         rows = given if given is not None else self._header_rows(first)
         names, min_width = [""] * self.width, self.used
@@ -66,7 +73,7 @@ class _HeadingFinder:
                 cells = cells[1:]
             if len(cells) == self.width - 1 and self.used == self.width and self._has_row_names(first):
                 cells = ["", *cells]
-            used = max(index + 1 for index, cell in enumerate(["x", *cells]) if cell) - 1
+            used = max((index + 1 for index, cell in enumerate(cells) if cell), default=0)
             # The header or the rows may end in delimiters that the others lack.
             matches = self.used <= len(cells) and used <= self.width
             matches &= len(cells) <= self.width + 1 or used == self.used
@@ -89,18 +96,14 @@ class _HeadingFinder:
         absent = [name for name in names[width:] if not self.options.columns or name in self.options.columns]
         if absent:
             what = f"the header has {len(names):,} cells and the first rows {width:,}, so they lack {listed(absent)}."
-            advice = "Pass columns= with the other names to confirm, or names= if other columns are the missing ones."
+            advice = "Pass columns= with the other names to confirm, or mend the header if they lack other columns."
             self.doubts.append(Problem.of(self.lines[first].number, what, advice, columns=...))
         return width
 
     def _doubt_header(self, line: Line, *, is_header: bool) -> None:
-        if is_header:
-            what, advice = (
-                "this was taken for a header.",
-                "Pass header=False if it is a row, or header=True to confirm.",
-            )
-        else:
-            what, advice = "this was read as a row.", "Pass header=True if it is a header, or header=False to confirm."
+        what = "this was taken for a header." if is_header else "this was read as a row."
+        otherwise = "a row" if is_header else "a header"
+        advice = f"Pass header={not is_header} if it is {otherwise}, or header={is_header} to confirm."
         self.doubts.append(Problem.of(line.number, what, advice, header=...))
 
     def _fits(self, line: Line) -> bool:
@@ -119,13 +122,16 @@ class _HeadingFinder:
         same, other = agreement(line, self.families)
         return (bool(other) and len(other) >= len(same)) or self._is_numbered(line, quietly=True)
 
+    def _is_commented_names(self, line: Line) -> bool:
+        return line.is_comment and self._is_names(line) and line.width == self.width > 2
+
     def _is_row(self, line: Line) -> bool:
         same, other = agreement(line, self.families)
         return self._fits(line) and bool(same) and not other and not self._is_names(line)
 
-    def _first(self) -> int:
+    def _first_line(self) -> int:
         lines = self.lines
-        details = self._details()
+        details = self._detail_lines()
         for index, line in enumerate(lines[details : MAX_LEADING_LINES + 1], details):
             if (self._is_known(line) and (self._fits(line) or line.filled > 1)) or not self._is_title(index):
                 break
@@ -135,18 +141,19 @@ class _HeadingFinder:
             what = f"no table starts in the first {MAX_LEADING_LINES:,} lines, the limit."
             raise LineError.of(0, what, "Pass skip_rows=.", skip_rows=...)
         if index and self.options.header != 0 and not self._is_known(lines[index]):
-            index -= self._heads(lines[index - 1], index)
+            if self._is_header_after_all(lines[index - 1], index):
+                index -= 1
             # The names and their units may both be comments.
-            pair = lines[max(index - 1, 0) : index + 1]
-            index -= len(pair) == 2 and all(
-                line.is_comment and self._is_names(line) and line.width == self.width > 2 for line in pair
-            )
-        if title := next((line for at, line in enumerate(lines[:index]) if self._may_belong(line, at, index)), None):
+            if index and all(map(self._is_commented_names, lines[index - 1 : index + 1])):
+                index -= 1
+        if title := next(
+            (line for title_index, line in enumerate(lines[:index]) if self._may_belong(line, title_index, index)), None
+        ):
             advice = "Pass skip_rows= if it is part of the table."
             self.doubts.append(Problem.of(title.number, "this was taken for a title.", advice, skip_rows=...))
         return index
 
-    def _details(self) -> int:
+    def _detail_lines(self) -> int:
         """The number of first lines that form a block such as `Exported by,Eve` and `Date,…`, above a blank line."""
         count = next((index for index, line in enumerate(self.lines[:60]) if index and line.after_blank), 0)
         block = self.lines[:count]
@@ -154,20 +161,20 @@ class _HeadingFinder:
             return 0
         return count if block[0].is_note and 2 * sum(line.is_note for line in block) > count else 0
 
-    def _may_belong(self, title: Line, at: int, first: int) -> bool:
+    def _may_belong(self, title: Line, title_index: int, first: int) -> bool:
         """Whether a line that was taken for a title could as well be a row or the header."""
         top = self.lines[first]
         if title.is_comment or title.is_prose or (title.is_note and top.after_blank) or self._is_known(top):
             return False
         if title.families[0] == "number" and title.filled > 1:
             return True
-        adjacent = at == first - 1 and not top.after_blank
+        adjacent = title_index == first - 1 and not top.after_blank
         if self.typed:
             alone = first == 1 and title.filled >= self.used > 1 and self._fits(title) and not adjacent
             return alone or (adjacent and title.filled > 1 and self._is_row(top))
         return adjacent and self._fits(title) and len(title.cells[0].split()) == 1
 
-    def _heads(self, above: Line, index: int) -> bool:
+    def _is_header_after_all(self, above: Line, index: int) -> bool:
         """Whether the last title is the header after all, with a width that the rows do not have, or a # before it."""
         line = self.lines[index]
         if above.filled < min(2, self.width):
@@ -205,7 +212,7 @@ class _HeadingFinder:
             if self.typed:
                 return line.families[0] == "text" and title and any(other.families[0] == "text" for other in rest[:10])
             return title and (line.is_prose or line.is_note) and not any(other.after_blank for other in rest[3:])
-        if self._is_groups(line, rest[0]):
+        if self._names_groups(line, rest[0]):
             return True
         # A spreadsheet pads titles to the table's width, so only a header further down shows what they are.
         between = [line]
@@ -221,7 +228,7 @@ class _HeadingFinder:
         alone = line.filled == 1 and line.families[0] == "text" and self.used > 1 and self.typed
         return alone and (line.is_prose or line.is_note or (self.families[0] != "text" and self.used > 2))
 
-    def _is_groups(self, line: Line, below: Line) -> bool:
+    def _names_groups(self, line: Line, below: Line) -> bool:
         """Whether it names groups of the columns that the next line names."""
         if not (self.typed and self._fits(below) and self._is_names(line) and self._is_names(below)):
             return False
@@ -350,7 +357,7 @@ class _HeadingFinder:
             self._doubt_header(top, is_header=False)
             return False
         looks_like_data = recurring or any(len(cell) > 100 or "@" in cell or "://" in cell for cell in top.cells)
-        if looks_like_data or not (self.doubts or _stands_out(top, rest)):
+        if looks_like_data or not (self.doubts or stands_out(top, rest)):
             self._doubt_header(top, is_header=True)
         return True
 
@@ -389,28 +396,3 @@ class _HeadingFinder:
         if not sure and not quietly:
             self._doubt_header(line, is_header=verdict)
         return verdict
-
-
-def _stands_out(top: Line, rows: Sequence[Line]) -> bool:
-    """Whether a line of text is worded as headers are, or is so unlike the rows that one in 20 would be at most."""
-    if "".join(top.cells).lower() in ("abcdefghijklmnopqrstuvwxyz"[: top.filled], "xyz"[: top.filled]):
-        return True
-    worded, chance = 0, 1.0
-    for index, cell in enumerate(top.cells):
-        below = [row.cells[index] for row in rows if index < row.width and row.cells[index]]
-        words = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", cell).lower()
-        is_symbol = len(cell) == 1 and all(len(value) > 1 for value in below)
-        worded += is_symbol or (len(words.split()) <= 3 and bool(_HEADER_WORD.search(words)))
-        # A new row has a value that the others lack about as often as theirs are the only ones of their kind.
-        chances = [1.0]
-        for trait in (str, _style):
-            counts = Counter(map(trait, below))
-            if trait(cell) not in counts:
-                chances.append((list(counts.values()).count(1) + 1) / (len(below) + 1))
-        chance *= min(chances)
-    return 2 * worded >= top.filled or chance <= 0.05
-
-
-def _style(cell: str) -> tuple[bool, ...]:
-    has_digit = any(map(str.isdigit, cell))
-    return cell[:1].isupper(), cell.isupper(), " " in cell, has_digit, cell.replace(" ", "").isalnum()

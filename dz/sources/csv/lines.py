@@ -22,6 +22,11 @@ _NOTE = re.compile(
     r"|©|\(c\) |\*+ ?\w+ |\(?\d+ (?:rows?|records?)\b|```|[-=_]{3,}$|\\\.$|(?:end|eof)$",
     re.IGNORECASE,
 )
+_HEADER_WORD = re.compile(
+    r"(?<![a-z])(?:id|no|key|code|name|title|text|word|sentence|question|answer|review|comment|note|description|label"
+    r"|class|category|type|tag|value|user|item|path|file(?:name)?|url|email|address|street|city|country|col(?:umn)?)s?"
+    r"(?![a-z])"
+)
 
 
 @dataclass(frozen=True)
@@ -146,3 +151,28 @@ def agreement(line: Line, families: Sequence[str]) -> tuple[list[int], list[int]
         if family not in ("text", "missing") and found != "missing"
     ]
     return [i for i, found, family in pairs if found == family], [i for i, found, family in pairs if found != family]
+
+
+def stands_out(top: Line, rows: Sequence[Line]) -> bool:
+    """Whether a line of text is worded as headers are, or is so unlike the rows that one in 20 would be at most."""
+    if "".join(top.cells).lower() in ("abcdefghijklmnopqrstuvwxyz"[: top.filled], "xyz"[: top.filled]):
+        return True
+    worded, chance = 0, 1.0
+    for index, cell in enumerate(top.cells):
+        below = [row.cells[index] for row in rows if index < row.width and row.cells[index]]
+        words = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", cell).lower()
+        is_symbol = len(cell) == 1 and all(len(value) > 1 for value in below)
+        worded += is_symbol or (len(words.split()) <= 3 and bool(_HEADER_WORD.search(words)))
+        # A new row has a value that the others lack about as often as theirs are the only ones of their kind.
+        chances = [1.0]
+        for trait in (str, _style):
+            counts = Counter(map(trait, below))
+            if trait(cell) not in counts:
+                chances.append((list(counts.values()).count(1) + 1) / (len(below) + 1))
+        chance *= min(chances)
+    return 2 * worded >= top.filled or chance <= 0.05
+
+
+def _style(cell: str) -> tuple[bool, ...]:
+    has_digit = any(map(str.isdigit, cell))
+    return cell[:1].isupper(), cell.isupper(), " " in cell, has_digit, cell.replace(" ", "").isalnum()

@@ -21,7 +21,6 @@ from dz.sources.csv.problems import LineError
 LF, CR, SPACE, BACKSLASH = b"\n\r \\"
 SCAN_STEP = 1 << 18  # Passes over bytes go in steps that stay in the cache.
 
-_LOOK_BACK = 16 << 10
 _NONE = np.empty(0, np.int64)
 
 
@@ -187,16 +186,8 @@ class Records:
 
 def whole_length(data: bytes, dialect: Dialect, *, final: bool = False) -> int:
     """The length of the complete records at the start. Unless the bytes are `final`, an LF may follow a last CR."""
-    quoted = dialect.has_quotes(data)
-    if len(data) > 2 * _LOOK_BACK and quoted:
-        # A quote between a plain byte and a delimiter leaves us outside, so only what follows it need be looked at.
-        separator, quote = re.escape(dialect.separator.encode()), re.escape(dialect.quote.encode())
-        pattern = re.compile(rb"[^%s%s\s\\]%s(?=[%s\r\n])" % (separator, quote, quote, separator))
-        closed = pattern.search(dialect.masked(data), len(data) - _LOOK_BACK)
-        if closed and (length := whole_length(data[closed.end() :], dialect, final=final)):
-            return closed.end() + length
     stop = len(data) - (data.endswith(b"\r") and not final)
-    edges = find_quotes(data, dialect).edges if quoted else _NONE
+    edges = find_quotes(data, dialect).edges
     if final and len(edges) % 2 == 0:
         return len(data)
     if len(edges):
@@ -239,10 +230,12 @@ def segments(chunks: Iterable[bytes], dialect: Dialect, beyond: Iterable[bytes] 
 def _within_limit(data: bytes, dialect: Dialect) -> Iterator[bytes]:
     if len(data) > MAX_ROW_BYTES:
         records = Records(data, dialect)
-        for index in np.flatnonzero(records.ends - records.starts > MAX_ROW_BYTES)[:1]:
-            if index:
-                yield data[: records.starts[index]]
-            raise too_long(records[index], dialect)
+        is_too_long = records.ends - records.starts > MAX_ROW_BYTES
+        if is_too_long.any():
+            first = int(is_too_long.argmax())
+            if first:
+                yield data[: records.starts[first]]
+            raise too_long(records[first], dialect)
     yield data
 
 

@@ -34,7 +34,7 @@ from dz.sources.csv.records import (
     view,
 )
 
-# The topics of `Segment.tallies`, besides the name of an encoding that was chosen.
+# The topics of `ParsedSegment.tallies`, besides the name of an encoding that was chosen.
 NOTES, BLANK_LINES, SWALLOWED_ROWS = "notes", "blank lines", "swallowed rows"
 
 _STARTS_BLANK = np.zeros(256, bool)
@@ -67,7 +67,7 @@ def decode(lines: bytes, encoding: str | None) -> tuple[bytes, dict[str, LineTal
     return to_utf8(lines, chosen), {chosen: LineTally(1, [Excerpt(line, text)])}
 
 
-class Segment:
+class ParsedSegment:
     """Whole records as columns of cells. Lines count from 0 at the start of the segment.
 
     Attributes
@@ -186,8 +186,8 @@ class Segment:
             is_odd &= ~is_bare
             self._bare = np.flatnonzero(is_bare)
         # Counting the ragged rows is much faster than judging them, if they are too many anyway.
-        first_bytes = view(self._data)[records.starts]
-        may_be_no_row = (_STARTS_BLANK | byte_table("#" + (self.options.comment or "")[:1]))[first_bytes] | records.bare
+        starts_no_row = _STARTS_BLANK | byte_table("#" + (self.options.comment or "")[:1])
+        may_be_no_row = starts_no_row[view(self._data)[records.starts]] | records.bare
         is_ragged = (records.widths < self.layout.min_width) | (records.widths > self.layout.width)
         is_ragged &= is_odd & ~may_be_no_row
         ragged_after = np.count_nonzero(is_ragged) - np.cumsum(is_ragged)

@@ -21,7 +21,7 @@ from dz.sources.csv.infer import UNKNOWN, ByDelimiter, StoredColumns, fixed_conv
 from dz.sources.csv.layout import FileLayout
 from dz.sources.csv.options import MAX_SKIPPED, CsvOptions
 from dz.sources.csv.problems import Excerpt, LineError, LineTally, Problem
-from dz.sources.csv.segment import NOTES, Segment, TooManySkippedError, decode
+from dz.sources.csv.segment import NOTES, ParsedSegment, TooManySkippedError, decode
 from dz.storage import File, Location
 from dz.storage.scratch import Frame, joined, write_frames
 
@@ -160,7 +160,7 @@ class BlockParser:
         elif not job.options.columns:
             wanted = [*wanted, *(name for name in layout.names if name.startswith("\0"))]
         room = job.max_skipped - self._skipped
-        segment = Segment(data, layout, job.options, wanted, forms, use_kernel=job.use_kernel, max_skipped=room)
+        segment = ParsedSegment(data, layout, job.options, wanted, forms, use_kernel=job.use_kernel, max_skipped=room)
         table = self._guess(segment, file) if final is None else self._convert(segment, final)
         report.add_tallies(segment.tallies, report.lines)
         report.skipped += [problem.after(report.lines) for problem in sorted(segment.skipped, key=lambda p: p.line)]
@@ -168,7 +168,7 @@ class BlockParser:
         self._skipped += len(segment.skipped)
         return table
 
-    def _guess(self, segment: Segment, file: File) -> Table:
+    def _guess(self, segment: ParsedSegment, file: File) -> Table:
         """Read each column as its cells allow. One with a cell that does not fit is staged as text for now."""
         layout = segment.layout
         reports, present = self.columns.setdefault(layout.dialect.delimiter, {}), set(layout.names)
@@ -193,7 +193,7 @@ class BlockParser:
                 report.guesses.append(conversion)
         return table
 
-    def _convert(self, segment: Segment, conversions: Mapping[str, Conversion]) -> Table:
+    def _convert(self, segment: ParsedSegment, conversions: Mapping[str, Conversion]) -> Table:
         """Read each column as was decided, and skip the rows that cannot be."""
         table: Table = {}
         # For each row, the first column in which it is bad.

@@ -1,5 +1,6 @@
 """`read_csv` and `detect_csv` as users call them."""
 
+import functools
 import gzip
 import json
 
@@ -7,7 +8,7 @@ import numpy as np
 import pytest
 
 import dz
-from tests.sources.csv.reading import as_list, read
+from tests.sources.csv.reading import InOrder, as_list, read
 from tests.support import assert_same_store, everything, python
 
 MESSY = "Sales in 2024\n\nday;item;price\n;;EUR\n13.01.2024;café;1,5\n14.01.2024;tea;2,25\n\nSource: the till\n"
@@ -197,6 +198,18 @@ def test_a_sample_reads_the_start_and_estimates_the_rest(tmp_path, pack):
     assert pipeline.head(3)["a"].tolist() == rows[:3, 0].tolist()
     source = pipeline.source
     assert source.sample(source.list().parts, 1_000).rows == pytest.approx(400_000, rel=0.25)
+
+
+@pytest.mark.parametrize("pack", [bytes, functools.partial(gzip.compress, compresslevel=1)])
+def test_long_notes_that_begin_late_are_staged_in_small_frames(tmp_path, monkeypatch, pack):
+    notes = [""] * 40_000 + [f"note {n} " + "word " * 2_000 for n in range(1_200)]
+    text = "id,note\n" + "".join(f"{n},{note}\n" for n, note in enumerate(notes))
+    source = dz.read_csv(saved(tmp_path, pack(text.encode()))).source
+    monkeypatch.setattr(InOrder, "task_bytes", 4 << 20)
+    rows = source.open(source.list().parts, InOrder(tmp_path / "scratch")).rows
+    frames = [table["note"] for table in rows.scan(0, len(rows), ["note"])]
+    assert max(frame.nbytes for frame in frames) < 4 << 20
+    assert [note for frame in frames for note in frame.decode()] == notes
 
 
 def test_head_does_not_guess_in_silence(tmp_path):

@@ -12,7 +12,7 @@ import pytest
 
 import dz
 from dz.sources.csv.options import MAX_COLUMNS, MAX_ROW_BYTES
-from dz.sources.csv.segment import Segment
+from dz.sources.csv.segment import ParsedSegment
 from tests.sources.csv.reading import read, read_alike
 
 NAMES = [f"Zoë {n}" if n % 7 else "€ “x”" for n in range(4_000)]
@@ -198,8 +198,8 @@ def test_skipping_stops_at_its_limit(monkeypatch):
 @pytest.mark.parametrize(("bad", "options"), [("3\n", {}), ("3,x\n", {"types": {"b": "int"}})])
 def test_far_too_many_bad_rows_are_refused_after_a_look_at_few(monkeypatch, block_size, bad, options):
     looked_at = itertools.count()
-    skip = Segment.skip
-    monkeypatch.setattr(Segment, "skip", lambda *args, **kwargs: (next(looked_at), skip(*args, **kwargs)))
+    skip = ParsedSegment.skip
+    monkeypatch.setattr(ParsedSegment, "skip", lambda *args, **kwargs: (next(looked_at), skip(*args, **kwargs)))
     with pytest.raises(dz.SourceError, match='the limit for on_error="skip"'):
         read("a,b\n" + "1,2\n" * 5_000 + bad * 300_000, on_error="skip", block_size=block_size, **options)
     assert next(looked_at) < 1_000
