@@ -32,25 +32,25 @@ class FieldSelection:
         this before it reads.
     """
 
-    def __init__(self, passes: EpochRunner, fields: Sequence[str], framework: str) -> None:
+    def __init__(self, runner: EpochRunner, fields: Sequence[str], framework: str) -> None:
         self._requested = tuple(fields)
         self._framework = framework
-        self._follows_transform = not fields and passes.transform is not None
-        available = [*passes.fields, MASK] if passes.padded else list(passes.fields)
+        self._follows_transform = not fields and runner.transform is not None
+        available = [*runner.fields, MASK] if runner.padded else list(runner.fields)
         self.names = list(dict.fromkeys(fields or available))
         self.packed: dict[str, Expansion] = {}
 
-        if passes.transform:
+        if runner.transform:
             # A transform's fields are known only from its batches, so until then any name will do.
             available = [name for name in fields if isinstance(name, str)]
         options.check_fields(fields, available)
-        if passes.padded and MASK not in self.names:
+        if runner.padded and MASK not in self.names:
             raise ArgumentError(
                 f'With last_batch="pad", only "{MASK}" tells real rows from padding, and it is left out. Name it among '
                 'the fields (in Keras, as sample_weight), or use last_batch="keep" or "drop".'
             )
-        if not passes.transform:
-            for name, field in passes.fields.items():
+        if not runner.transform:
+            for name, field in runner.fields.items():
                 if name in self.names:
                     self._require_numbers(name, field.dtype)
 

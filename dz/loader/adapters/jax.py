@@ -41,16 +41,16 @@ class JaxBatches:
     (Array([0, 1], dtype=int32),)
     """
 
-    def __init__(self, passes: EpochRunner, fields: Sequence[str], sharding: Any, device: Any) -> None:
+    def __init__(self, runner: EpochRunner, fields: Sequence[str], sharding: Any, device: Any) -> None:
         if sharding is not None and device is not None:
             raise ArgumentError("Pass sharding or device, not both.")
-        self._passes = passes
-        self._selection = FieldSelection(passes, fields, "JAX")
+        self._runner = runner
+        self._selection = FieldSelection(runner, fields, "JAX")
         self._sharding = _as_sharding(device if sharding is None else sharding)
         # How many different batches, each from another process, make one global array.
         self._shares = 1
         if self._sharding is not None and not self._sharding.is_fully_addressable:
-            self._shares = _count_shares(self._sharding, passes.rank, passes.cursor.batching.world_size)
+            self._shares = _count_shares(self._sharding, runner.rank, runner.cursor.batching.world_size)
 
         # There is no bus to the default CPU device, and the loader's own threads expand faster.
         on_host = self._sharding is None and jax.default_backend() == "cpu"
@@ -58,14 +58,14 @@ class JaxBatches:
         # Wrapping takes half the time of `device_put`, but commits to a device, which matters if there are several.
         self._wraps = on_host and jax.device_count() == 1
         if not on_host and _splits_only_rows(self._sharding):
-            expansions = passes.expansions(self._selection.names)
+            expansions = runner.expansions(self._selection.names)
             self._selection.packed = {name: each for name, each in expansions.items() if _keeps_precision(each)}
         if self._selection.packed:
             logger.info("JAX expands %s on the device.", listed(self._selection.packed))
 
     def __len__(self) -> int:
         """The batches in a whole epoch."""
-        return len(self._passes)
+        return len(self._runner)
 
     def __iter__(self) -> Iterator[Any]:
         if self._shares > 1:
@@ -80,15 +80,15 @@ class JaxBatches:
                     arrays[name] = cast_for_jax(name, values, narrower[values.dtype])
             return arrays
 
-        return self._passes.epoch(self._selection.names, convert, self._selection.packed, self._deliver)
+        return self._runner.epoch(self._selection.names, convert, self._selection.packed, self._deliver)
 
     def _require_equal_batches(self) -> None:
         """Raise, on every rank alike, unless the ranks' batches have one size at each step of the coming epoch."""
-        cursor = self._passes.cursor
-        schedule, _ = cursor.upcoming().resume(self._passes.order.epoch_size, cursor.batching)
-        if self._passes.padded:
+        cursor = self._runner.cursor
+        schedule, _ = cursor.upcoming().resume(self._runner.order.epoch_size, cursor.batching)
+        if self._runner.padded:
             return
-        for step in range(schedule.full, schedule.steps):
+        for step in range(schedule.full_steps, schedule.steps):
             sizes = {schedule.batch_rows(rank, step) for rank in range(cursor.batching.world_size)}
             if len(sizes) > 1:
                 raise ArgumentError(

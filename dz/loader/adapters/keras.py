@@ -36,15 +36,15 @@ class KerasBatches(keras.utils.PyDataset):  # type: ignore[misc]
     # over by asking for `num_batches` and then ending the epoch, or by ending one that it never began. A sweep that
     # started since the last hook was then a probe, and the loader is put back to where that started.
 
-    def __init__(self, passes: EpochRunner, x: Any, y: Any, sample_weight: Any) -> None:
+    def __init__(self, runner: EpochRunner, x: Any, y: Any, sample_weight: Any) -> None:
         super().__init__()
         if x is None or (y is None and sample_weight is not None):
             raise ArgumentError("Keras takes x alone, x and y, or x, y and sample_weight. Name y too.")
-        refuse_keras_sharding(passes.cursor.batching.world_size)
-        self._passes = passes
+        refuse_keras_sharding(runner.cursor.batching.world_size)
+        self._runner = runner
         self._data_structure = (x,) if y is None else (x, y)
         self._weight_structure = () if sample_weight is None else (sample_weight,)
-        self._selection = FieldSelection(passes, _flatten(self._data_structure + self._weight_structure), "Keras")
+        self._selection = FieldSelection(runner, _flatten(self._data_structure + self._weight_structure), "Keras")
         self._lock = threading.RLock()
 
         # The present sweep.
@@ -62,14 +62,14 @@ class KerasBatches(keras.utils.PyDataset):  # type: ignore[misc]
 
     def __len__(self) -> int:
         """The batches in a whole epoch."""
-        return len(self._passes)
+        return len(self._runner)
 
     @property
     def num_batches(self) -> int:
         """The batches that Keras is to ask for: fewer than `len` in an epoch that is resumed."""
         with self._lock:
             self._asked_length_since_batch = True
-            cursor = self._passes.cursor
+            cursor = self._runner.cursor
             # Keras asks again as each epoch begins. Only then may it learn that a resumed one is shorter.
             if self._in_epoch and not self._served_in_epoch and cursor.pending:
                 return cursor.batches_from(cursor.pending) or len(self)
@@ -101,7 +101,7 @@ class KerasBatches(keras.utils.PyDataset):  # type: ignore[misc]
         if not -len(self) <= check_int(index, "index") < len(self):
             raise IndexError(f"Batch {index:,} is out of range: an epoch has {len(self):,}.")
         index %= len(self)
-        cursor = self._passes.cursor
+        cursor = self._runner.cursor
         with self._lock:
             if index in self._served_indices and not self._sweep_finished and not cursor.pending:
                 self._abandon_sweep(back_to=None)
@@ -124,11 +124,11 @@ class KerasBatches(keras.utils.PyDataset):  # type: ignore[misc]
         return len(self._served_indices) == self._length
 
     def _begin_sweep(self) -> None:
-        cursor = self._passes.cursor
+        cursor = self._runner.cursor
         self._close_stream()
         if not cursor.batches_from(cursor.upcoming()):
             cursor.move(Position(cursor.upcoming().epoch + 1))
-        self._stream = self._passes.epoch(self._selection.names, self._convert)
+        self._stream = self._runner.epoch(self._selection.names, self._convert)
         self._streamed = 0
         self._start = cursor.progress.start
         self._length = cursor.progress.batches
@@ -136,24 +136,24 @@ class KerasBatches(keras.utils.PyDataset):  # type: ignore[misc]
         self._sweep_began_since_hook = True
 
     def _read(self, index: int) -> Any:
-        if self._stream and (self._passes.order.shuffle or index == self._streamed):
+        if self._stream and (self._runner.order.shuffle or index == self._streamed):
             self._streamed += 1
             return next(self._stream)
         start = self._start or Position()
-        (batch,) = self._passes.read(start, slice(index, index + 1), self._selection.names, self._convert)
+        (batch,) = self._runner.read(start, slice(index, index + 1), self._selection.names, self._convert)
         return batch
 
     def _finish_sweep(self) -> None:
         if self._stream and self._streamed == self._length:
             next(self._stream, None)
-        progress = self._passes.cursor.progress
+        progress = self._runner.cursor.progress
         progress.handed = progress.batches
         progress.ended = True
         self._close_stream()
 
     def _abandon_sweep(self, back_to: Position | None) -> None:
         """Have the next sweep start at `back_to`, or else at the next epoch, unless the user has moved the loader."""
-        cursor = self._passes.cursor
+        cursor = self._runner.cursor
         self._close_stream()
         self._start = None
         self._length = 0

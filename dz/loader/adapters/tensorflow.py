@@ -23,33 +23,33 @@ RowShapes: TypeAlias = Mapping[str, Sequence[int | None]]
 SAMPLE_BATCHES = 8  # From these the shapes that a transform returns are learned.
 
 
-def dataset(passes: EpochRunner, fields: Sequence[str], device: Any = None, shapes: RowShapes | None = None) -> Any:
+def dataset(runner: EpochRunner, fields: Sequence[str], device: Any = None, shapes: RowShapes | None = None) -> Any:
     """The dataset that `Loader.tensorflow` returns. Each pass over it is the loader's next epoch."""
-    world_size = passes.cursor.batching.world_size
+    world_size = runner.cursor.batching.world_size
     refuse_keras_sharding(world_size)
-    selection = FieldSelection(passes, fields, "TensorFlow")
-    specs = _sampled_specs(passes, selection) if passes.transform else _stored_specs(passes, selection)
+    selection = FieldSelection(runner, fields, "TensorFlow")
+    specs = _sampled_specs(runner, selection) if runner.transform else _stored_specs(runner, selection)
     if shapes is not None:
         specs = _with_row_shapes(specs, shapes)
     logger.info("The signature of the tf.data.Dataset is %s.", specs)
 
     def convert(batch: Batch) -> Any:
         arrays = selection.select(batch)
-        if passes.transform:
+        if runner.transform:
             _require_shapes(arrays, specs)
         return selection.arrange(arrays)
 
     def epoch() -> Iterator[Any]:
-        batches: Generator[Any] = passes.epoch(selection.names, convert)
+        batches: Generator[Any] = runner.epoch(selection.names, convert)
         with contextlib.closing(batches):
-            progress = passes.cursor.progress
+            progress = runner.cursor.progress
             for batch in batches:
                 if progress.handed == progress.batches:
                     next(batches, None)  # TensorFlow will not ask again, and the epoch must count as ended.
                 yield batch
 
     data = tf.data.Dataset.from_generator(epoch, output_signature=selection.arrange(specs))
-    data = _with_length(data, len(passes))
+    data = _with_length(data, len(runner))
 
     data_options = tf.data.Options()
     # The end of an epoch would wait for the tuner's thread to wake, which can take as long again as the epoch did.
@@ -74,25 +74,25 @@ def _with_length(data: Any, length: int) -> Any:
     return data.concatenate(endless_nothing).take(length)
 
 
-def _stored_specs(passes: EpochRunner, selection: FieldSelection) -> dict[str, Any]:
-    batching = passes.cursor.batching
+def _stored_specs(runner: EpochRunner, selection: FieldSelection) -> dict[str, Any]:
+    batching = runner.cursor.batching
     rows = None if batching.last_batch == "keep" else batching.batch_size
     specs = {}
     for name in selection.names:
-        if passes.padded and name == MASK:
+        if runner.padded and name == MASK:
             specs[name] = tf.TensorSpec([rows], tf.bool)
         else:
-            specs[name] = tf.TensorSpec([rows, *passes.fields[name].shape], passes.fields[name].dtype)
+            specs[name] = tf.TensorSpec([rows, *runner.fields[name].shape], runner.fields[name].dtype)
     return specs
 
 
-def _sampled_specs(passes: EpochRunner, selection: FieldSelection) -> dict[str, Any]:
+def _sampled_specs(runner: EpochRunner, selection: FieldSelection) -> dict[str, Any]:
     """The types that a transform returns. An axis whose length differs among a few batches is left unknown."""
     # The first batches of a shuffle are a fair sample. Rows in their stored order may be sorted by length.
-    stride = 1 if passes.order.shuffle else max(1, ceil_div(len(passes), SAMPLE_BATCHES))
+    stride = 1 if runner.order.shuffle else max(1, ceil_div(len(runner), SAMPLE_BATCHES))
     steps = slice(0, stride * SAMPLE_BATCHES, stride)
     specs: dict[str, Any] = {}
-    for batch in passes.read(Position(), steps, selection.names, selection.select):
+    for batch in runner.read(Position(), steps, selection.names, selection.select):
         for name, values in batch.items():
             shape = tf.TensorShape([None, *values.shape[1:]])
             if name in specs:

@@ -100,19 +100,19 @@ class TorchBatches(IterableDataset):  # type: ignore[misc]
     [tensor([0, 1]), tensor([2, 3]), tensor([4])]
     """
 
-    def __init__(self, passes: EpochRunner, fields: Sequence[str], device: Any) -> None:
-        self._passes = passes
-        self._selection = FieldSelection(passes, fields, "PyTorch")
+    def __init__(self, runner: EpochRunner, fields: Sequence[str], device: Any) -> None:
+        self._runner = runner
+        self._selection = FieldSelection(runner, fields, "PyTorch")
         self._device = torch.device("cpu") if device is None else resolve_device(device)
         if device is not None:
-            expansions = passes.expansions(self._selection.names).items()
+            expansions = runner.expansions(self._selection.names).items()
             self._selection.packed = {name: each for name, each in expansions if can_expand_on(self._device, each)}
         if self._selection.packed:
             logger.info("PyTorch expands %s on %s.", listed(self._selection.packed), self._device)
 
-        link = passes.cursor.link
-        self._shared_epochs = link if isinstance(link, SharedEpochs) else SharedEpochs(passes.cursor.upcoming())
-        passes.cursor.link = self._shared_epochs
+        link = runner.cursor.link
+        self._shared_epochs = link if isinstance(link, SharedEpochs) else SharedEpochs(runner.cursor.upcoming())
+        runner.cursor.link = self._shared_epochs
 
         # In a worker: where its pass began, how many batches it has yielded, and whether both came from a state.
         self._worker_start = Position()
@@ -121,7 +121,7 @@ class TorchBatches(IterableDataset):  # type: ignore[misc]
 
     def __len__(self) -> int:
         """The batches in a whole epoch."""
-        return len(self._passes)
+        return len(self._runner)
 
     def __iter__(self) -> Iterator[Any]:
         worker = get_worker_info()
@@ -138,7 +138,7 @@ class TorchBatches(IterableDataset):  # type: ignore[misc]
         if not self._worker_resumes:
             self._worker_batches = 0
         self._worker_resumes = False
-        guarded = self._passes.cursor.guarded
+        guarded = self._runner.cursor.guarded
         self._worker_start = self._shared_epochs.begin(worker.id, worker.num_workers, guarded, resumed)
         return self._iterate_in_worker(worker.id, worker.num_workers)
 
@@ -162,7 +162,7 @@ class TorchBatches(IterableDataset):  # type: ignore[misc]
         >>> loader.epoch
         3
         """
-        self._passes.cursor.set_epoch(epoch)
+        self._runner.cursor.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """Where the loader stands, or in a worker where that worker does. `StatefulDataLoader` calls this.
@@ -173,7 +173,7 @@ class TorchBatches(IterableDataset):  # type: ignore[misc]
         >>> loader.torch().state_dict() == loader.state_dict()
         True
         """
-        cursor = self._passes.cursor
+        cursor = self._runner.cursor
         if get_worker_info() is None:
             return cursor.dump(cursor.position(None))
         return {**cursor.dump(self._worker_start), "given": self._worker_batches}
@@ -191,9 +191,9 @@ class TorchBatches(IterableDataset):  # type: ignore[misc]
         >>> next(iter(second))
         (tensor([2, 3]),)
         """
-        position = self._passes.cursor.parse(state)
+        position = self._runner.cursor.parse(state)
         if get_worker_info() is None:
-            self._passes.cursor.move(position)
+            self._runner.cursor.move(position)
         else:
             self._worker_start = position
             self._worker_batches = state.get("given", 0)
@@ -201,14 +201,14 @@ class TorchBatches(IterableDataset):  # type: ignore[misc]
 
     def _iterate(self) -> Iterator[Any]:
         # Trainers make iterators that they never use, so the epoch begins only with its first batch.
-        yield from self._passes.epoch(self._selection.names, self._to_tensors, self._selection.packed, self._deliver)
+        yield from self._runner.epoch(self._selection.names, self._to_tensors, self._selection.packed, self._deliver)
 
     def _iterate_in_worker(self, worker: int, workers: int) -> Iterator[Any]:
         # A DataLoader asks its workers in turn, so this gives the batches in the order that they have without it.
         steps = slice(worker + self._worker_batches * workers, None, workers)
         start, selection = self._worker_start, self._selection
-        remaining = len(range(self._passes.cursor.batches_from(start))[steps])
-        batches = self._passes.read(start, steps, selection.names, self._to_tensors, selection.packed)
+        remaining = len(range(self._runner.cursor.batches_from(start))[steps])
+        batches = self._runner.read(start, steps, selection.names, self._to_tensors, selection.packed)
         try:
             for batch in self._deliver(batches):
                 self._worker_batches += 1

@@ -42,9 +42,7 @@ def pinned(values: Array, device: Any) -> Any:
     PyTorch's allocator does not hand that memory out again until the copies from it have ended.
     """
     with torch.cuda.device(device):
-        tensor = torch.empty(values.shape, dtype=getattr(torch, values.dtype.name), device="cpu", pin_memory=True)
-    np.copyto(tensor.numpy(), values)
-    return tensor
+        return torch.from_numpy(values).pin_memory()
 
 
 def to_device(batches: Iterator[Tensors], device: Any) -> Iterator[Tensors]:

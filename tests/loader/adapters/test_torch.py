@@ -53,6 +53,7 @@ def test_a_transform_may_return_any_array_and_new_fields(numbers):
 
 @devices
 @pytest.mark.parametrize("pipeline", [table(700), series(700)])
+@pytest.mark.filterwarnings("ignore:.* gave no window")
 def test_a_compact_store_is_expanded_on_the_device_bit_for_bit(small, build, pipeline, device, monkeypatch):
     expected, compact = everything(build(pipeline)["train"])["x"], build(pipeline, compact=True)["train"]
     monkeypatch.delattr("dz.steps.expand.Expansion.fill")
@@ -62,7 +63,7 @@ def test_a_compact_store_is_expanded_on_the_device_bit_for_bit(small, build, pip
 
 
 @devices
-@pytest.mark.filterwarnings("ignore:NaN was joined")
+@pytest.mark.filterwarnings("ignore:(NaN|Infinity) was joined")
 def test_products_of_float64_and_missing_values_are_expanded_as_on_the_host(build, device):
     columns = {"a": np.array([1e200, np.nan, 1e-21, -0.0, np.inf, 1 / 3]), "b": np.arange(6) / 7}
     pipeline = dz.from_numpy(columns).polynomial(["a", "b"], 3).select(x=["b", "polynomial"])
