@@ -104,7 +104,8 @@ class Build(Executor):
             (base.skipped if base else []) + self.source.skipped,
             keep_histories(self.runner, self.store, folders, self.key, self.mappings),
         )
-        self.manifest, side_arrays = Manifest.of(self.store, sections, base.format if base else None)
+        version = base.format if base else max((op.since_format for op in self.program.ops), default=1)
+        self.manifest, side_arrays = Manifest.of(self.store, sections, version, may_raise_version=not base)
         _log.info("Committing %s in format %d", self.store, self.manifest.format)
         commit(self.runner, self.manifest, side_arrays, base)
 

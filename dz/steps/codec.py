@@ -20,15 +20,16 @@ class Serializable:
     """A frozen dataclass that `dump` and `load` know.
 
     Its class statement gives its `kind` and the names of the fields that are `stored`. Both are part of the store's
-    format.
+    format. A store that holds it has the format version `since_format` at least.
     """
 
     kind: ClassVar[str]
     stored: ClassVar[list[str]]
+    since_format: ClassVar[int]
 
-    def __init_subclass__(cls, kind: str | None = None, stored: str = "") -> None:
+    def __init_subclass__(cls, kind: str | None = None, stored: str = "", since_format: int = 1) -> None:
         if kind:
-            cls.kind, cls.stored = kind, stored.split()
+            cls.kind, cls.stored, cls.since_format = kind, stored.split(), since_format
             _CLASSES[kind] = cls
 
 

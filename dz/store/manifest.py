@@ -205,10 +205,12 @@ class Manifest:
         self._side_arrays = SideArrays(store)
 
     @staticmethod
-    def of(store: Location, sections: dict[str, Any], version: int | None) -> tuple["Manifest", dict[str, bytes]]:
-        """The manifest in that format, or else in the oldest that suits it, and the side arrays' objects to put."""
-        if version is None:
-            version = 1 if len(json.dumps(sections, separators=(",", ":"))) <= LARGEST_ROOT_BYTES else 2
+    def of(
+        store: Location, sections: dict[str, Any], version: int, *, may_raise_version: bool
+    ) -> tuple["Manifest", dict[str, bytes]]:
+        """The manifest in that format, or else in one that keeps its root small; and its side arrays by name."""
+        if may_raise_version and len(json.dumps(sections, separators=(",", ":"))) > LARGEST_ROOT_BYTES:
+            version = max(version, 2)
         writer = SideArrayWriter()
         if version > 1:
             sections = {name: writer.shortened(section) for name, section in sections.items()}
