@@ -82,6 +82,13 @@ def test_an_array_with_no_usable_rows_is_refused(saved, array, message):
         saved(array).head()
 
 
+@pytest.mark.parametrize("order", "<>")
+def test_text_with_a_number_that_is_no_character_is_refused(saved, rows, order):
+    damaged = np.array([ord("a"), 0x42006F], f"{order}u4").view(f"{order}U2")
+    with pytest.raises(dz.SourceError, match=r"a\.np.*not Unicode"):
+        rows(saved(damaged))
+
+
 def test_files_are_paired_by_name_and_the_more_specific_pattern_wins(tmp_path, rows):
     for number in (1, 2, 10):
         np.save(tmp_path / f"p{number}.npy", np.full(2, number))
