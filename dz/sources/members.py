@@ -28,8 +28,8 @@ _LEAST_LINES_IN_TILE = 64
 
 
 @dataclass(frozen=True)
-class NpyArray:
-    """An `InputArray` of `size` bytes, its header included, which `reader` counts from 0.
+class NpyArray(tiles.InputArray):
+    """An array of `size` bytes, its header included, which `reader` counts from 0.
 
     `name` is that of its column, or None for the default.
     """

@@ -10,7 +10,7 @@ from dz.core.rows import SCAN_BYTES, Concat, RangeRows, Rows, Zipped
 from dz.core.schema import Array
 from dz.core.table import Table
 from dz.sources.columns import schema_for, split_members, values_of
-from dz.sources.tiles import InPlaceRows
+from dz.sources.tiles import InputArray
 
 _ALIGNMENT = 64
 
@@ -28,7 +28,7 @@ def _allocate(shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[Array, memo
     return np.ndarray(shape, dtype, buffer, skip), buffer.data[skip : skip + size]
 
 
-class RawRows(RangeRows, InPlaceRows):
+class RawRows(RangeRows, InputArray):
     """An array in C order. `name` is that of its column, or None for the default."""
 
     def __init__(

@@ -8,8 +8,8 @@ import functools
 import itertools
 import logging
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple, Protocol, TypeAlias
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from typing import NamedTuple, Protocol, TypeAlias, cast
 
 import numpy as np
 
@@ -44,26 +44,16 @@ class TileCopy(NamedTuple):
     nbytes: int
 
 
-class InputArray(Protocol):
-    """An array in a file, in any format."""
-
-    def __len__(self) -> int: ...
+class InputArray(Sized):
+    """An array in a file, in any format. By default it is `Rows` itself, and is read in place."""
 
     def tile_copies(self) -> Sequence[TileCopy]:
         """What a build stages, which is nothing if rows can be read in place at a fair cost."""
-
-    def rows_in_place(self, count: int) -> Rows:
-        """At least the first `count` rows. An array that needs staging may stop at the size of a sample."""
-
-
-class InPlaceRows(Rows):
-    """Rows that are their own `InputArray`."""
-
-    def tile_copies(self) -> Sequence[TileCopy]:
         return []
 
     def rows_in_place(self, count: int) -> Rows:
-        return self
+        """At least the first `count` rows. An array that needs staging may stop at the size of a sample."""
+        return cast(Rows, self)
 
 
 class ChunkedArray(Protocol):
@@ -77,7 +67,7 @@ class ChunkedArray(Protocol):
     def read(self, box: Box) -> Table: ...
 
 
-class GridRows(InPlaceRows):
+class GridRows(Rows, InputArray):
     """A chunked array, read in whole bands, so that a scan decodes each chunk once."""
 
     def __init__(self, grid: ChunkedArray) -> None:

@@ -16,7 +16,7 @@ from dz.sources import listing
 from dz.sources.arrays import ArraySource, PartArrays, describe_keyed
 from dz.sources.base import Listing, Part
 from dz.sources.columns import select_names
-from dz.sources.tiles import InPlaceRows
+from dz.sources.tiles import InputArray
 from dz.storage import File, Location
 from dz.store.layout import WORK
 from dz.store.manifest import ROOT, Manifest, find_manifest, read_manifest
@@ -125,7 +125,7 @@ def _own_store(folder: Location) -> tuple[Location, Manifest, list[str]] | None:
     return None
 
 
-def _store_rows(store: Location, manifest: Manifest, path: list[str], keys: list[str], place: object) -> InPlaceRows:
+def _store_rows(store: Location, manifest: Manifest, path: list[str], keys: list[str], place: object) -> InputArray:
     """The split is named by `path`, or by what all `keys` start with, or is the only one."""
     splits = {split.path: split.name for split in manifest.splits}
     columns = {name: name for name in keys or manifest.fields}
@@ -145,7 +145,7 @@ def _store_rows(store: Location, manifest: Manifest, path: list[str], keys: list
     return _StoreRows(StoreReader(store, manifest, splits[path[0]]), columns)
 
 
-class _StoreRows(RangeRows, InPlaceRows):
+class _StoreRows(RangeRows, InputArray):
     """A split as `dz.open` reads it: checked, and expanded if it is compact. `columns` maps each to its field."""
 
     def __init__(self, reader: StoreReader, columns: dict[str, str]) -> None:

@@ -15,16 +15,8 @@ import numpy as np
 from dz.core.schema import Array
 from dz.errors import DzError, SourceError, printable, quoted
 from dz.sources.npy_header import MAGIC, NpyHeader, mislabelled
-from dz.sources.unpickle import plain
-from dz.sources.unpickle.machine import (
-    HANDLED_NAMES,
-    Builder,
-    PickleLimitError,
-    Rebuilder,
-    RecordedName,
-    RecordingUnpickler,
-    RefusedNameError,
-)
+from dz.sources.unpickle import machine, plain
+from dz.sources.unpickle.machine import Builder, PickleLimitError, RecordedName, RefusedNameError
 
 # What a pickle may stand for, by repeating its parts or by being compressed: this much, or so many times its size.
 EXPANSION_BYTES = 256 << 20
@@ -32,12 +24,9 @@ EXPANSION_RATIO = 1_000
 
 _COMPRESSED = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
 _JOBLIB_COMPRESSED = re.compile(rb"ZF0x|x[\x01\x5e\x9c\xda]|\x04\x22\x4d\x18")
+_JOBLIB_MODULE = "joblib.numpy_pickle"
 _FOREIGN = (MAGIC, b"PK\3\4", b"\x89HDF", b"PAR1", b"version https:", b"\x28\xb5\x2f\xfd", b"MATLAB")
 _OLD_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}
-
-
-class _JoblibError(Exception):
-    pass
 
 
 def load_all(stream: IO[bytes], size: int, place: object, trusted: bool) -> list[Any]:
@@ -85,13 +74,13 @@ def _load(stream: IO[bytes], size: int, place: object, trusted: bool) -> Any:
     try:
         if trusted:
             return _TrustingUnpickler(stream, encoding="latin-1").load()
-        recorded = RecordingUnpickler(stream, size, _record_name).load()
-        return Rebuilder(_builder, max(EXPANSION_BYTES, EXPANSION_RATIO * size)).resolve(recorded)
+        recorded = machine.RecordingUnpickler(stream, size, _record_name).load()
+        return machine.Rebuilder(_builder, max(EXPANSION_BYTES, EXPANSION_RATIO * size)).resolve(recorded)
     except DzError:
         raise
-    except _JoblibError:
-        raise _joblib_error(place) from None
     except RefusedNameError as error:
+        if _JOBLIB_MODULE in str(error):
+            raise _joblib_error(place) from None
         raise SourceError(
             f"{place}: the pickle asks for {quoted(error, 200)}, and so could run code. Only arrays, DataFrames, and "
             "plain values and containers are read. If you trust the file, pass trusted=True.",
@@ -118,14 +107,10 @@ def _joblib_error(place: object) -> SourceError:
     )
 
 
-def _check_joblib(module: str) -> None:
-    if module.endswith(("joblib.numpy_pickle", "joblib.numpy_pickle_compat")):
-        raise _JoblibError
-
-
 class _TrustingUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        _check_joblib(module)
+        if _JOBLIB_MODULE in module:
+            raise RefusedNameError(module)
         return super().find_class(module, name)
 
 
@@ -139,12 +124,11 @@ def _module_for(key: str) -> Any:
 
 @functools.lru_cache(256)
 def _record_name(module: str, name: str) -> RecordedName:
-    _check_joblib(module)
     package = module.partition(".")[0]
     full, key = f"{module}.{name}", f"{_OLD_MODULES.get(package, package)}.{name}"
     if module in ("pandas._libs.tslibs.offsets", "pandas.tseries.offsets"):
         return RecordedName("frequency", full)
-    if key in HANDLED_NAMES or key in _module_for(key).BUILDERS or key in _module_for(key).TYPES:
+    if key in machine.HANDLED_NAMES or key in _module_for(key).BUILDERS or key in _module_for(key).TYPES:
         return RecordedName(key, full)
     raise RefusedNameError(full)
 
