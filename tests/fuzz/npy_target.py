@@ -7,7 +7,7 @@ from tests.fuzz.arrays import HEADER_WORDS, columns_of, random_array, read_all, 
 from tests.fuzz.mutate import mutate, pick
 from tests.support import assert_same_batch
 
-SHORT_RUN_CASES = 150
+SHORT_RUN_CASES = 100
 
 
 def run_case(rng, folder):

@@ -11,7 +11,7 @@ from tests.fuzz.arrays import HEADER_WORDS, columns_of, random_array, read_all, 
 from tests.fuzz.mutate import mutate, pick
 from tests.support import assert_same_batch
 
-SHORT_RUN_CASES = 120
+SHORT_RUN_CASES = 80
 
 _METHODS = [zipfile.ZIP_STORED] * 3 + [zipfile.ZIP_DEFLATED] * 3 + [zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA]
 

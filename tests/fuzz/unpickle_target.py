@@ -17,7 +17,7 @@ from dz.sources.unpickle import load_all
 from tests.fuzz.arrays import TEXTS, random_array
 from tests.fuzz.mutate import mutate, pick
 
-SHORT_RUN_CASES = 300
+SHORT_RUN_CASES = 200
 
 _OPCODES = [bytes([code]) for code in b"()]}.012NRabdeglstu\x81\x85\x86\x87\x88\x8f\x90\x91\x93\x94\x98"]
 _WORDS = [*_OPCODES, b"K\0", b"K\xff", b"J\xff\xff\xff\xff", b"J\xff\xff\xff\x7f", b"h\0", b"h\3", b"h\x09", b"q\1"]

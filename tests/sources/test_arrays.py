@@ -53,6 +53,7 @@ def test_a_store_that_took_groups_for_columns_can_still_be_appended_to(saved, tm
     with monkeypatch.context() as released:
         released.setattr("dz.sources.arrays.check_not_samples", lambda *arguments: [])
         saved(arrays)().write(tmp_path / "store")
+    arrays = {key: -values for key, values in arrays.items()}
     assert len(saved(arrays, "b")().write(tmp_path / "store", mode="append")["train"]) == 4
 
 
