@@ -63,7 +63,7 @@ def test_a_compact_store_is_expanded_on_the_device_bit_for_bit(small, build, pip
 
 
 @devices
-@pytest.mark.filterwarnings("ignore:(NaN|Infinity) was joined")
+@pytest.mark.filterwarnings("ignore:.* joined into a field")
 def test_products_of_float64_and_missing_values_are_expanded_as_on_the_host(build, device):
     columns = {"a": np.array([1e200, np.nan, 1e-21, -0.0, np.inf, 1 / 3]), "b": np.arange(6) / 7}
     pipeline = dz.from_numpy(columns).polynomial(["a", "b"], 3).select(x=["b", "polynomial"])
