@@ -20,6 +20,9 @@ from tests.sources.csv.reading import read
 
 SHORT_RUN_CASES = 60
 
+# On import, since compiling takes over a minute once the harness traces memory.
+assert compiled.load("dz.sources.csv.kernels.table")
+
 CELLS = {
     "int": ["1", "-22", "0", "12345678", "123456789012", str(2**63 - 1)],
     "float": ["1.5", "-0.25", "3e-7", "0.12345678901234568", "1234567.5"],
@@ -40,7 +43,6 @@ OPTIONS = [
 
 
 def run_case(rng, folder):
-    assert compiled.load("dz.sources.csv.kernels.table")
     pick(rng, (check_kernel, check_kernel, check_intact_file, check_damaged_file, check_damaged_file))(rng, folder)
 
 
