@@ -1,6 +1,7 @@
 """The methods of `Pipeline` that split, order or multiply rows, and those that run a user's function on them."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -221,22 +222,32 @@ class RowSteps(Chain):
         >>> dz.from_numpy({"age": [50.0]}).apply(store.preprocessor()).head()
         {'age': array([2.])}
         """
-        return self._then(Apply(preprocessor, _version(version)))
+        step, taken, new_names = Apply(preprocessor, _version(version)), self._functions(), {}
+        for name, function in step.functions().items():
+            new_names[name] = _free_name(name, function, taken)
+            taken[new_names[name]] = function
+        return self._then(replace(step, new_names=new_names))
+
+    def _functions(self) -> dict[str, Any]:
+        return {name: function for step in self.steps for name, function in step.functions().items()}
 
     def _name(self, kind: str, fn: Any, name: str | None) -> str:
         """A name that no other function of the pipeline has."""
-        taken = {step.name: step.fn for step in self.steps if isinstance(step, functions.FunctionStep)}
+        taken = self._functions()
         if name is not None:
             if taken.get(str(name), fn) is not fn:
                 raise StepArgumentError(f"{kind}: another function has the name {quoted(name)}. Give each its own.")
             return str(name)
         own_name = getattr(fn, "__name__", "")
-        base = own_name if own_name.isidentifier() else kind
-        name, number = base, 1
-        while taken.get(name, fn) is not fn:
-            number += 1
-            name = f"{base}_{number}"
-        return name
+        return _free_name(own_name if own_name.isidentifier() else kind, fn, taken)
+
+
+def _free_name(base: str, fn: Any, taken: Mapping[str, Any]) -> str:
+    name, number = base, 1
+    while taken.get(name, fn) is not fn:
+        number += 1
+        name = f"{base}_{number}"
+    return name
 
 
 def _version(version: object) -> str | None:

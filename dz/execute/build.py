@@ -1,14 +1,14 @@
 """The executor of `Pipeline.write`, which reads a whole source and ends in a store."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from dz.core.hashing import digest
 from dz.core.rows import Concat, Rows
 from dz.core.schema import Schema, row_bytes
 from dz.core.units import format_bytes
-from dz.errors import SourceError, printable
+from dz.errors import SourceError, StoreError, printable
 from dz.execute import content, measure, recipe, staging
 from dz.execute.build_state import FINDINGS, BuildState
 from dz.execute.checkpoints import CheckpointedRunner
@@ -20,7 +20,7 @@ from dz.execute.request import WriteRequest
 from dz.execute.write import WriteStage
 from dz.plan.stages import COPIES_IN_A_TASK, Stage, plan_stages
 from dz.sources.base import Listing, OpenedSource, Part, SourceState
-from dz.steps import joins
+from dz.steps import join_losses
 from dz.steps.program import Program
 from dz.storage.scratch import staged
 from dz.store import history, layout
@@ -53,11 +53,16 @@ class Build(Executor):
         functions = {name: function for step in request.steps for name, function in step.functions().items()}
         stages = plan_stages(request.steps, request.memory, fitted=base is not None)
         super().__init__(runner, stages, request.steps, base.fitted_program(functions) if base else None)
-        if base:
+        if base and self.stored_program:
+            _check_functions_have_own_names(self.stored_program, functions)
             self.allows_empty_splits, self.identity_salt, self.read_history = True, base.identity, self._read_history
 
     def read(self, stage: Stage) -> Rows:
-        earlier = SourceState(self.fitted.schema, self.base.sources["notes"]) if self.base and self.fitted else None
+        earlier = (
+            SourceState(self.stored_program.schema, self.base.sources["notes"])
+            if self.base and self.stored_program
+            else None
+        )
         self.source = self.request.source.open(self.listing.parts, self.runner, earlier)
         if not self.base:
             _check_has_rows(self.source, self.listing.parts)
@@ -73,7 +78,7 @@ class Build(Executor):
         super().shuffle(stage)
 
     def write(self, stage: Stage) -> None:
-        self.program = self.fitted or Program.of(self.source.rows.schema, self.flow.ops, self.view)
+        self.program = self.stored_program or Program.of(self.source.rows.schema, self.flow.ops, self.view)
         self.stored_fields = self.base.fields if self.base else self.fields
         self.content = self._content()
         if measure.varying(self.content.schema) and self.flow.is_costly:
@@ -88,7 +93,7 @@ class Build(Executor):
         self.key = digest([self.state.note.fingerprint, self.program.to_json(), self.layout.to_json(), rows])
         shards = WriteStage(self.runner, self.state, self.key, self.content, self.layout, self.base)
         self.splits, written_losses = shards.run(stored_row_bytes)
-        self.warnings += joins.loss_warnings(losses + written_losses)
+        self.warnings += join_losses.loss_warnings(losses + written_losses)
 
     def commit(self, stage: Stage) -> None:
         base = self.base
@@ -104,7 +109,7 @@ class Build(Executor):
             (base.skipped if base else []) + self.source.skipped,
             keep_histories(self.runner, self.store, folders, self.key, self.mappings),
         )
-        version = base.format if base else max((op.since_format for op in self.program.ops), default=1)
+        version = base.format if base else self.program.oldest_format
         self.manifest, side_arrays = Manifest.of(self.store, sections, version, may_raise_version=not base)
         _log.info("Committing %s in format %d", self.store, self.manifest.format)
         commit(self.runner, self.manifest, side_arrays, base)
@@ -157,6 +162,17 @@ class Build(Executor):
                 history.verify(self.store, record)
                 parts.append(staged(self.store / record.path, record.frames, schema))
         return Concat(schema, parts)
+
+
+def _check_functions_have_own_names(program: Program, functions: Mapping[str, Any]) -> None:
+    """Release 0.1 could give a function inside `apply` and one outside it the same name."""
+    names = [function.name for function in program.functions]
+    if len(set(names)) < len(names) and functions.keys() - set(names):
+        raise StoreError(
+            "Two functions of the store have one name, so an append would run the wrong one. Build it again with "
+            'mode="overwrite".',
+            hint={"mode": "overwrite"},
+        )
 
 
 def _check_has_rows(source: OpenedSource, parts: Sequence[Part]) -> None:

@@ -104,7 +104,7 @@ class BuildState:
     ----------
     resuming
         Whether an earlier run of the same build has left work to go on from.
-    inherits
+    may_have_leftovers
         Whether an unfinished build, this or another, may have left files in the store.
     replacing
         Whether a committed store has to go before this one takes its place.
@@ -114,7 +114,7 @@ class BuildState:
     scratch: Location
     note: BuildNote
     resuming: bool
-    inherits: bool
+    may_have_leftovers: bool
     replacing: bool
 
     @staticmethod

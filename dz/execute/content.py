@@ -13,14 +13,15 @@ from dz.execute import measure, tasks
 from dz.execute.checkpoints import CheckpointedRunner
 from dz.execute.flow import Flow
 from dz.execute.series import GatheredRows, StartFlagRows
-from dz.steps import joins
+from dz.steps import join_losses
 from dz.steps.base import Step
 from dz.steps.categories import EncodeOp
-from dz.steps.expand import Expanded, Expr, Slot
+from dz.steps.expand import Expanded, Expr, Slot, slots_of
 from dz.steps.functions import FunctionStep
 from dz.steps.op import ColumnOp, prune
 from dz.store import layout, shard, sparse
-from dz.store.manifest import ROW_STARTS, Reading
+from dz.store.layout import ROW_STARTS
+from dz.store.manifest import Reading
 
 _LEAST_SAMPLE_BYTES, _MOST_SAMPLE_BYTES, _MOST_SAMPLE_ROWS = 64 << 10, 2 << 20, 32_768
 
@@ -44,19 +45,15 @@ class Content:
     schema: Schema
     names: dict[str, str]
     reading: Reading
-    joined: list[joins.JoinedSlot]
+    joined: list[join_losses.JoinedSlot]
 
     @property
     def slots(self) -> list[str]:
-        return _slots_of(self.arrays)
+        return slots_of(self.arrays.values())
 
     @property
     def rows(self) -> int:
         return sum(map(len, self.splits.values()))
-
-
-def _slots_of(exprs: Mapping[str, Expr]) -> list[str]:
-    return list({name: None for expr in exprs.values() for name in expr.slots()})
 
 
 def content_of(flow: Flow, fields: Schema, exprs: Mapping[str, Expr], *, compact: bool) -> Content:
@@ -66,13 +63,13 @@ def content_of(flow: Flow, fields: Schema, exprs: Mapping[str, Expr], *, compact
                 f"The field {quoted(name)} is {field}: it holds no values. Drop it, or check its steps.",
                 hint={"drop": name},
             )
-    splits, joined = {name: flow.rows(name) for name in flow.splits}, joins.joined_slots(exprs.values())
+    splits, joined = {name: flow.rows(name) for name in flow.splits}, join_losses.joined_slots(exprs.values())
     if not compact:
         as_stored: dict[str, Expr] = {name: Slot(name, expr.type) for name, expr in exprs.items()}
         return Content(
             splits, dict(exprs), fields, {name: name for name in fields}, Reading(None, (), as_stored), joined
         )
-    slots, reading = _slots_of(exprs), Reading(None, (), dict(exprs))
+    slots, reading = slots_of(exprs.values()), Reading(None, (), dict(exprs))
     if deferred := _deferrable(flow):
         ops, gathered = prune(flow.pending, slots)
         mapping = deferred[0].series.op.for_reader(gathered)
@@ -122,25 +119,25 @@ def check_compact_shuffle(flow: Flow, later: Sequence[Step]) -> None:
         )
 
 
-def check_reader_ops(runner: CheckpointedRunner, flow: Flow, reading: Reading) -> joins.Losses:
+def check_reader_ops(runner: CheckpointedRunner, flow: Flow, reading: Reading) -> join_losses.Losses:
     """Run the reader's ops that can refuse a value or give a bad one, so that the build tells and not an epoch."""
     made = {slot for op in reading.ops for slot in op.writes()}
-    joined = [slot for slot in joins.joined_slots(reading.exprs.values()) if slot.name in made]
+    joined = [slot for slot in join_losses.joined_slots(reading.exprs.values()) if slot.name in made]
     refusing = [op.target.name for op in reading.ops if isinstance(op, ColumnOp) and op.may_refuse]
     if not (joined or refusing):
         return Counter()
 
-    def check_all() -> list[joins.LossCount]:
+    def check_all() -> list[join_losses.LossCount]:
         inputs = [flow.rows(name) for name in flow.splits]
         items = tasks.slices(inputs, tasks.streamed_spans(inputs))
-        return joins.as_list(sum(runner.map("Checking", partial(_check, refusing, joined), items), Counter()))
+        return join_losses.as_list(sum(runner.map("Checking", partial(_check, refusing, joined), items), Counter()))
 
-    return joins.from_list(runner.remember("checked", check_all, list[joins.LossCount]))
+    return join_losses.from_list(runner.remember("checked", check_all, list[join_losses.LossCount]))
 
 
-def _check(refusing: Sequence[str], joined: Sequence[joins.JoinedSlot], rows: Rows) -> joins.Losses:
+def _check(refusing: Sequence[str], joined: Sequence[join_losses.JoinedSlot], rows: Rows) -> join_losses.Losses:
     slots = list(dict.fromkeys([*refusing, *(slot.name for slot in joined)]))
-    return sum((joins.count_losses(joined, table) for table in rows.scan(0, len(rows), slots)), Counter())
+    return sum((join_losses.count_losses(joined, table) for table in rows.scan(0, len(rows), slots)), Counter())
 
 
 def estimate_weights(runner: CheckpointedRunner, content: Content, sizes: measure.RowSizes) -> dict[str, layout.Weight]:
@@ -163,7 +160,7 @@ def estimate_weights(runner: CheckpointedRunner, content: Content, sizes: measur
 
 
 def _weigh_sample(arrays: Mapping[str, Expr], rows: Rows) -> dict[str, layout.Weight]:
-    table = rows.read(0, len(rows), _slots_of(arrays))
+    table = rows.read(0, len(rows), slots_of(arrays.values()))
 
     def weight(expr: Expr) -> layout.Weight:
         if isinstance(expr, Expanded) and (most := sparse.record_bytes(expr.expansion)):

@@ -21,7 +21,7 @@ from dz.execute.split import split
 from dz.plan.stages import Stage, StageKind
 from dz.steps.base import Findings, Step
 from dz.steps.calls import Augment, Filter, FlatMap
-from dz.steps.expand import Expr
+from dz.steps.expand import Expr, slots_of
 from dz.steps.functions import FunctionStep
 from dz.steps.op import Op, RowMapping, RowOp, prune
 from dz.steps.program import Program
@@ -41,7 +41,7 @@ class Executor(ABC):
 
     Parameters
     ----------
-    fitted
+    stored_program
         In an append: the store's program, whose ops take the place of binding `steps`.
 
     Attributes
@@ -59,15 +59,19 @@ class Executor(ABC):
     read_history: ReadHistory | None = None
 
     def __init__(
-        self, runner: CheckpointedRunner, stages: Sequence[Stage], steps: Sequence[Step], fitted: Program | None = None
+        self,
+        runner: CheckpointedRunner,
+        stages: Sequence[Stage],
+        steps: Sequence[Step],
+        stored_program: Program | None = None,
     ) -> None:
-        self.runner, self.stages, self.steps, self.fitted = runner, stages, steps, fitted
+        self.runner, self.stages, self.steps, self.stored_program = runner, stages, steps, stored_program
         self.copied_bytes: dict[str, float] = {}
         self.mappings: dict[int, MappingOutcome] = {}
         self.warnings: list[str] = []
         self._reserved = _reservations(steps)
-        self._bound_steps = len(steps) if fitted else 0
-        self._waiting_ops = collections.deque(fitted.ops if fitted else ())
+        self._bound_steps = len(steps) if stored_program else 0
+        self._waiting_ops = collections.deque(stored_program.ops if stored_program else ())
 
     @abstractmethod
     def read(self, stage: Stage) -> Rows:
@@ -105,7 +109,11 @@ class Executor(ABC):
     @property
     def exprs(self) -> dict[str, Expr]:
         """The columns after the steps that are bound."""
-        return self.fitted.exprs if self.fitted else {name: column.expr for name, column in self.view.columns.items()}
+        return (
+            self.stored_program.exprs
+            if self.stored_program
+            else {name: column.expr for name, column in self.view.columns.items()}
+        )
 
     @property
     def fields(self) -> Schema:
@@ -113,7 +121,7 @@ class Executor(ABC):
 
     def live_slots(self, stage: Stage) -> list[str]:
         """The slots that may still be read after the ops that have been applied."""
-        _, slots = prune(self._waiting_ops, [slot for expr in self.exprs.values() for slot in expr.slots()])
+        _, slots = prune(self._waiting_ops, slots_of(self.exprs.values()))
         if any(later.kind is StageKind.MAP_ROWS for later in self.stages[self.stages.index(stage) :]):
             # That stage counts the labels that were imputed.
             slots += [slot for op in self.flow.ops if isinstance(op, FillOp) for slot in op.reads()]

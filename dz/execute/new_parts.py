@@ -50,10 +50,14 @@ class _Verdict(enum.Enum):
     """What a part is to one that the store holds under another name."""
 
     SAME_FILE = enum.auto()  # It was moved, or is reached through a link.
+    TAKEN_AS_SAME = enum.auto()  # It seems to have been moved, but its time may be one that many files have.
     COPY = enum.auto()  # The same bytes and file name in another folder.
     DUPLICATE = enum.auto()  # The same bytes under another file name, which a new build would read too.
     LIKELY_SAME = enum.auto()
     POSSIBLY_SAME = enum.auto()
+
+
+_MOVED = (_Verdict.SAME_FILE, _Verdict.TAKEN_AS_SAME)
 
 
 def find_new_parts(store: Location, held: SourcesRecord, listing: Listing) -> NewParts:
@@ -76,11 +80,11 @@ def find_new_parts(store: Location, held: SourcesRecord, listing: Listing) -> Ne
                 'build again with mode="overwrite".',
                 hint={"mode": "overwrite"},
             )
-        if verdict is _Verdict.SAME_FILE and relative(part.name, listing.root) == held_name:
+        if verdict in _MOVED and relative(part.name, listing.root) == held_name:
             root = listing.root  # The whole folder has moved.
         if verdict:
             names_by_verdict[verdict].append(part.name)
-        if verdict not in (_Verdict.SAME_FILE, _Verdict.COPY):
+        if verdict not in (*_MOVED, _Verdict.COPY):
             new.append(part)
     if changed := next((part for part in new if relative(part.name, root) in by_name), None):
         raise _changed(store, changed)
@@ -99,6 +103,8 @@ def _changed(store: Location, part: Part) -> SourceError:
 def _warnings(store: Location, names_by_verdict: dict[_Verdict, list[str]]) -> Iterator[str]:
     undo = 'If that is wrong, build again from the right files with mode="overwrite".'
     messages = {
+        _Verdict.TAKEN_AS_SAME: f"left out, since they have the sizes and times of files that {store} holds and that "
+        f"are gone. {undo}",
         _Verdict.COPY: f"left out, being copies of files that {store} holds. To add one all the same, rename it.",
         _Verdict.DUPLICATE: f"added, though {store} holds the same bytes under other names. {undo}",
         _Verdict.POSSIBLY_SAME: f"added as new, though {store} holds files of the same names and sizes from a folder "
@@ -151,11 +157,15 @@ class _HeldParts:
             return _Verdict.COPY if same_name else _Verdict.DUPLICATE
         sizes, versions = _sizes_and_versions(record.files)
         if versions != _sizes_and_versions(part.files)[1]:
-            return _Verdict.LIKELY_SAME if held_fingerprint else _Verdict.POSSIBLY_SAME if same_name else None
-        # Files that came out of one archive may all have the same time, which then says nothing.
+            if held_fingerprint:
+                return _Verdict.LIKELY_SAME
+            return _Verdict.POSSIBLY_SAME if same_name else None
         alike = len(self.index[sizes, versions])
-        is_telling = alike == 1 or (same_name and 2 * alike <= len(self.index[sizes]))
-        return _Verdict.SAME_FILE if held_fingerprint or is_telling else _Verdict.LIKELY_SAME
+        if not (held_fingerprint or alike == 1 or (same_name and 2 * alike <= len(self.index[sizes]))):
+            return _Verdict.LIKELY_SAME
+        # An archive gives its files times in whole seconds, and often the same to all.
+        is_whole_second = versions[0] == "0" or versions[0].endswith("0" * 9)
+        return _Verdict.TAKEN_AS_SAME if is_whole_second else _Verdict.SAME_FILE
 
     def _files_still_there(self, record: PartRecord, like: Part) -> list[File]:
         """A held part's files, if they are unchanged, and lie on a local disk or in the same bucket as `like`."""

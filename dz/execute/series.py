@@ -13,7 +13,7 @@ from dz.core.table import Table
 from dz.core.units import ceil_div
 from dz.execute.derived import BlockIndexedRows
 from dz.steps.op import RowMapping, segment_starts
-from dz.store.manifest import ROW_STARTS
+from dz.store.layout import ROW_STARTS
 
 BLOCK_ROWS = 16_384
 FLAG = Field(np.dtype(bool))

@@ -12,12 +12,12 @@ from dz.core import table as tables
 from dz.core.rows import Rows
 from dz.execute.array_writer import ArrayWriter, WrittenArray, writer_for
 from dz.execute.checkpoints import write_checkpoint
-from dz.steps import joins
-from dz.steps.expand import Expr
+from dz.steps import join_losses
+from dz.steps.expand import Expr, slots_of
 from dz.storage import Location
 from dz.store.array import StoredArray
-from dz.store.layout import Layout, shard_key
-from dz.store.manifest import ROW_STARTS, SplitRecord
+from dz.store.layout import ROW_STARTS, Layout, shard_key
+from dz.store.manifest import SplitRecord
 
 _PUTS_AT_ONCE = 8  # So that a shard of many arrays does not wait for a sync or a reply for each in turn.
 
@@ -27,7 +27,7 @@ class WrittenShard(msgspec.Struct, frozen=True):
 
     rows: int
     arrays: list[WrittenArray]
-    losses: list[joins.LossCount]
+    losses: list[join_losses.LossCount]
     start_counts: list[int]
 
 
@@ -49,7 +49,7 @@ class ShardWriter:
     folder: Location
     layout: Layout
     arrays: Mapping[str, Expr]
-    joined: Sequence[joins.JoinedSlot]
+    joined: Sequence[join_losses.JoinedSlot]
     all_rows: int
 
     def __call__(self, job: ShardJob) -> WrittenShard:
@@ -61,13 +61,13 @@ class ShardWriter:
             position = job.old.rows % layout.shard_rows
             for index, writer in enumerate(writers):
                 writer.resume(StoredArray(self.folder, layout, job.old, index), job.shard)
-        slots = list({name: None for expr in self.arrays.values() for name in expr.slots()})
-        losses: joins.Losses = Counter()
+        slots = slots_of(self.arrays.values())
+        losses: join_losses.Losses = Counter()
         starts = np.zeros(layout.shard_rows if ROW_STARTS in slots else 0, bool)
         for table in job.rows.scan(0, len(job.rows), slots):
             if not (rows := tables.length(table)):
                 continue
-            losses += joins.count_losses(self.joined, table)
+            losses += join_losses.count_losses(self.joined, table)
             if len(starts):
                 starts[position : position + rows] = table[ROW_STARTS]
             position += rows
@@ -79,7 +79,9 @@ class ShardWriter:
             if spec.slot == ROW_STARTS
             for count in np.add.reduceat(starts[:position], range(0, position, spec.chunk_rows), dtype=int).tolist()
         ]
-        written = WrittenShard(len(job.rows), [each.finish() for each in writers], joins.as_list(losses), start_counts)
+        written = WrittenShard(
+            len(job.rows), [each.finish() for each in writers], join_losses.as_list(losses), start_counts
+        )
         write_checkpoint(job.checkpoint, written)
 
         def put(writer: ArrayWriter) -> None:

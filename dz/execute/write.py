@@ -14,11 +14,11 @@ from dz.execute.checkpoints import CheckpointedRunner, read_checkpoints
 from dz.execute.content import Content
 from dz.execute.shard_writer import ShardJob, ShardWriter, WrittenShard
 from dz.execute.tasks import LazyItems
-from dz.steps import joins
+from dz.steps import join_losses
 from dz.storage import Location
 from dz.storage.local import PARTIAL
-from dz.store.layout import WORK, Layout, escape, shard_key
-from dz.store.manifest import ROW_STARTS, ArrayRecord, Manifest, SplitRecord
+from dz.store.layout import ROW_STARTS, WORK, Layout, escape, shard_key
+from dz.store.manifest import ArrayRecord, Manifest, SplitRecord
 from dz.store.shard import DIGEST_CHARS
 
 
@@ -76,7 +76,7 @@ class WriteStage:
         self._split_numbers = {name: number for number, name in enumerate(content.splits)}
         self.written: dict[str, WrittenShard] = {}
 
-    def run(self, row_bytes: float) -> tuple[list[SplitRecord], joins.Losses]:
+    def run(self, row_bytes: float) -> tuple[list[SplitRecord], join_losses.Losses]:
         """Returns the splits' records, and what joining lost. `row_bytes` is about what a row will take.
 
         The shards that are to replace a store are written aside, so that it stays whole unless they all succeed.
@@ -100,10 +100,10 @@ class WriteStage:
             self.store.move([(f"{aside.url}/{name}", f"{self.store.url}/{name}") for name in moved])
         sizes = self._write_missing(self.store, sizes | moved)
         results: dict[str, list[WrittenShard]] = {name: [] for name in self.before}
-        losses: joins.Losses = Counter()
+        losses: join_losses.Losses = Counter()
         for shard in self.shards:
             results[shard.split].append(written := self.written[self._checkpoint_name(shard)])
-            losses += joins.from_list(written.losses)
+            losses += join_losses.from_list(written.losses)
         return [_extended(self.before[name], results[name], self.layout, sizes) for name in results], losses
 
     def _numbers(self, split: str) -> range:
@@ -123,7 +123,7 @@ class WriteStage:
         state.own(f"{split.path}/{array.path}" for split in self.before.values() for array in self.layout.arrays)
         if not self.base:
             clearing.clear_all(self.store, sizes, state.owned)
-        elif state.inherits:
+        elif state.may_have_leftovers:
             clearing.roll_back(self.store, sizes, state.owned, self.base)
         (self.work / "cleared").put(b"")
 

@@ -21,7 +21,8 @@ from dz.loader.stats import Meter
 from dz.steps.expand import Expr
 from dz.storage import Location
 from dz.store.array import INDEX_CACHE_BYTES, IndexCache
-from dz.store.manifest import ROW_STARTS, Manifest, Reading
+from dz.store.layout import ROW_STARTS
+from dz.store.manifest import Manifest, Reading
 from dz.store.memo import LruCache, Once
 
 _RECENT_BYTES = 64 << 20

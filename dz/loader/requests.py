@@ -13,8 +13,8 @@ from dz.loader.sampler import grid as grids
 from dz.loader.sampler.grid import Grid
 from dz.store import layout as layouts
 from dz.store import ranges
-from dz.store.layout import Layout, power_of_two
-from dz.store.manifest import ROW_STARTS, SplitRecord
+from dz.store.layout import ROW_STARTS, Layout, power_of_two
+from dz.store.manifest import SplitRecord
 
 # Enough that the calls around a read cost little. It stays in the processor's cache, and is under two usual chunks.
 _LOCAL_REQUEST_BYTES = 360 << 10

@@ -18,8 +18,8 @@ from dz.sources.base import Listing, Part
 from dz.sources.columns import select_names
 from dz.sources.tiles import InputArray
 from dz.storage import File, Location
-from dz.store.layout import WORK
-from dz.store.manifest import ROOT, Manifest, find_manifest, read_manifest
+from dz.store.layout import ROOT, WORK
+from dz.store.manifest import Manifest, find_manifest, read_manifest
 
 _METADATA = (ROOT, ".zarray", ".zgroup")
 

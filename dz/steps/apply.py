@@ -1,7 +1,7 @@
 """apply, which puts another store's fitted steps into a pipeline."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from dz.core.hashing import digest
@@ -23,6 +23,7 @@ from dz.steps.view import Column, View
 class Apply(Step):
     preprocessor: Preprocessor
     version: str | None = None
+    new_names: dict[str, str] = field(default_factory=dict)  # For functions whose names the pipeline has used already.
     kind = "apply"
     keeps_other_columns = False
 
@@ -48,29 +49,30 @@ class Apply(Step):
         return [list(self.preprocessor.columns)]
 
     def functions(self) -> codec.Functions:
-        return {function.name: function.call for function in self.preprocessor.program.functions if function.call}
+        given = (function for function in self.preprocessor.program.functions if function.call)
+        return {self.new_names.get(function.name, function.name): function.call for function in given if function.call}
 
     def bind(self, view: View, found: Findings) -> Bound:
         program = self.preprocessor.program.for_new_rows(view.columns, in_build=True)
         suffix = f"\0applied{view.serial}"
         dumped = codec.dump([[Slot(*pair) for pair in program.schema.items()], program.ops, [*program.exprs.values()]])
-        inputs, ops, exprs = codec.load(_renamed(dumped, suffix, self._widened(program, view)), self.functions())
+        inputs, ops, exprs = codec.load(self._renamed(dumped, suffix, self._widened(program, view)), self.functions())
         inner_formats = {slot + suffix: each for slot, each in value_formats_of(program.ops).items()}
         conform = [self._conform(view, name, slot) for name, slot in zip(program.schema, inputs, strict=True)]
         columns = {}
         for name, expr in zip(program.exprs, exprs, strict=True):
-            field = self.preprocessor.fields[name]
-            role: Literal["value", "code", "one_hot"] = "code" if field.categories else "value"
+            labels = self.preprocessor.fields[name]
+            role: Literal["value", "code", "one_hot"] = "code" if labels.categories else "value"
             columns[name] = Column(
                 expr,
-                field.names,
-                field.categories,
+                labels.names,
+                labels.categories,
                 role="one_hot" if isinstance(expr, OneHot) else role,
                 target=name in program.targets,
                 inverses=program.undo[name],
             )
-        labels = {label for name in program.labels if name in view.columns and (label := view.columns[name].source)}
-        after = replace(view, columns=columns, labels=view.labels | labels)
+        new_labels = {label for name in program.labels if name in view.columns and (label := view.columns[name].source)}
+        after = replace(view, columns=columns, labels=view.labels | new_labels)
         return Bound([*conform, *with_value_formats(ops, inner_formats)], after)
 
     def _widened(self, program: Program, view: View) -> set[str]:
@@ -88,17 +90,18 @@ class Apply(Step):
             raise StepError(f"apply: column {quoted(name)} is {source.type}, but was {slot.field} when fitted.")
         return ConformOp(name, source, slot, self.preprocessor.value_formats.get(name))
 
-
-def _renamed(data: Any, suffix: str, widened: Collection[str]) -> Any:
-    """Dumped ops with `suffix` after each slot's name, so that they do not meet the pipeline's own slots."""
-    if isinstance(data, list):
-        return [_renamed(item, suffix, widened) for item in data]
-    if not isinstance(data, dict):
+    def _renamed(self, data: Any, suffix: str, widened: Collection[str]) -> Any:
+        """Dumped ops with `suffix` after each slot's name, so that they do not meet the pipeline's own slots."""
+        if isinstance(data, list):
+            return [self._renamed(item, suffix, widened) for item in data]
+        if not isinstance(data, dict):
+            return data
+        if data.keys() == {"function"}:
+            return {"function": self.new_names.get(data["function"], data["function"])}
+        key = {"slot": "name", "gather": "source"}.get(data.get("kind", ""))
+        data = {name: self._renamed(value, suffix, widened) for name, value in data.items()}
+        if key and data[key] not in HIDDEN:
+            if key == "name" and data[key] in widened:
+                data["field"]["field"]["dtype"] = "float64"
+            data[key] += suffix
         return data
-    key = {"slot": "name", "gather": "source"}.get(data.get("kind", ""))
-    data = {name: _renamed(value, suffix, widened) for name, value in data.items()}
-    if key and data[key] not in HIDDEN:
-        if key == "name" and data[key] in widened:
-            data["field"]["field"]["dtype"] = "float64"
-        data[key] += suffix
-    return data

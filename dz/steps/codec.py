@@ -73,6 +73,15 @@ def load(data: Any, functions: Functions | None = None) -> Any:
     return Field.from_json(data["field"]) if "field" in data else float(data["float"])
 
 
+def oldest_format(value: Any) -> int:
+    """The first format version in which everything in `value` may be stored."""
+    if isinstance(value, Serializable):
+        return max(value.since_format, oldest_format([getattr(value, name) for name in value.stored]))
+    if isinstance(value, tuple | list) and not set(map(type, value)) <= {str, int, float}:
+        return max(map(oldest_format, value))
+    return 1
+
+
 def _class_of(kind: str) -> type[Serializable]:
     if kind not in _CLASSES:
         package = importlib.import_module("dz.steps")

@@ -11,7 +11,7 @@ from dz.core.schema import Array, Field
 from dz.errors import StepError, printable, quoted
 from dz.steps.base import Bound, Findings, Step, StepArgumentError, check_kind, check_names, show
 from dz.steps.expand import FLOAT32, Join
-from dz.steps.joins import exact_limit
+from dz.steps.join_losses import exact_limit
 from dz.steps.op import Inverse, Irreversible, check_width, invert
 from dz.steps.scaling import Unscale
 from dz.steps.selectors import Cols, resolve, spelled_out

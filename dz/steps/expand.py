@@ -8,7 +8,7 @@ a compact store is just the slots and the expressions.
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -44,6 +44,11 @@ class Expr(Serializable, ABC):
 
     def slots(self) -> Schema:
         return {slot.name: slot.field for slot in self.leaves()}
+
+
+def slots_of(exprs: Iterable[Expr]) -> list[str]:
+    """The names of the slots that any of the expressions reads, each once."""
+    return list({slot.name: None for expr in exprs for slot in expr.leaves()})
 
 
 @dataclass(frozen=True)
@@ -220,7 +225,7 @@ class Expansion:
         step = max(1024, (256 << 10) // max(1, out[:1].nbytes))
         columns = [plain(table[slot.name]).reshape(len(out), self.depth, width) for slot, _, width in self.dense]
         offsets = list(itertools.accumulate((width for *_, width in self.dense), initial=0))
-        with np.errstate(over="ignore"):  # `joins` reports that, by column.
+        with np.errstate(over="ignore"):  # `join_losses` reports that, by column.
             for start in range(0, len(out), step):
                 rows = slice(start, start + step)
                 for values, (at, end) in zip(columns, itertools.pairwise(offsets), strict=True):

@@ -99,7 +99,7 @@ class FunctionStep(Step):
         """The first two fields of its op."""
         return Function(self.name, self.fn), tuple((name, column.expr) for name, column in view.columns.items())
 
-    def _outputs(self, view: View, trial: Trial, *, same_values: bool) -> tuple[tuple[tuple[str, Slot], ...], View]:
+    def _outputs(self, view: View, trial: Trial, *, keeps_units: bool) -> tuple[tuple[tuple[str, Slot], ...], View]:
         """The op's outputs, and the view after it. A column that keeps its name stays a target or a key."""
         was_scaled = any(column.all_inverses() for column in view.columns.values())
         made_by = self.place if was_scaled else None
@@ -110,7 +110,7 @@ class FunctionStep(Step):
             outputs.append((name, slot))
             if old is None:
                 columns[name] = Column(slot, made_by=made_by)
-            elif old.expr.type == field and (same_values or name in trial.unchanged):
+            elif old.expr.type == field and (keeps_units or name in trial.unchanged):
                 columns[name] = replace(old, expr=slot, moments=None)
             else:
                 keeps_windows = shape[: old.window_axes] == old.field.shape[: old.window_axes]
@@ -153,7 +153,7 @@ class MapStep(FunctionStep):
         return _Attempt(columns, tables.nbytes(columns))
 
     def bind(self, view: View, found: Trial) -> Bound:
-        outputs, after = self._outputs(view, found, same_values=False)
+        outputs, after = self._outputs(view, found, keeps_units=False)
         targets = tuple(name for name, _ in outputs if view.is_target(name))
         return Bound([calls.Map(*self._call(view), outputs, targets)], after)
 
@@ -180,7 +180,7 @@ class FlatMapStep(FunctionStep):
         return check_same_rows(self.place, op.expand, table)
 
     def bind(self, view: View, found: Trial) -> Bound:
-        outputs, after = self._outputs(view, found, same_values=True)
+        outputs, after = self._outputs(view, found, keeps_units=True)
         rows = max(1, min(_MOST_FLAT_MAP_ROWS, SCAN_BYTES // found.row_bytes))
         return Bound([calls.FlatMap(*self._call(view), outputs, rows)], after)
 
@@ -214,7 +214,7 @@ class AugmentStep(FunctionStep):
         for name in only:
             if name not in view.splits:
                 raise StepError(f"augment: only={quoted(name)} is not a split here. {suggest(name, view.splits)}")
-        outputs, after = self._outputs(view, found, same_values=True)
+        outputs, after = self._outputs(view, found, keeps_units=True)
         return Bound([calls.Augment(*self._call(view), outputs, int(self.copies), only, int(self.seed))], after)
 
 

@@ -168,7 +168,7 @@ class RowMapping(Op):
         """What a compact store keeps: an op that is only asked to `gather` these slots."""
 
     @abstractmethod
-    def without(self, absent: Container[str], *, future: bool) -> Self:
+    def for_available_slots(self, absent: Container[str], *, future: bool) -> Self:
         """The op for data that lacks the slots `absent`; without `future`, also any row after the present one."""
 
     @abstractmethod

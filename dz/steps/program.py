@@ -13,7 +13,7 @@ from dz.errors import StepError, listed, quoted
 from dz.steps import codec
 from dz.steps.calls import Call, Map
 from dz.steps.derived import ConformOp
-from dz.steps.expand import Expr, Slot
+from dz.steps.expand import Expr, Slot, slots_of
 from dz.steps.op import Inverse, Op, RowMapping, prune
 from dz.steps.scaling import FillOp
 from dz.steps.view import View
@@ -96,6 +96,10 @@ class Program:
         )
 
     @property
+    def oldest_format(self) -> int:
+        return codec.oldest_format([self.ops, [*self.exprs.values()], [*self.undo.values()]])
+
+    @property
     def functions(self) -> list[codec.Function]:
         return [op.function for op in self.ops if isinstance(op, Call)]
 
@@ -118,7 +122,7 @@ class Program:
                 )
         if not exprs:
             raise StepError(f"The input has none of the columns {listed(self.schema)}. Add them.")
-        slots = [slot for expr in exprs.values() for slot in expr.slots()]
+        slots = slots_of(exprs.values())
         kept, inputs = prune(ops, [*slots, *HIDDEN] if in_build else slots, restrict=True)
         needed = set(inputs)
         schema = {name: field for name, field in self.schema.items() if name in needed}
@@ -131,7 +135,9 @@ class Program:
         for op in (served for fitted in self.ops for served in fitted.for_new_rows()):
             absent = _absent_columns(waiting, op.reads())
             if isinstance(op, RowMapping):
-                smaller = op.without(set(op.reads()) if _absent_columns(waiting, op.keys) else waiting, future=future)
+                smaller = op.for_available_slots(
+                    set(op.reads()) if _absent_columns(waiting, op.keys) else waiting, future=future
+                )
                 for slot in op.writes().keys() - smaller.writes().keys():
                     waiting[slot] = _absent_columns(waiting, [*op.sources([slot]), *op.keys]) or {_FUTURE}
                 ops.append(smaller)

@@ -3,20 +3,43 @@
 from collections.abc import Sequence
 
 from dz.errors import StepError, listed, quoted
+from dz.steps.apply import Apply
 from dz.steps.base import Step
+from dz.steps.calls import FlatMap
 from dz.steps.columns import Rename, Select
+from dz.steps.expand import Slot
+from dz.steps.functions import FlatMapStep
 from dz.steps.splits import Split, SplitAt
-from dz.steps.window import Window
+from dz.steps.window import Window, WindowOp
 
 
 def check_next(earlier: Sequence[Step], step: Step) -> None:
     """Raise if `step` may not follow `earlier`."""
-    for index, other in enumerate(earlier):
-        between = earlier[index + 1 :]
-        if isinstance(step, Split | SplitAt):
-            _check_split(other, between, step)
-        elif isinstance(step, Window):
-            _check_window(other, between, step)
+    before = [inner for each in earlier for inner in _written_out(each)]
+    for new in _written_out(step):
+        for index, other in enumerate(before):
+            between = before[index + 1 :]
+            if isinstance(new, Split | SplitAt):
+                _check_split(other, between, new)
+            elif isinstance(new, Window):
+                _check_window(other, between, new)
+
+
+def _written_out(step: Step) -> list[Step]:
+    """The step; or for `apply`, those of its steps that make rows from other rows."""
+    if not isinstance(step, Apply):
+        return [step]
+    inner: list[Step] = []
+    for op in step.preprocessor.program.ops:
+        if isinstance(op, WindowOp) and op.columns:
+            *by, order = op.columns
+            inner.append(Window((), op.size, by=tuple(map(str, by)), order=order))
+        elif isinstance(op, FlatMap):
+            inner.append(FlatMapStep(dict, op.function.name, None))
+    # The program's fields that are a column as it was, under their new names.
+    exprs = step.preprocessor.program.exprs
+    kept = {name: expr.name.partition("\0")[0] for name, expr in exprs.items() if isinstance(expr, Slot)}
+    return [*inner, Rename({column: name for name, column in kept.items() if column not in kept})]
 
 
 def _check_split(other: Step, between: Sequence[Step], step: Split | SplitAt) -> None:

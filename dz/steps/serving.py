@@ -11,7 +11,7 @@ from dz.core.parsing import ValueFormat, coerce
 from dz.core.schema import Array, Batch, Field, Schema
 from dz.core.table import Table
 from dz.errors import StepError, listed, quoted, suggest, warn
-from dz.steps import joins
+from dz.steps import join_losses
 from dz.steps.base import StepArgumentError
 from dz.steps.op import invert, run_ops
 from dz.steps.program import Program
@@ -22,7 +22,7 @@ class _Route(NamedTuple):
 
     program: Program
     imputed: dict[str, str]
-    joined: dict[str, list[joins.JoinedSlot]]  # By field.
+    joined: dict[str, list[join_losses.JoinedSlot]]  # By field.
 
 
 class Preprocessor:
@@ -133,7 +133,9 @@ class Preprocessor:
     def _route(self, present: frozenset[str]) -> _Route:
         if present not in self._routes:
             program = self.program.for_new_rows(present, in_build=False)
-            joined = {name: slots for name, expr in program.exprs.items() if (slots := joins.joined_slots([expr]))}
+            joined = {
+                name: slots for name, expr in program.exprs.items() if (slots := join_losses.joined_slots([expr]))
+            }
             self._routes[present] = _Route(program, program.imputed(), joined)
         return self._routes[present]
 
@@ -158,9 +160,9 @@ def _as_stored(values: Values, field: Field) -> Array:
     return np.array(array) if array.dtype == field.dtype else np.rint(array).astype(field.dtype)
 
 
-def _warn_of_losses(joined: Array, slots: list[joins.JoinedSlot], table: Table) -> None:
+def _warn_of_losses(joined: Array, slots: list[join_losses.JoinedSlot], table: Table) -> None:
     """NaN is left out, since the caller passed a missing value and sees it in the result."""
-    if (np.abs(joined) >= joins.exact_limit(joined.dtype)).any():
-        losses = joins.count_losses(slots, table)
-        for message in joins.loss_warnings({key: count for key, count in losses.items() if key[0] != "nan"}):
+    if (np.abs(joined) >= join_losses.exact_limit(joined.dtype)).any():
+        losses = join_losses.count_losses(slots, table)
+        for message in join_losses.loss_warnings({key: count for key, count in losses.items() if key[0] != "nan"}):
             warn(message)

@@ -55,8 +55,8 @@ def check_rows_are_independent(place: str, call: Callable[[Table], Table], table
     stays = np.random.default_rng(0).permutation(rows) < rows // 2
     mixed = call(tables.take(table, np.where(stays, np.arange(rows), (np.arange(rows) + rows // 2) % rows)))
     kept = np.flatnonzero(stays)
-    moved = _differing(tables.take(whole, kept), tables.take(mixed, kept), same_values)
-    if dependent := [name for name in suspects if name in moved and name not in random]:
+    changed_with_neighbours = _differing(tables.take(whole, kept), tables.take(mixed, kept), same_values)
+    if dependent := [name for name in suspects if name in changed_with_neighbours and name not in random]:
         raise StepError(
             f"{place} looks across rows: what it gives for {quoted(dependent[0])} depends on which other rows are in "
             "the batch, so it would be wrong at the edge of every block. Make it treat each row by itself. For a "

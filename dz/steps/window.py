@@ -208,7 +208,7 @@ class WindowOp(RowMapping, kind="window", stored="by order size span stride max_
     def for_reader(self, slots: Collection[str]) -> Self:
         return replace(self.restricted(slots), by=(), order=None, max_gap=None, label=None)
 
-    def without(self, absent: Container[str], *, future: bool) -> Self:
+    def for_available_slots(self, absent: Container[str], *, future: bool) -> Self:
         gathers = tuple(
             gather for gather in self.gathers if gather.source not in absent and (future or gather.offset < self.size)
         )
@@ -219,8 +219,8 @@ class WindowOp(RowMapping, kind="window", stored="by order size span stride max_
         return {gather.target.name for gather in self.gathers if gather.whole}
 
     def check_stored(self) -> None:
-        numbers = [self.size, self.span, *(gather.offset for gather in self.gathers)]
-        if not all(type(number) is int and 0 <= number <= self.span < 2**31 for number in numbers):
+        lengths = [self.size, self.span, *(gather.offset + 1 for gather in self.gathers)]
+        if not all(type(length) is int and 0 < length <= self.span < 2**31 for length in lengths):
             raise ValueError("a window does not lie within its span")
 
     def check_keys(self, table: Table) -> None:

@@ -8,8 +8,8 @@ from dz.core.units import ceil_div
 from dz.errors import CorruptStoreError, quoted
 from dz.storage import Buffer, Location
 from dz.store import shard as shards
-from dz.store.layout import Layout, shard_key
-from dz.store.manifest import ROOT, SplitRecord
+from dz.store.layout import ROOT, Layout, shard_key
+from dz.store.manifest import SplitRecord
 from dz.store.memo import LruCache, Once
 from dz.store.metadata import array_document
 from dz.store.shard import CHECKSUM_BYTES, DamageError, ShardIndex

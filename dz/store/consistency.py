@@ -57,7 +57,7 @@ def check_splits(splits: "tuple[SplitRecord, ...]", layout: Layout) -> None:
 
 
 def check_reading(reading: "Reading", layout: Layout, fields: Schema) -> None:
-    """By making the fields of no rows."""
+    """Check the fields' types, by evaluating them on an empty table."""
     schema = {array.slot: _bare(array.field) for array in layout.arrays}
     table = tables.empty(schema)
     _require((reading.mapping is not None) == (ROW_STARTS in schema), "a mapping has no flags")

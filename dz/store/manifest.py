@@ -23,9 +23,7 @@ from dz.steps.program import Program, ProgramRecord
 from dz.storage import Location
 from dz.storage.scratch import Frame
 from dz.store import consistency
-from dz.store.layout import ROOT as ROOT
-from dz.store.layout import ROW_STARTS as ROW_STARTS
-from dz.store.layout import WORK, Layout, LayoutRecord
+from dz.store.layout import ROOT, WORK, Layout, LayoutRecord
 from dz.store.shard import DIGEST_CHARS
 from dz.store.side_arrays import SideArrays, SideArrayWriter
 

@@ -31,7 +31,7 @@ def store(tmp_path, request, monkeypatch):
     monkeypatch.setattr(new_parts, "MOST_FINGERPRINTS", request.param)
     for number, name in enumerate("ab"):
         put(tmp_path / f"p/data/{name}.csv", 100 + 10 * number)
-        os.utime(tmp_path / f"p/data/{name}.csv", (number, number))
+        os.utime(tmp_path / f"p/data/{name}.csv", (number + 0.5, number + 0.5))
     append(tmp_path / "p/data", tmp_path / "s")
     return tmp_path / "s"
 
@@ -105,3 +105,15 @@ def test_equal_samples_with_other_labels_are_both_kept(tmp_path):
         np.save(tmp_path / "in" / label / "0.npy", np.zeros(3))
         store = pipeline.write(tmp_path / "s", mode="append")
     assert everything(store["train"])["label"].tolist() == ["cat", "dog"]
+
+
+def test_a_file_from_an_archive_that_cannot_be_told_from_a_lost_one_is_left_out_with_a_warning(tmp_path):
+    def write(name, first):
+        np.save(tmp_path / name, np.append(first, np.zeros(5000)))
+        os.utime(tmp_path / name, (0, 0))
+        return dz.read_npy(tmp_path / name).write(tmp_path / "s", mode="append")
+
+    write("a.npy", 1)
+    (tmp_path / "a.npy").unlink()
+    with pytest.warns(dz.DzWarning, match="left out, since they have the sizes and times"):
+        write("b.npy", 2)

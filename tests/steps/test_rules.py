@@ -52,3 +52,18 @@ def test_a_window_after_a_shuffle_needs_an_order_and_rows_are_split_once():
 )
 def test_an_order_that_does_not_leak_builds(steps, rows, build):
     assert sum(map(len, build(steps(SOURCE)).values())) == rows
+
+
+def test_the_rules_hold_for_a_window_inside_apply(build):
+    source = dz.from_numpy({"g": [0, 0, 0, 1, 1, 1], "x": [1, 2, 3, 4, 5, 6]})
+    serve, halves = build(source.window("x", 2, by="g").select(x="x", group="g")).preprocessor(), {"a": 0.5, "b": 0.5}
+    for leaky in (
+        lambda: source.shuffle().apply(serve),
+        lambda: source.split(halves).apply(serve),
+        lambda: source.apply(serve).split(halves),
+    ):
+        with pytest.raises(dz.StepError, match="window"):
+            leaky()
+    assert len(source.split(halves, by="g").apply(serve).steps) == len(
+        source.apply(serve).split(halves, by="group").steps
+    )

@@ -178,3 +178,17 @@ def test_inverse_refuses_a_column_that_a_function_made_from_scaled_ones(build, f
     with pytest.raises(dz.StepError, match='"y" went through map'):
         serve.inverse("y", [[1.0]])
     assert (serve.inverse("v", 1.0), serve.inverse("w", 1.0)) == (3, 1)
+
+
+@pytest.mark.parametrize("apply_first", [True, False])
+def test_a_lambda_inside_apply_and_one_outside_stay_apart(tmp_path, build, apply_first):
+    plus_one, times_ten = (lambda batch: {"x": batch["x"] + 1}), (lambda batch: {"x": batch["x"] * 10})
+    serve = build(dz.from_numpy({"x": [0]}).map(plus_one)).preprocessor({"map": plus_one})
+    for value in (1, 2):
+        source = dz.from_numpy({"x": [value]})
+        pipeline = source.apply(serve).map(times_ten) if apply_first else source.map(times_ten).apply(serve)
+        store = pipeline.write(tmp_path / "s", mode="append")
+    expected = [20, 30] if apply_first else [11, 21]
+    assert everything(store["train"])["x"].tolist() == expected
+    functions = dict(zip(["map", "map_2"], [plus_one, times_ten][:: 1 if apply_first else -1], strict=True))
+    assert store.preprocessor(functions)({"x": [1, 2]})["x"].tolist() == expected

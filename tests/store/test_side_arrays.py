@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dz
-from dz.steps.categories import EncodeOp
+from dz.steps.categories import Decode, EncodeOp
 from dz.storage import Location
 from dz.store import manifest, side_arrays
 from tests.support import everything
@@ -119,7 +119,8 @@ def test_any_json_comes_back_as_it_was(tmp_path_factory, value):
         assert json.dumps(side_arrays.SideArrays(store).resolved(short)) == text
 
 
-def test_an_op_that_older_releases_lack_gives_a_small_store_format_2(tmp_path, monkeypatch):
-    monkeypatch.setattr(EncodeOp, "since_format", 2)
+@pytest.mark.parametrize("new", [EncodeOp, Decode])
+def test_an_op_or_inverse_that_older_releases_lack_gives_a_small_store_format_2(tmp_path, monkeypatch, new):
+    monkeypatch.setattr(new, "since_format", 2)
     encoded(WORDS[:3]).write(tmp_path / "s").verify()
     assert format_of(tmp_path / "s") == 2

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from dz.core.schema import Field
 from dz.core.units import ceil_div
 from dz.moved import renaming_attributes
-from dz.store.layout import ArraySpec, Layout, power_of_two
-from dz.store.manifest import ROW_STARTS, ArrayRecord, SplitRecord
+from dz.store.layout import ROW_STARTS, ArraySpec, Layout, power_of_two
+from dz.store.manifest import ArrayRecord, SplitRecord
 
 EXTENT_BYTES = 1 << 20  # As stored: one request.
 POOL_EXTENTS = 128

@@ -118,8 +118,7 @@ def loss_warnings(losses: Mapping[tuple[Loss, str], int]) -> list[str]:
         shown = ", ".join(map(quoted, list(counts)[:_MOST_COLUMNS]))
         more = f" and {len(counts) - _MOST_COLUMNS:,} more" if len(counts) > _MOST_COLUMNS else ""
         numbers = ", ".join(f"{count:,}" for count in list(counts.values())[:_MOST_COLUMNS])
-        columns, values = ("columns", "values") if len(counts) > 1 else ("column", "values")
-        if list(counts.values()) == [1]:
-            values = "value"
+        columns = "columns" if len(counts) > 1 else "column"
+        values = "values" if sum(counts.values()) > 1 else "value"
         messages.append(message.replace("{}", f"the {columns} {shown}{more} ({numbers} {values})"))
     return messages
