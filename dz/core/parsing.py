@@ -169,12 +169,12 @@ def _strings_in(expression: Any) -> list[str]:
 
 
 def coerce(
-    values: Values, field: Field, place: str, *, gaps: bool = False, value_format: ValueFormat | None = None
+    values: Values, field: Field, place: str, *, allow_missing: bool = False, value_format: ValueFormat | None = None
 ) -> Values:
     """`values`, which may be an array of any Python objects, as `field.dtype`.
 
-    With `gaps`, whole numbers among which some are missing come back as float64. With a `value_format`, text is read
-    as its source read it, and the source's markers are missing values in whatever type they come.
+    With `allow_missing`, whole numbers among which some are missing come back as float64. With a `value_format`,
+    text is read as its source read it, and the source's markers are missing values in whatever type they come.
     """
     markers = value_format.missing if value_format else ()
     if isinstance(values, DictionaryArray):
@@ -182,14 +182,14 @@ def coerce(
             return values
         text = values.pruned()
         try:
-            distinct = coerce(text.values, field, place, gaps=gaps, value_format=value_format)
+            distinct = coerce(text.values, field, place, allow_missing=allow_missing, value_format=value_format)
         except BadRowError as error:
             raise BadRowError(str(error), int(np.argwhere(text.codes == error.row)[0][0])) from None
         return distinct.take(text.codes)
     converted = _convert_array(values, field.dtype)
     if converted is not None and value_format and markers:
         converted = _with_missing(values, converted, _missing_values(value_format, field.dtype.kind))
-    return _convert_items(values, field, place, gaps, value_format) if converted is None else converted
+    return _convert_items(values, field, place, allow_missing, value_format) if converted is None else converted
 
 
 def _convert_array(values: Array, dtype: np.dtype[Any]) -> Array | None:
@@ -218,14 +218,16 @@ def _with_missing(values: Array, converted: Array, missing_values: Sequence[Any]
     return np.where(is_missing, np.array(None, converted.dtype), converted)
 
 
-def _convert_items(values: Array, field: Field, place: str, gaps: bool, value_format: ValueFormat | None) -> Values:
+def _convert_items(
+    values: Array, field: Field, place: str, allow_missing: bool, value_format: ValueFormat | None
+) -> Values:
     dtype = field.dtype
     parse = _PARSERS[dtype.kind]
     items: list[Any] = []
     for item in values.flat if values.dtype.kind in "mM" else values.reshape(-1).tolist():
         try:
             value = parse(value_format.read(item, dtype.kind) if value_format else item)
-            if value is None and not gaps:
+            if value is None and not allow_missing:
                 raise ValueError
             if value is not None and dtype.kind in "iu":
                 dtype.type(value)  # Raises if it is out of range.

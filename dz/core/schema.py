@@ -12,7 +12,6 @@ from dz.core.column_types import TEXT as TEXT
 from dz.core.column_types import Array as Array
 
 Batch: TypeAlias = dict[str, Array]
-Json: TypeAlias = Any
 
 # What a value of varying size counts for where nothing is measured. The loader's order and `flat_map`'s rest on it.
 _NOMINAL_BYTES = 16

@@ -116,14 +116,14 @@ def take(table: Table, indices: Array) -> Table:
     return {name: values.take(indices, 0) for name, values in table.items()}
 
 
-def pieces(table: Table, rows: int) -> Iterator[Table]:
-    """The table in pieces of at most `rows` rows."""
+def split_by_rows(table: Table, rows: int) -> Iterator[Table]:
+    """The table in tables of at most `rows` rows."""
     for start in range(0, length(table), rows):
         yield cut(table, start, start + rows)
 
 
-def bounded_pieces(table: Table, most_bytes: int) -> Iterator[Table]:
-    """The table in pieces whose measured size is about `most_bytes` at most, or else one row."""
+def split_by_bytes(table: Table, most_bytes: int) -> Iterator[Table]:
+    """The table in tables whose measured size is about `most_bytes` at most, or else one row."""
     sizes = [type_of(values).row_bytes(values) for values in table.values()]
     ends = np.cumsum(sum(sizes))
     start = 0

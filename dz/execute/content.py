@@ -152,21 +152,21 @@ def estimate_weights(runner: CheckpointedRunner, content: Content, sizes: measur
     sample_bytes = min(_MOST_SAMPLE_BYTES, max(_LEAST_SAMPLE_BYTES, len(rows) * row_bytes // 50))
     sample_rows = min(len(rows) - densest.start, _MOST_SAMPLE_ROWS, max(1, int(sample_bytes // row_bytes)))
     sample = rows.slice(densest.start, densest.start + sample_rows)
-    (weights,) = runner.map("", partial(_weigh_sample, content.arrays), [sample])
+    (weights,) = runner.map("", partial(_sample_weights, content.arrays), [sample])
     for name in measure.varying(content.schema):
         measured = sum(sizes.decoded_bytes[slot] for slot in content.arrays[name].slots())
         weights[name] = weights[name].scaled(measured / max(1e-9, weights[name].decoded))
     return weights
 
 
-def _weigh_sample(arrays: Mapping[str, Expr], rows: Rows) -> dict[str, layout.Weight]:
+def _sample_weights(arrays: Mapping[str, Expr], rows: Rows) -> dict[str, layout.Weight]:
     table = rows.read(0, len(rows), slots_of(arrays.values()))
 
     def weight(expr: Expr) -> layout.Weight:
         if isinstance(expr, Expanded) and (most := sparse.record_bytes(expr.expansion)):
             # A record takes about four fifths of its bound.
             return layout.Weight("row-lz4", expr.type.row_bytes, 0.8 * most, most)
-        return shard.weigh(tables.plain(expr.evaluate(table)), expr.type)
+        return shard.choose_codec(tables.plain(expr.evaluate(table)), expr.type)
 
     return {name: weight(expr) for name, expr in arrays.items()}
 

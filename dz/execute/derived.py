@@ -36,7 +36,7 @@ def scan_sized(
     most_rows = max(1, SCAN_BYTES // max(1, row_bytes))
     for table in rows.scan(start, stop, columns):
         if count := tables.length(table):
-            for smaller in tables.pieces(table, ceil_div(count, ceil_div(count, most_rows))):
+            for smaller in tables.split_by_rows(table, ceil_div(count, ceil_div(count, most_rows))):
                 yield start, smaller
                 start += tables.length(smaller)
 

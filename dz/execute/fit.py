@@ -79,14 +79,14 @@ def _summarise(statistics: Sequence[Statistic], rows: Rows) -> _TaskSummaries:
             summary = statistic.summarise(statistic.expr.evaluate(table))
             summaries[statistic] = statistic.merge(summaries[statistic], summary) if statistic in summaries else summary
 
-    rounding = [statistic for statistic in statistics if statistic.rounds]
+    rounding = [statistic for statistic in statistics if statistic.depends_on_cuts]
     rounding_slots = {name: field for statistic in rounding for name, field in statistic.expr.slots().items()}
     columns = list({name: None for statistic in statistics for name in statistic.expr.slots()})
     float64_bytes = max(statistic.expr.type.size * 8 for statistic in statistics)
 
     def scan() -> Iterator[Table]:
         for _, table in scan_sized(rows, 0, len(rows), columns, float64_bytes):
-            add((statistic for statistic in statistics if not statistic.rounds), table)
+            add((statistic for statistic in statistics if not statistic.depends_on_cuts), table)
             if rounding:
                 yield {name: table[name] for name in rounding_slots}
 

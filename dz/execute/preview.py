@@ -50,7 +50,7 @@ class _SampleRun(Executor):
     def write(self, stage: Stage) -> None:
         """A sample is only looked at."""
 
-    def weigh(self, *, compact: bool) -> tuple[content.Content, dict[str, Weight], measure.RowSizes]:
+    def estimate(self, *, compact: bool) -> tuple[content.Content, dict[str, Weight], measure.RowSizes]:
         stored = content.content_of(self.flow, self.fields, self.exprs, compact=compact)
         sizes = measure.measure(self.runner, list(stored.splits.values()), stored.slots)
         return stored, content.estimate_weights(self.runner, stored, sizes), sizes
@@ -99,8 +99,8 @@ def plan(source: Source, listing: Listing, steps: Sequence[Step], memory: int, m
     with _run_on_sample(source, listing, steps, memory, 1, most_rows) as run:
         sampled = tables.length(run.sample.table)
         scale = max(run.sample.rows, sampled) / sampled
-        dense, weights, sizes = run.weigh(compact=False)
-        compact, compact_weights, _ = run.weigh(compact=True)
+        dense, weights, sizes = run.estimate(compact=False)
+        compact, compact_weights, _ = run.estimate(compact=True)
     rows = round(_scaled_rows(run, dense.rows, scale))
     compact_rows = compact.rows * scale if compact.reading.mapping else rows
     layout = content.choose_layout(dense, weights, sizes)

@@ -9,9 +9,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from dz.core.rows import Rows
-from dz.core.schema import Json
 from dz.errors import DzWarning, SourceError, listed
-from dz.sources.base import OpenedSource, Part, Sample, SourceState, StageRunner
+from dz.sources.base import Description, OpenedSource, Part, Sample, SourceState, StageRunner
 from dz.sources.columns import by_column_name, check_row_counts
 from dz.sources.paths import FileSource
 from dz.sources.raw import gathering, side_by_side
@@ -78,7 +77,7 @@ class ArraySource(FileSource):
         return [*map_ahead(lambda part: self.arrays(part, appending), parts, threads)]
 
 
-def describe_keyed(kind: str, keys: Sequence[str] | None, decode: bool = False) -> dict[str, Json]:
+def describe_keyed(kind: str, keys: Sequence[str] | None, decode: bool = False) -> Description:
     """Released stores hold no `decode`, so it is named only where it is set."""
     return {"kind": kind, "keys": keys and [*keys], **({"decode": True} if decode else {})}
 

@@ -127,7 +127,7 @@ def _times(numbers: Array, missing: Array, attributes: Mapping[str, Any]) -> Arr
     code = next((code for code, names in _UNITS.items() if re.fullmatch(names, unit.strip().lower())), None)
     if code is None:
         raise ValueError(f"{quoted(unit)} is not a unit of time with a fixed length")
-    unit_ns = int(np.timedelta64(1, code) // np.timedelta64(1, "ns"))
+    unit_ns = int(np.array(1, f"m8[{code}]").astype("m8[ns]").astype(np.int64))
     epoch_units, epoch_ns = divmod(_epoch_ns(epoch.strip(), attributes) if epoch else 0, unit_ns)
     numbers = np.where(missing, 0, numbers)
     if (np.abs(numbers[~missing].astype(np.float64) + epoch_units) >= 2**63 // unit_ns - 2).any():

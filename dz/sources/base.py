@@ -3,16 +3,19 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from dz.core.rows import Rows
-from dz.core.schema import Field, Json, Schema
+from dz.core.schema import Field, Schema
 from dz.core.table import Table
 from dz.steps.base import Step
 from dz.storage import File, Location
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+# A source's `kind` and its options, by the names that users pass them under.
+Description: TypeAlias = dict[str, Any]
 
 
 class Part(NamedTuple):
@@ -30,7 +33,7 @@ class Part(NamedTuple):
 
     name: str
     files: tuple[File, ...] = ()
-    tag: Json = None
+    tag: Any = None
 
 
 class Listing(NamedTuple):
@@ -67,7 +70,7 @@ class SourceState:
     """What the first build decided. An append reads new parts the same way, or raises."""
 
     schema: Schema
-    notes: Json = None
+    notes: Any = None
 
 
 @dataclass(frozen=True)
@@ -89,7 +92,7 @@ class OpenedSource:
     rows: Rows
     counts: Sequence[int]
     skipped: list[dict[str, Any]] = field(default_factory=list)
-    notes: Json = None
+    notes: Any = None
     path_columns: Sequence[str] = ()
 
 
@@ -149,7 +152,7 @@ class Source(ABC):
     """An immutable description of an input. Making one reads nothing, and checks its options."""
 
     @abstractmethod
-    def describe(self) -> dict[str, Json]:
+    def describe(self) -> Description:
         """`{"kind": "read_csv", ...}` with the options that change the rows: no paths, no tuning, no secrets."""
 
     @abstractmethod
@@ -168,7 +171,7 @@ class Source(ABC):
         """This source as those steps need it. Every build and preview calls this first. `describe` must not change."""
         return self
 
-    def tuning(self) -> Json:
+    def tuning(self) -> object:
         """The options that change how `open` cuts its tasks, but not the rows. A rerun with others stages again."""
         return None
 

@@ -14,9 +14,19 @@ from dask.tokenize import TokenizationError, tokenize
 from dz.core import table as tables
 from dz.core.column_types import objects
 from dz.core.rows import Rows, Zipped
-from dz.core.schema import Field, Json
+from dz.core.schema import Field
 from dz.errors import ArgumentError, SourceError, printable, quoted
-from dz.sources.base import Listing, OpenedSource, Part, Sample, Source, SourceState, StageRunner, TaskOutput
+from dz.sources.base import (
+    Description,
+    Listing,
+    OpenedSource,
+    Part,
+    Sample,
+    Source,
+    SourceState,
+    StageRunner,
+    TaskOutput,
+)
 from dz.sources.columns import InputTable, by_column_name, check_row_counts, table_of
 from dz.sources.dask_files import files_digest
 from dz.sources.staging import StagedTables, read_segments, stage_tables
@@ -62,7 +72,7 @@ class _DaskSource(Source):
         except TokenizationError:
             self.token = uuid.uuid4().hex
 
-    def describe(self) -> dict[str, Json]:
+    def describe(self) -> Description:
         return {"kind": _PLACE, "decode": True} if self.decode else {"kind": _PLACE}
 
     def list(self) -> Listing:

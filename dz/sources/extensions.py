@@ -102,7 +102,7 @@ class ExtensionReader:
 
 
 def is_spark_vector(kind: Any) -> bool:
-    return pa.types.is_struct(kind) and kind.names == SPARK_VECTOR.names
+    return bool(pa.types.is_struct(kind) and kind.names == SPARK_VECTOR.names)
 
 
 def decoded_row_bytes(array: Any) -> int:

@@ -14,12 +14,12 @@ import numpy as np
 
 from dz.core import table as tables
 from dz.core.rows import SCAN_BYTES, Concat
-from dz.core.schema import Array, Field, Json, Schema
+from dz.core.schema import Array, Field, Schema
 from dz.core.table import Table
 from dz.errors import ArgumentError, SourceError, listed, printable, quoted
 from dz.sources import listing, pickles
 from dz.sources.archive import unpack
-from dz.sources.base import Listing, OpenedSource, Part, Sample, SourceState, StageRunner
+from dz.sources.base import Description, Listing, OpenedSource, Part, Sample, SourceState, StageRunner
 from dz.sources.columns import by_column_name, name_items, respell, table_of
 from dz.sources.members import Inside
 from dz.sources.npy_header import read_header
@@ -156,7 +156,7 @@ class RowPerFileSource(FileSource):
         if self.version is not None and self.decoder.read is None:
             raise ArgumentError("version= stands for the code of read=. Pass both, or leave version= out.")
 
-    def describe(self) -> dict[str, Json]:
+    def describe(self) -> Description:
         decoder = self.decoder
         code = {"read": decoder.read and identify(decoder.read)} if self.version is None else {"version": self.version}
         return {

@@ -11,13 +11,12 @@ from typing import Any
 import numpy as np
 
 from dz.core import table as tables
-from dz.core.schema import Json
 from dz.core.table import Table
 from dz.errors import DzWarning, SourceError, printable, quoted
 from dz.sources import listing
 from dz.sources.arrays import ArraySource, PartArrays, arrays_with_rows, describe_keyed
 from dz.sources.attributes import decode_values, meaningful_attributes, undecoded_warnings
-from dz.sources.base import Listing, Part
+from dz.sources.base import Description, Listing, Part
 from dz.sources.columns import schema_for, select_names, table_of
 from dz.sources.npy_header import mislabelled
 from dz.sources.raw import RawRows
@@ -36,7 +35,7 @@ class Hdf5Source(ArraySource):
     keys: tuple[str, ...] | None = None
     decode: bool = False
 
-    def describe(self) -> dict[str, Json]:
+    def describe(self) -> Description:
         return describe_keyed("read_hdf5", self.keys, self.decode)
 
     def list(self) -> Listing:

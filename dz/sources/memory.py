@@ -10,10 +10,10 @@ import numpy as np
 from dz.core import table as tables
 from dz.core.column_types import Values
 from dz.core.rows import SCAN_BYTES
-from dz.core.schema import Json, schema_to_json
+from dz.core.schema import schema_to_json
 from dz.core.table import Table
 from dz.errors import ArgumentError
-from dz.sources.base import Listing, OpenedSource, Part, Sample, Source, SourceState, StageRunner
+from dz.sources.base import Description, Listing, OpenedSource, Part, Sample, Source, SourceState, StageRunner
 from dz.sources.columns import InputTable, by_column_name, check_row_counts, table_of
 from dz.sources.unify import PartStart, Segment, open_segments, sample_parts
 
@@ -27,7 +27,7 @@ class MemorySource(Source):
     def __init__(self, kind: str, data: InputTable, *, decode: bool = False) -> None:
         self.kind, self.data, self.decode = kind, data, decode
 
-    def describe(self) -> dict[str, Json]:
+    def describe(self) -> Description:
         return {"kind": self.kind, "decode": True} if self.decode else {"kind": self.kind}
 
     def list(self) -> Listing:
@@ -83,7 +83,7 @@ def _digest(table: Table) -> str:
 
 def _content(values: Values) -> Iterator[bytes | memoryview]:
     """A little at a time: the bytes of an array, or text as one JSON list."""
-    arrays = (tables.plain(table[""]) for table in tables.bounded_pieces({"": values}, SCAN_BYTES))
+    arrays = (tables.plain(table[""]) for table in tables.split_by_bytes({"": values}, SCAN_BYTES))
     if not tables.field_of(values).is_text:
         yield from (np.ascontiguousarray(array).reshape(-1).view(np.uint8).data for array in arrays)
         return

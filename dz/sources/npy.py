@@ -4,11 +4,10 @@ import collections
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from dz.core.schema import Json
 from dz.errors import ArgumentError, SourceError, listed, quoted
 from dz.sources import listing
 from dz.sources.arrays import ArraySource, PartArrays, arrays_with_rows, describe_keyed
-from dz.sources.base import Listing, OpenedSource, Part, SourceState, StageRunner
+from dz.sources.base import Description, Listing, OpenedSource, Part, SourceState, StageRunner
 from dz.sources.columns import check_row_counts
 from dz.sources.members import npy_array, npz_arrays
 from dz.storage import File, Location
@@ -33,7 +32,7 @@ class NpySource(ArraySource):
     def pairs_files(self) -> bool:
         return None not in self.patterns
 
-    def describe(self) -> dict[str, Json]:
+    def describe(self) -> Description:
         return {"kind": "read_npy", "columns": [name for name in self.patterns if name is not None]}
 
     def list(self) -> Listing:
@@ -58,7 +57,7 @@ class NpzSource(ArraySource):
     trusted: bool = False
     verify: bool = False
 
-    def describe(self) -> dict[str, Json]:
+    def describe(self) -> Description:
         return describe_keyed("read_npz", self.keys)
 
     def list(self) -> Listing:

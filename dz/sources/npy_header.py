@@ -81,7 +81,7 @@ def read_header(read: Callable[[int], bytes], size: int, place: object) -> NpyHe
             f"{place} has an array header with the shape {quoted(header.shape)}, past the limit of {AXES_LIMIT} axes "
             f"and 2**{ORIGIN_BITS + 10} values."
         )
-    if not header.dtype.itemsize and math.prod(header.shape):
+    if not header.dtype.itemsize and 0 not in header.shape:
         raise SourceError(f"{place} has the type {quoted(header.dtype)}, whose values hold nothing. Leave it out.")
     # An object array is pickled, at no less than a byte for each item.
     promised = end + (math.prod(header.shape) if header.dtype.hasobject else header.nbytes)

@@ -11,11 +11,21 @@ import numpy as np
 
 from dz.core import table as tables
 from dz.core.rows import InMemory, Rows, Zipped
-from dz.core.schema import Field, Json, Schema
+from dz.core.schema import Field, Schema
 from dz.errors import listed
 from dz.sources import listing
 from dz.sources.arrow import possible_fields
-from dz.sources.base import ColumnUsage, Listing, OpenedSource, Part, Sample, Source, SourceState, StageRunner
+from dz.sources.base import (
+    ColumnUsage,
+    Description,
+    Listing,
+    OpenedSource,
+    Part,
+    Sample,
+    Source,
+    SourceState,
+    StageRunner,
+)
 from dz.sources.columns import InputTable, respell
 from dz.sources.parquet_file import ParquetOptions, ParquetReader
 from dz.sources.paths import FileSource, PathColumnSource, folder_values
@@ -68,8 +78,8 @@ class ParquetSource(FileSource):
     options: ParquetOptions
     usage: ColumnUsage | None = None
 
-    def describe(self) -> dict[str, Json]:
-        described: dict[str, Json] = {
+    def describe(self) -> Description:
+        described: Description = {
             "kind": "read_parquet",
             "columns": self.options.columns and [*self.options.columns],
         }

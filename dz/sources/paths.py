@@ -16,10 +16,19 @@ import numpy as np
 from dz.core import table as tables
 from dz.core.column_types import objects
 from dz.core.rows import InMemory, Rows, Zipped
-from dz.core.schema import Json
 from dz.errors import SourceError, listed, printable, quoted, warn
 from dz.sources import listing
-from dz.sources.base import ColumnUsage, Listing, OpenedSource, Part, Sample, Source, SourceState, StageRunner
+from dz.sources.base import (
+    ColumnUsage,
+    Description,
+    Listing,
+    OpenedSource,
+    Part,
+    Sample,
+    Source,
+    SourceState,
+    StageRunner,
+)
 from dz.sources.views import RenamedRows, RepeatedRows
 from dz.storage import Location
 
@@ -73,10 +82,10 @@ class PathColumnSource(Source):
     source: FileSource
     usage: ColumnUsage
 
-    def describe(self) -> dict[str, Json]:
+    def describe(self) -> Description:
         return self.source.describe()
 
-    def tuning(self) -> Json:
+    def tuning(self) -> object:
         return self.source.tuning()
 
     def __str__(self) -> str:

@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 
 from dz.core import table as tables
-from dz.core.schema import Json
 from dz.errors import SourceError
 from dz.sources import listing
-from dz.sources.base import Listing, OpenedSource, Part, Sample, SourceState, StageRunner
+from dz.sources.base import Description, Listing, OpenedSource, Part, Sample, SourceState, StageRunner
 from dz.sources.columns import (
     InputTable,
     Missing,
@@ -39,7 +38,7 @@ class PickleSource(FileSource):
     names: tuple[str, ...] | None = None
     trusted: bool = False
 
-    def describe(self) -> dict[str, Json]:
+    def describe(self) -> Description:
         return {"kind": "read_pickle", "keys": self.keys and [*self.keys], "names": self.names and [*self.names]}
 
     def list(self) -> Listing:

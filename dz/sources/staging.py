@@ -71,7 +71,7 @@ def stage_tables(out: Location, inputs: Iterable[tuple[int, InputTable]]) -> Sta
             if not segments or segments[-1] != segment:
                 segments.append(segment)
             rows += tables.length(read.table)
-            for table in tables.bounded_pieces(read.table, SCAN_BYTES):
+            for table in tables.split_by_bytes(read.table, SCAN_BYTES):
                 frame_owners.append(segments[-1])
                 yield table
 

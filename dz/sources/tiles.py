@@ -94,7 +94,7 @@ class GridRows(Rows, InputArray):
     def scan(self, start: int, stop: int, columns: Sequence[str]) -> Iterator[Table]:
         read = ({name: table[name] for name in columns} for table in self._read_bands(start, stop))
         for table in read if self.grid.item_bytes else joined(read):
-            yield from tables.bounded_pieces(table, SCAN_BYTES)
+            yield from tables.split_by_bytes(table, SCAN_BYTES)
 
     def _read_bands(self, start: int, stop: int) -> Iterator[Table]:
         band_rows, item_bytes = self.band_rows(), self.grid.item_bytes

@@ -115,7 +115,7 @@ def sample_parts(parts: Sequence[Part], rows: int, read_start: Callable[[Part], 
 def _first_rows(rows: Rows, most_rows: int, most_bytes: int) -> Table:
     scanned = [tables.empty(rows.schema)]
     for table in rows.scan(0, min(most_rows, len(rows)), list(rows.schema)):
-        scanned.append(next(tables.bounded_pieces(table, most_bytes)))
+        scanned.append(next(tables.split_by_bytes(table, most_bytes)))
         most_bytes -= tables.nbytes(table)
         if most_bytes <= 0 or tables.length(scanned[-1]) < tables.length(table):
             break
@@ -267,7 +267,7 @@ class CastRows(Rows):
         # The wider types make a table larger than the one that was scanned.
         most_rows = self.scan_rows(columns)
         for table in self.inner.scan(start, stop, columns):
-            yield from map(self._cast_table, tables.pieces(table, most_rows))
+            yield from map(self._cast_table, tables.split_by_rows(table, most_rows))
 
     def take(self, indices: Array, columns: Sequence[str]) -> Table:
         return self._cast_table(self.inner.take(indices, columns))

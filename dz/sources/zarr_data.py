@@ -8,13 +8,13 @@ import numpy as np
 
 from dz.core import table as tables
 from dz.core.rows import RangeRows
-from dz.core.schema import Array, Field, Json
+from dz.core.schema import Array, Field
 from dz.core.table import Table
 from dz.errors import CorruptStoreError, IncompleteStoreError, SourceError, StoreError, listed
 from dz.loader.reader import StoreReader
 from dz.sources import listing
 from dz.sources.arrays import ArraySource, PartArrays, describe_keyed
-from dz.sources.base import Listing, Part
+from dz.sources.base import Description, Listing, Part
 from dz.sources.columns import select_names
 from dz.sources.tiles import InputArray
 from dz.storage import File, Location
@@ -32,7 +32,7 @@ class ZarrSource(ArraySource):
     keys: tuple[str, ...] | None = None
     decode: bool = False
 
-    def describe(self) -> dict[str, Json]:
+    def describe(self) -> Description:
         return describe_keyed("read_zarr", self.keys, self.decode)
 
     def list(self) -> Listing:

@@ -8,9 +8,19 @@ from typing import NamedTuple
 from dz.core import table as tables
 from dz.core.hashing import digest
 from dz.core.rows import InMemory, Rows, Zipped
-from dz.core.schema import Json, Schema, schema_from_json, schema_to_json
+from dz.core.schema import Schema, schema_from_json, schema_to_json
 from dz.errors import ArgumentError, SourceError, listed, warn
-from dz.sources.base import ColumnUsage, Listing, OpenedSource, Part, Sample, Source, SourceState, StageRunner
+from dz.sources.base import (
+    ColumnUsage,
+    Description,
+    Listing,
+    OpenedSource,
+    Part,
+    Sample,
+    Source,
+    SourceState,
+    StageRunner,
+)
 from dz.sources.views import RenamedRows
 from dz.steps.base import Step
 from dz.steps.view import View
@@ -54,11 +64,11 @@ class _ZipSource(Source):
 
     sides: tuple[_Side, ...]
 
-    def describe(self) -> dict[str, Json]:
+    def describe(self) -> Description:
         sides = [[side.source.describe(), *(step.describe() for step in side.steps)] for side in self.sides]
         return {"kind": "zip", "sources": sides}
 
-    def tuning(self) -> Json:
+    def tuning(self) -> object:
         return [side.source.tuning() for side in self.sides]
 
     def __str__(self) -> str:

@@ -231,7 +231,7 @@ class FlatMap(Call, kind="flat_map", stored="function inputs outputs rows"):
     def run(self, table: Table) -> Iterator[Table]:
         """There is no telling which row made which, so each gets the complement of its batch's first origin."""
         made_any = False
-        for given in tables.pieces(table, self.rows):
+        for given in tables.split_by_rows(table, self.rows):
             for made in self.expand(given):
                 if ORIGIN in given:
                     origin = int(plain(given[ORIGIN])[0])

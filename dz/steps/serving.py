@@ -152,7 +152,7 @@ class Preprocessor:
             values = values[None]
         if values.shape[1:] != field.shape or not values.ndim:
             raise StepError(f"{place} has the shape {values.shape}, but a row of it must be {field.shape}.")
-        return coerce(values, field, place, gaps=is_imputed, value_format=self.value_formats.get(name))
+        return coerce(values, field, place, allow_missing=is_imputed, value_format=self.value_formats.get(name))
 
 
 def _as_stored(values: Values, field: Field) -> Array:

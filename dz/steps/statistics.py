@@ -27,7 +27,7 @@ class Statistic(ABC):
     place: str = field(compare=False)  # The step and the column, for messages.
 
     result_type: ClassVar[Any]  # What `finalise` gives, which a checkpoint keeps.
-    rounds: ClassVar[bool] = False  # Whether the result's last bits depend on where the blocks are cut.
+    depends_on_cuts: ClassVar[bool] = False  # Whether its last bits depend on where tables end.
 
     @abstractmethod
     def summarise(self, values: Values) -> Any: ...
@@ -85,7 +85,7 @@ class Moments(Statistic):
 
     axis: int | None = None
     result_type = list[Moment]
-    rounds = True
+    depends_on_cuts = True
 
     def summarise(self, values: Values) -> list[Moment]:
         moments = []

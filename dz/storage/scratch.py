@@ -87,7 +87,7 @@ def joined(parts: Iterable[Table]) -> Iterator[Table]:
             held.append(table)
             held_bytes += tables.nbytes(table)
         if held_bytes > 4 * SCAN_BYTES:
-            yield from tables.bounded_pieces(tables.concat(held), 2 * SCAN_BYTES)
+            yield from tables.split_by_bytes(tables.concat(held), 2 * SCAN_BYTES)
         elif held_bytes >= _LEAST_FRAME_BYTES:
             yield tables.concat(held)
         else:

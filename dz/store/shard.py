@@ -119,7 +119,7 @@ def compress(data: Array, codec: Codec, field: Field) -> Buffer:
     return bytes(blosc.compress(data, b"lz4", LEVEL, int(codec == "shuffle-lz4"), len(data), type_size(field)))
 
 
-def weigh(rows: Array, field: Field) -> Weight:
+def choose_codec(rows: Array, field: Field) -> Weight:
     """Choose a codec from some rows. LZ4 is slow on data that it barely shrinks, so that is stored raw."""
     if field.row_bytes > _BLOSC_LIMIT:
         return Weight("raw", field.row_bytes, field.row_bytes)

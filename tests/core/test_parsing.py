@@ -70,7 +70,9 @@ def test_a_marker_is_missing_whatever_its_type(values):
 
 
 def test_a_marker_among_whole_numbers_is_missing_or_refused():
-    np.testing.assert_array_equal(read(np.array([-999, 1]), "i8", ValueFormat(("-999",)), gaps=True), [np.nan, 1])
+    np.testing.assert_array_equal(
+        read(np.array([-999, 1]), "i8", ValueFormat(("-999",)), allow_missing=True), [np.nan, 1]
+    )
     with pytest.raises(dz.StepError, match="-999"):
         read(np.array([1, -999]), "i8", ValueFormat(("-999",)))
 

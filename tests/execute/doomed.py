@@ -1,4 +1,4 @@
-"""A small build with every kind of round, and a program that runs it in child processes which kill themselves.
+"""A small build with every kind of stage, and a program that runs it in child processes which kill themselves.
 
 For each line of JSON on its input the program forks, so that a kill costs no imports, and prints the child's status.
 """
@@ -22,9 +22,9 @@ def csv(number):
     return ("a,b,y\n" + "".join(f"{number}{row}.5,{'pqr'[row % 3]},{row}\n" for row in range(20))).encode()
 
 
-def write(folder, options, mode, every_round):
+def write(folder, options, mode, every_stage):
     pipeline = dz.read_csv(f"{folder}/in/*.csv", storage_options=options).target("y")
-    if every_round:
+    if every_stage:
         pipeline = pipeline.split({"train": 0.8, "val": 0.2}).standardize("a").shuffle()
     pipeline = pipeline.one_hot("b").select(x=dz.features(), y="y")
     return pipeline.write(f"{folder}/s", mode=mode, storage_options=options, progress=False)

@@ -175,7 +175,7 @@ def test_requests_are_capped(bucket, tmp_path, small_shards):
     pipeline = dz.read_npy(bucket.upload(tmp_path / "in.npy"), storage_options=bucket.options)
     pipeline.write(bucket / "s", storage_options=bucket.options)
     shards = bucket.names("s/train/x/c/")
-    # For each shard: its rows, its receipt, and itself.
+    # For each shard: its rows, its checkpoint, and itself.
     assert len(bucket.requests()) <= 3 * len(shards) + 35 < 5 * len(shards)
     pipeline.write(bucket / "s", storage_options=bucket.options)
     assert len(bucket.requests()) <= 6

@@ -34,13 +34,13 @@ def rows_of(store):
 class Trial:
     """One build in one mode, to be stopped again and again from the same start."""
 
-    def __init__(self, place, mode, monkeypatch, *, every_round):
+    def __init__(self, place, mode, monkeypatch, *, every_stage):
         self.place, self.mode, self.written = place, mode, []
-        self.arguments = [place.url, place.options, mode, every_round]
+        self.arguments = [place.url, place.options, mode, every_stage]
         for name, size in doomed.SIZES.items():
             monkeypatch.setattr(layout, name, size)
         place.put("in/1.csv", doomed.csv(1))
-        self.old = None if mode == "create" else rows_of(doomed.write(place.url, place.options, "create", every_round))
+        self.old = None if mode == "create" else rows_of(doomed.write(place.url, place.options, "create", every_stage))
         self.old_files = self.files()
         # Ahead of the first file, so that no shard of an overwrite equals the old one.
         place.put("in/0.csv", doomed.csv(2))
@@ -117,9 +117,9 @@ def kill_at(new_bucket):
 
 @pytest.mark.parametrize("mode", MODES)
 def test_a_kill_in_any_write_or_delete_is_survived(place, mode, kill_at, monkeypatch):
-    trial, states = Trial(place, mode, monkeypatch, every_round=True), []
+    trial, states = Trial(place, mode, monkeypatch, every_stage=True), []
     trial.reset()
-    # In a bucket a kill leaves no half-written object, so there a few in each round are enough.
+    # In a bucket a kill leaves no half-written object, so there a few in each stage are enough.
     for number in itertools.count(0, 1 if isinstance(place, Disk) else 4):
         if not kill_at(number, *trial.arguments):
             break
@@ -162,7 +162,7 @@ def failing(place, number):
 
 @pytest.mark.parametrize("mode", MODES)
 def test_a_failure_of_any_storage_operation_is_survived(place, mode, monkeypatch):
-    trial, states = Trial(place, mode, monkeypatch, every_round=False), []
+    trial, states = Trial(place, mode, monkeypatch, every_stage=False), []
     trial.reset()
     for number in itertools.count():
         error = None

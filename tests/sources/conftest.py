@@ -10,7 +10,7 @@ def rows(build):
 
 
 @pytest.fixture
-def small_pieces(monkeypatch):
+def small_tables(monkeypatch):
     """Tasks, scans and tiles of a few kilobytes, so that a small input has many of each."""
     from dz.core import rows
     from dz.sources import files, parquet, parquet_file, raw, staging, tiles

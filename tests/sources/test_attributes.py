@@ -125,7 +125,7 @@ def test_what_cannot_be_decoded_exactly_is_refused_by_name(tmp_path, values, att
 
 
 @pytest.mark.parametrize("options", [{}, {"chunks": (2, 3, 7), "compression": "gzip"}])
-def test_matlabs_reversed_axes_are_named_and_undone(tmp_path, rows, small_pieces, options):
+def test_matlabs_reversed_axes_are_named_and_undone(tmp_path, rows, small_tables, options):
     x, y = np.arange(40 * 5 * 6.0).reshape(40, 5, 6), np.arange(40).reshape(40, 1) % 3 == 0
     with h5py.File(tmp_path / "a.mat", "w", userblock_size=512) as file:
         file.create_dataset("x", data=x.T, **options).attrs["MATLAB_class"] = np.bytes_("double")

@@ -144,7 +144,7 @@ def pipeline(case, folder):
 
 
 @every_source
-def test_rows_are_the_same_in_small_tasks_and_after_pickling(case, pipeline, rows, small_pieces, small_shards):
+def test_rows_are_the_same_in_small_tasks_and_after_pickling(case, pipeline, rows, small_tables, small_shards):
     again = pickle.loads(pickle.dumps(pipeline))
     assert_same_batch(rows(again, memory="8MB"), expected(NUMBERS, case.columns))
 

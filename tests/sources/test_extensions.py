@@ -46,7 +46,7 @@ def test_spark_vectors_come_as_stored_with_a_warning(saved, rows, read):
 
 
 @every_reader
-def test_decode_makes_spark_vectors_dense(saved, rows, small_pieces, read):
+def test_decode_makes_spark_vectors_dense(saved, rows, small_tables, read):
     path = saved(pa.array([*SPARSE, None, DENSE] * 20, VECTOR))
     wanted = np.tile([[7, 0, 0, 8], [0, 7, 8, 0], [np.nan] * 4, [1, 2, 3, 4]], (20, 1))
     assert_same_batch(rows(read(path, decode=True)), {"v": wanted})

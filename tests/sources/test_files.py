@@ -76,13 +76,13 @@ def test_a_function_reads_each_file_and_is_part_of_the_recipe(folder, tmp_path, 
 
 @pytest.mark.parametrize("number", [0, 17])
 @pytest.mark.parametrize(("odd", "found"), [(np.zeros(5, "f4"), r"float32 \(5,\)"), (np.zeros((1, 2, 3)), "float64")])
-def test_a_file_of_another_shape_or_dtype_is_named(folder, rows, small_pieces, number, odd, found):
+def test_a_file_of_another_shape_or_dtype_is_named(folder, rows, small_tables, number, odd, found):
     np.save(folder / f"{number}.npy", odd)
     with pytest.raises(dz.SourceError, match=rf"^\S*/{number}\.npy.*expected float32 \(1, 2, 3\).*found {found}.*skip"):
         rows(dz.read_files(folder))
 
 
-def test_skipped_files_are_counted_and_listed(folder, build, small_pieces):
+def test_skipped_files_are_counted_and_listed(folder, build, small_tables):
     np.save(folder / "0.npy", np.zeros(5))
     (folder / "9.npy").write_bytes((folder / "9.npy").read_bytes()[:-1])
     (folder / "19.npy").write_bytes(b"")

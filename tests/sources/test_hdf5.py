@@ -18,7 +18,7 @@ def path(tmp_path):
     "options",
     [{}, {"dtype": ">f4"}, {"chunks": (3, 6, 10), "compression": "lzf"}, {"chunks": (50, 2, 3), "compression": "gzip"}],
 )
-def test_every_layout_gives_the_values(path, rows, small_pieces, small_shards, options):
+def test_every_layout_gives_the_values(path, rows, small_tables, small_shards, options):
     with h5py.File(path, "w", userblock_size=512) as file:
         file.create_dataset("x", data=CUBE, **options)
     assert_same_batch(rows(dz.read_hdf5(path)), {"x": CUBE})

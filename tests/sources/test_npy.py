@@ -45,7 +45,7 @@ def test_values_are_those_of_np_load_in_native_order(saved, rows, array):
     assert_same_batch(saved(array).head(3), {"x": native[:3]})
 
 
-def test_long_rows_in_fortran_order_go_through_tiles(saved, rows, small_pieces):
+def test_long_rows_in_fortran_order_go_through_tiles(saved, rows, small_tables):
     array = np.asfortranarray(np.arange(20 * 1100, dtype="i4").reshape(20, 11, 25, 4))
     assert_same_batch(rows(saved(array)), {"x": array})
     with pytest.raises(dz.DzError, match="write"):
@@ -264,7 +264,7 @@ def test_the_short_way_through_a_small_archive_gives_what_zipfile_gives(save):
 
 @pytest.mark.parametrize("order", "CF")
 @pytest.mark.parametrize("shape", [(3000,), (1500, 3), (3, 7, 900), (60, 5, 6)])
-def test_a_deflated_member_of_many_tiles_has_its_values_in_place(tmp_path, rows, small_pieces, shape, order):
+def test_a_deflated_member_of_many_tiles_has_its_values_in_place(tmp_path, rows, small_tables, shape, order):
     array = np.arange(np.prod(shape), dtype="i4").reshape(shape, order=order)
     np.savez_compressed(tmp_path / "a.npz", x=array)
     assert_same_batch(rows(dz.read_npz(tmp_path / "a.npz")), {"x": array})

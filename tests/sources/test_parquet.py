@@ -107,7 +107,7 @@ def test_columns_are_matched_by_name_and_can_be_chosen(saved, rows):
     assert_same_batch(rows(saved(*parts, columns=["b", "a"])), {"b": np.array([2, 4]), "a": np.array([1, 3])})
 
 
-def test_an_index_is_kept_as_from_pandas_keeps_it(tmp_path, rows, small_pieces):
+def test_an_index_is_kept_as_from_pandas_keeps_it(tmp_path, rows, small_tables):
     plain = pd.DataFrame({"a": np.arange(300), "key": [f"k{n}" for n in range(300)]})
     dated = plain.set_axis(pd.date_range("2020-01-01", periods=300, unit="us"))
     for frame in (plain, plain[plain.a % 7 < 2], plain.set_index("key"), plain.rename_axis("row")[5:], dated):
@@ -163,7 +163,7 @@ def test_nanoseconds_beside_a_far_int96_time_are_refused(tmp_path, rows, group_r
 
 
 @pytest.mark.parametrize("encoding", ["DELTA_BYTE_ARRAY", "DELTA_LENGTH_BYTE_ARRAY", "PLAIN"])
-def test_text_is_read_in_any_encoding_and_beside_coded_text(tmp_path, rows, small_pieces, encoding):
+def test_text_is_read_in_any_encoding_and_beside_coded_text(tmp_path, rows, small_tables, encoding):
     words = text(*(f"wörd {number}" * (number % 5) for number in range(900)))
     table = {"words": words, "n": np.arange(900), "coded": text(*"abc" * 300)}
     options = {"use_dictionary": ["coded"], "column_encoding": {"words": encoding}, "row_group_size": 400}

@@ -25,7 +25,7 @@ def path(tmp_path):
         {"chunks": (7, 6, 10), "zarr_format": 2, "order": "F"},
     ],
 )
-def test_a_lone_array_is_x_in_every_layout(path, rows, small_pieces, options):
+def test_a_lone_array_is_x_in_every_layout(path, rows, small_tables, options):
     zarr.create_array(path, data=CUBE.astype(">f4"), **options)
     assert_same_batch(rows(dz.read_zarr(path)), {"x": CUBE})
 

@@ -125,10 +125,10 @@ def _require_shapes(batch: Batch, specs: dict[str, Any]) -> None:
     for name, values in batch.items():
         if name in specs and not specs[name].shape.is_compatible_with(values.shape):
             relaxed = specs[name].shape.most_specific_compatible_shape(values.shape)
-            way_out = f"Pass shapes={{{quoted(name)}: {relaxed[1:]}}}." if relaxed.rank else "Keep the number of axes."
+            advice = f"Pass shapes={{{quoted(name)}: {relaxed[1:]}}}." if relaxed.rank else "Keep the number of axes."
             raise ArgumentError(
                 f"The transform gave field {quoted(name)} rows of shape {values.shape[1:]}, where the dataset's "
-                f"signature has {specs[name].shape[1:]}. {way_out}"
+                f"signature has {specs[name].shape[1:]}. {advice}"
             )
 
 

@@ -5,8 +5,7 @@ from dataclasses import dataclass, replace
 
 from dz.core import records
 from dz.core.parsing import CsvNotes
-from dz.core.schema import Json
-from dz.sources.base import Listing, OpenedSource, Part, Sample, Source, SourceState, StageRunner
+from dz.sources.base import Description, Listing, OpenedSource, Part, Sample, Source, SourceState, StageRunner
 from dz.sources.csv.content import COMPRESSED_SUFFIXES
 from dz.sources.csv.options import CsvOptions
 from dz.sources.listing import list_parts
@@ -30,10 +29,10 @@ class CsvSource(FileSource):
     def with_columns(self, columns: tuple[str, ...] | None) -> Source:
         return replace(self, options=replace(self.options, columns=columns))
 
-    def tuning(self) -> Json:
+    def tuning(self) -> object:
         return self.block_size
 
-    def describe(self) -> dict[str, Json]:
+    def describe(self) -> Description:
         return {"kind": "read_csv", **self.options.given()}
 
     def list(self) -> Listing:
@@ -44,7 +43,7 @@ class CsvSource(FileSource):
 
         return sample([part.files[0] for part in parts], self.options, rows)
 
-    def open(self, parts: Sequence[Part], context: StageRunner, settled: SourceState | None = None) -> OpenedSource:
+    def open(self, parts: Sequence[Part], runner: StageRunner, state: SourceState | None = None) -> OpenedSource:
         from dz.sources.csv.blocks import SEGMENT_BYTES, default_block_bytes
         from dz.sources.csv.infer import StoredColumns
         from dz.sources.csv.stages import parse_files
@@ -54,7 +53,7 @@ class CsvSource(FileSource):
         total_bytes = sum(file.size for file in files)
         block_bytes = self.block_size or default_block_bytes(total_bytes)
         # A segment is held as bytes, as pyarrow's columns and as ours, which may be four times its size each.
-        segment_bytes = max(min(SEGMENT_BYTES, context.task_bytes // 8), 64 << 10)
-        stored = StoredColumns(settled.schema, records.from_plain(settled.notes, CsvNotes)) if settled else None
+        segment_bytes = max(min(SEGMENT_BYTES, runner.task_bytes // 8), 64 << 10)
+        stored = StoredColumns(state.schema, records.from_plain(state.notes, CsvNotes)) if state else None
         job = ParseJob.of(files, self.options, stored, block_bytes, segment_bytes)
-        return parse_files(files, replace(job, use_kernel=total_bytes >= COMPILED_BYTES), context)
+        return parse_files(files, replace(job, use_kernel=total_bytes >= COMPILED_BYTES), runner)
