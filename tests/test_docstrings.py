@@ -2,15 +2,11 @@
 
 import ast
 import collections
-import doctest
-import importlib
 import inspect
-
-import numpy as np
-import pytest
+import re
 
 import dz
-from tests.support import ROOT
+from tests.support import ROOT, python
 
 SOURCES = {path: path.read_text("utf-8") for path in sorted((ROOT / "dz").rglob("*.py"))}
 WITH_EXAMPLES = [
@@ -20,23 +16,31 @@ WITH_EXAMPLES = [
 ]
 # These are public only so that other parts of dz can call them.
 INTERNAL = {"summary", "of_store", "of_rows", "to_json", "from_json", "pick", "matches"}
-FRAMEWORKS = ("torch", "jax", "keras", "tensorflow")
+RUN_EXAMPLES = """
+import doctest, importlib, importlib.util, os, sys, tempfile, warnings
+import numpy as np
+import dz
+
+def lacks_framework(name):
+    last = name.rpartition(".")[2]
+    return last in ("torch", "jax", "keras", "tensorflow") and not importlib.util.find_spec(last)
+
+warnings.simplefilter("error", dz.DzWarning)
+runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS)
+for name in sys.argv[2:]:
+    for example in [] if lacks_framework(name) else doctest.DocTestFinder().find(importlib.import_module(name)):
+        if not lacks_framework(example.name):
+            os.chdir(tempfile.mkdtemp(dir=sys.argv[1]))
+            example.globs = {"dz": dz, "np": np}
+            runner.run(example)
+print(runner.tries, "tried,", runner.failures, "failed")
+"""
 
 
-@pytest.mark.parametrize("name", WITH_EXAMPLES)
-def test_the_examples_in_a_module_run(name, tmp_path, monkeypatch):
-    if (framework := name.rpartition(".")[2]) in FRAMEWORKS:
-        pytest.importorskip(framework)
-    runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS)
-    for number, example in enumerate(doctest.DocTestFinder().find(importlib.import_module(name))):
-        needed = example.name.rpartition(".")[2]
-        if needed in FRAMEWORKS and not importlib.util.find_spec(needed):
-            continue
-        (tmp_path / str(number)).mkdir()
-        monkeypatch.chdir(tmp_path / str(number))
-        example.globs = {"dz": dz, "np": np}
-        runner.run(example)
-    assert runner.tries and not runner.failures
+def test_the_examples_in_the_docstrings_run(tmp_path):
+    """In a process of their own, since they import every framework and leave epochs open."""
+    printed = python(RUN_EXAMPLES, tmp_path, *WITH_EXAMPLES, env={"PYTHONPATH": str(ROOT)})
+    assert re.fullmatch(r"\d{3,} tried, 0 failed\n", printed), printed
 
 
 def test_every_public_function_class_and_method_has_an_example():

@@ -226,7 +226,6 @@ class FlatMap(Call, kind="flat_map", stored="function inputs outputs rows"):
     rows: int = 1
     step = "flat_map"
     effect = Effect.REWRITE
-    replaces_rows = True
 
     def run(self, table: Table) -> Iterator[Table]:
         """There is no telling which row made which, so each gets the complement of its batch's first origin."""
@@ -264,7 +263,6 @@ class Augment(Call, kind="augment", stored="function inputs outputs copies only 
     seed: int = 0
     step = "augment"
     effect = Effect.CALL
-    replaces_rows = True
 
     def reads(self) -> Iterable[str]:
         return [*super().reads(), IDENTITY]

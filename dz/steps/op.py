@@ -38,7 +38,6 @@ class Op(Serializable, ABC):
     """One operation on tables of slots."""
 
     effect: ClassVar[Effect | None] = None
-    replaces_rows: ClassVar[bool] = False  # Whether its rows are new ones, which have only the slots that it writes.
     serves: ClassVar[bool] = True  # Whether it applies to new data too, and not only to the training data.
 
     @abstractmethod
@@ -124,7 +123,6 @@ class RowMapping(Op):
     """
 
     effect = Effect.MAP_ROWS
-    replaces_rows = True
 
     span: int
     stride: int

@@ -19,6 +19,7 @@ import dz
 from dz.store import manifest, side_arrays
 from tests.fuzz.mutate import mutate, pick
 
+SHORT_RUN_CASES = 30
 ROWS = {"t": np.arange(60), "size": np.arange(60) % 7.0, "word": np.array([f"wörd{n % 40}" for n in range(60)], object)}
 WORDS = [b'"', b"{", b"}", b"[", b"]", b",", b"null", b"-1", b"1e999", b"NaN", b'"format":', b"\\ud800", b"[" * 5000]
 VALUES = [

@@ -1,6 +1,5 @@
 """TensorFlow, JAX and Keras. Each back end gets its own process: Keras has one for life, and none is safe to fork."""
 
-import doctest
 import functools
 import importlib.util
 import multiprocessing
@@ -270,13 +269,6 @@ def test_keras_may_not_share_out_what_is_shared_out_already(numbers, folder):
     for adapter in ("keras", "tensorflow") if importlib.util.find_spec("tensorflow") else ("keras",):
         with keras.distribution.DataParallel().scope(), pytest.raises(ArgumentError, match="auto_shard_dataset=False"):
             getattr(numbers.loader(8, rank=0, world_size=2), adapter)("x")
-
-
-@on("jax")
-def test_the_adapters_docstring_examples_run(numbers, folder):
-    for framework in filter(importlib.util.find_spec, ("jax", "keras", "torch")):
-        result = doctest.testmod(importlib.import_module(f"dz.loader.adapters.{framework}"), globs={"dz": dz, "np": np})
-        assert result.attempted and not result.failed
 
 
 def spied(batches):
