@@ -186,6 +186,8 @@ def coerce(
         except BadRowError as error:
             raise BadRowError(str(error), int(np.argwhere(text.codes == error.row)[0][0])) from None
         return distinct.take(text.codes)
+    if field.is_text and not markers and set(map(type, values.flat)) == {str}:
+        return DictionaryArray(np.arange(values.size).reshape(values.shape), values.reshape(-1))
     converted = _convert_array(values, field.dtype)
     if converted is not None and value_format and markers:
         converted = _with_missing(values, converted, _missing_values(value_format, field.dtype.kind))

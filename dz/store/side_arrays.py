@@ -68,18 +68,24 @@ class SideArrayWriter:
         self.objects: dict[str, bytes] = {}
 
     def shortened(self, value: Any) -> Any:
-        if not isinstance(value, str | list | dict) or len(json.dumps(value)) <= LARGEST_INLINE_BYTES:
-            return value
-        if isinstance(value, str):
-            pieces = [value[at : at + _STRING_PIECE] for at in range(0, len(value), _STRING_PIECE)]
-            return self._add_json("string", pieces)
+        if isinstance(value, str) and len(json.dumps(value)) > LARGEST_INLINE_BYTES:
+            pieces = (value[at : at + _STRING_PIECE] for at in range(0, len(value), _STRING_PIECE))
+            return self._add("string", objects(map(json.dumps, pieces)))
         if isinstance(value, dict):
             shorter = {key: self.shortened(item) for key, item in value.items()}
-            return shorter if len(shorter) <= _MOST_INLINE_KEYS else self._add_json("pairs", list(shorter.items()))
+            if len(shorter) <= _MOST_INLINE_KEYS or len(json.dumps(shorter)) <= LARGEST_INLINE_BYTES:
+                return shorter
+            return self._add("pairs", objects(map(json.dumps, shorter.items())))
+        if not isinstance(value, list) or len(json.dumps(value[:LARGEST_INLINE_BYTES])) <= LARGEST_INLINE_BYTES:
+            return value
         if reference := self._add_vocabulary(value):
             return reference
-        items = [self.shortened(item) for item in value]
-        return items if len(json.dumps(items)) <= LARGEST_INLINE_BYTES else self._add_json("items", items)
+        texts = list(map(json.dumps, value))
+        for index, text in enumerate(texts):
+            if len(text) > LARGEST_INLINE_BYTES:
+                texts[index] = json.dumps(self.shortened(value[index]))
+        is_short = sum(map(len, texts)) <= LARGEST_INLINE_BYTES
+        return list(map(json.loads, texts)) if is_short else self._add("items", objects(texts))
 
     def _add_vocabulary(self, values: list[Any]) -> Reference | None:
         kinds = set(map(type, values))
@@ -94,9 +100,6 @@ class SideArrayWriter:
         except (StoreError, OverflowError):  # JSON holds what Zarr cannot: unpaired surrogates, and any whole number.
             pass
         return None
-
-    def _add_json(self, holds: Holds, items: list[Any]) -> Reference:
-        return self._add(holds, objects(map(json.dumps, items)))
 
     def _add(self, holds: Holds, values: Array) -> Reference:
         chunk_rows, chunks = _chunk_rows(len(values)), []
