@@ -77,8 +77,8 @@ def test_an_overwrite_that_fails_on_a_late_row_leaves_the_old_store_whole(place,
         return pipeline.write(place / "s", mode="overwrite", storage_options=place.options)
 
     write(dz.from_numpy({"x": np.arange(5000)}))
-    values = np.append(np.zeros(9000, int), 40_000)
-    with pytest.raises(dz.StepError, match="row 9,000"):
+    values = np.append(np.zeros(40_000, int), 40_000)
+    with pytest.raises(dz.StepError, match="row 40,000"):
         write(step(dz.from_numpy({"x": values})))
     old = dz.open(place / "s", storage_options=place.options)
     old.verify()
