@@ -121,8 +121,8 @@ def npy_array(file: File, name: str | None, trusted: bool) -> NpyArray:
     return NpyArray(file, file, file.size, header, name, str(file), trusted)
 
 
-def npz_arrays(file: File, keys: Sequence[str] | None, trusted: bool, verify: bool) -> dict[str, NpyArray]:
-    """Members by their headers alone, unless `verify` asks to compare the checksums of uncompressed ones at once."""
+def npz_arrays(file: File, keys: Sequence[str] | None, trusted: bool, verified: bool) -> dict[str, NpyArray]:
+    """Members by their headers alone. Uncompressed ones check themselves as they are read, unless `verified`."""
     arrays = {}
     with file.open(4096) as stream, archive.open_archive(stream, file) as zipped:
         members = archive.list_members(zipped, stream, file.size)
@@ -134,14 +134,23 @@ def npz_arrays(file: File, keys: Sequence[str] | None, trusted: bool, verify: bo
                 header = read_header(read_start, info.file_size, place)
                 reader: RangeReader = archive.CompressedMember(file, info.filename)
                 if info.compress_type == zipfile.ZIP_STORED:
-                    reader = archive.StoredMember(file, info, offset, None if verify else read_start(header.size))
+                    reader = archive.StoredMember(file, info, offset, None if verified else read_start(header.size))
             arrays[key] = NpyArray(file, reader, info.file_size, header, key, place, trusted)
             # Damage to a shape leaves bytes over, so that no read of the rows would reach the checksum.
-            if arrays[key].extra_bytes or (verify and info.compress_type == zipfile.ZIP_STORED):
+            if arrays[key].extra_bytes:
                 archive.verify_member(zipped, info)
     if len(arrays) == 1 and header.dtype.names:
         return {key: dataclasses.replace(arrays[key], name=None)}
     return arrays
+
+
+def verify_stored_members(file: File, keys: Sequence[str] | None) -> None:
+    """Compare the checksums of the uncompressed members."""
+    with file.open() as stream, archive.open_archive(stream, file) as zipped:
+        members = archive.list_members(zipped, stream, file.size)
+        for key in select_names(members, keys, file):
+            if members[key].compress_type == zipfile.ZIP_STORED:
+                archive.verify_member(zipped, members[key])
 
 
 def _read_start(member: IO[bytes], count: int) -> bytes:

@@ -3,18 +3,18 @@
 import collections
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from dz.errors import ArgumentError, SourceError, listed, quoted
 from dz.sources import listing
 from dz.sources.arrays import ArraySource, PartArrays, arrays_with_rows, describe_keyed
 from dz.sources.base import Description, Listing, OpenedSource, Part, SourceState, StageRunner
 from dz.sources.columns import check_row_counts
-from dz.sources.members import npy_array, npz_arrays
+from dz.sources.members import npy_array, npz_arrays, verify_stored_members
+from dz.sources.staging import group_by_size
 from dz.storage import File, Location
 
-# No task sees all of a member that several of them share, and its checksum alone costs a third as much as a build. So
-# a pass for it is made only for local input up to this size, where that takes a fraction of a second.
-VERIFIED_BYTES = 256_000_000
+_FILES_PER_TASK = 256
 
 
 @dataclass(frozen=True)
@@ -50,12 +50,12 @@ class NpySource(ArraySource):
 
 @dataclass(frozen=True)
 class NpzSource(ArraySource):
-    """With `verify`, the checksums of uncompressed members are compared before any row is read."""
+    """`verified` says that the checksums of the uncompressed members have been compared already."""
 
     locations: tuple[Location, ...]
     keys: tuple[str, ...] | None = None
     trusted: bool = False
-    verify: bool = False
+    verified: bool = False
 
     def describe(self) -> Description:
         return describe_keyed("read_npz", self.keys)
@@ -65,16 +65,26 @@ class NpzSource(ArraySource):
 
     def arrays(self, part: Part, appending: bool = False) -> PartArrays:
         (file,) = part.files
-        found = npz_arrays(file, self.keys, self.trusted, self.verify)
+        found = npz_arrays(file, self.keys, self.trusted, self.verified)
         shapes = {key: array.header.shape for key, array in found.items()}
         kept, warnings = arrays_with_rows(shapes, file, self.keys, appending)
         warnings += [warning for key in kept for warning in found[key].warnings]
         return PartArrays(str(file), [found[key] for key in kept], warnings)
 
     def open(self, parts: Sequence[Part], runner: StageRunner, state: SourceState | None = None) -> OpenedSource:
+        # No later task sees all of a member that several of them share, so its checksum takes a pass of its own.
+        # Remote files go without, since a build downloads its input once.
         files = [part.files[0] for part in parts]
-        verify = all(file.location.is_local for file in files) and sum(file.size for file in files) <= VERIFIED_BYTES
-        return ArraySource.open(replace(self, verify=verify), parts, runner, state)
+        if not all(file.location.is_local for file in files):
+            return ArraySource.open(self, parts, runner, state)
+        groups = [files[group.start : group.stop] for group in group_by_size((f.size for f in files), _FILES_PER_TASK)]
+        runner.run("Checking", partial(_verify_files, self.keys), groups, returns=None)
+        return ArraySource.open(replace(self, verified=True), parts, runner, state)
+
+
+def _verify_files(keys: Sequence[str] | None, files: Sequence[File], out: Location) -> None:
+    for file in files:
+        verify_stored_members(file, keys)
 
 
 def _pair_files(patterns: Mapping[str, tuple[Location, ...]]) -> Listing:
