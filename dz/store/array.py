@@ -94,7 +94,7 @@ class StoredArray:
             found = json.loads(location.read())
             expected = array_document(self.spec, max(found["shape"][0], self.split.rows), self.layout.shard_rows)
             sound = all(found[key] == value for key, value in expected.items() if key != "attributes")
-        except (FileNotFoundError, ValueError, LookupError, TypeError):
+        except (FileNotFoundError, ValueError, LookupError, TypeError, RecursionError):
             sound = False
         if not sound:
             raise self._corrupt(f"its metadata ({location}) is missing or damaged")

@@ -136,7 +136,7 @@ class SideArray(LazyList):
         """Check the document that other readers go by."""
         try:
             sound = json.loads((self.store / f"{self._reference['side_array']}/{ROOT}").read())
-        except (FileNotFoundError, ValueError):
+        except (FileNotFoundError, ValueError, RecursionError):
             sound = None
         if sound != _document(self._reference):
             raise self._corrupt("has lost its metadata")

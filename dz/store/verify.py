@@ -35,7 +35,7 @@ def _verify_group(group: Location) -> None:
     """Check the document without which other readers do not find a split."""
     try:
         sound = json.loads((group / ROOT).read())["node_type"] == "group"
-    except (FileNotFoundError, ValueError, LookupError, TypeError):
+    except (FileNotFoundError, ValueError, LookupError, TypeError, RecursionError):
         sound = False
     if not sound:
         raise CorruptStoreError(

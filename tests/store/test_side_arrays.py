@@ -73,6 +73,14 @@ def test_a_lost_or_damaged_side_array_raises_and_names_the_pickle(path, damage):
     assert serve({"word": WORDS[9]})["word"] == 9 and serve.fields["word"].categories[9] == WORDS[9]
 
 
+@pytest.mark.parametrize("pattern", [".tables/*/zarr.json", "train/zarr.json", "train/word/zarr.json"])
+def test_verify_reports_metadata_that_is_nested_too_deeply_to_parse(path, pattern):
+    (document,) = path.glob(pattern)
+    document.write_text("[" * 100_000)
+    with pytest.raises(dz.CorruptStoreError, match="metadata"):
+        dz.open(path).verify()
+
+
 def test_an_append_keeps_either_format_and_an_overwrite_removes_the_side_arrays(path, tmp_path, monkeypatch):
     assert everything(encoded(WORDS[[7]]).write(path, mode="append")["train"])["word"][-2:].tolist() == [39_999, 7]
     dz.open(path).verify()
