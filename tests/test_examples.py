@@ -24,6 +24,7 @@ def example(name, *arguments, needs=(), env=None):
         text=True,
     )
     assert done.returncode == 0, done.stderr[-4000:]
+    assert "DzWarning" not in done.stderr, done.stderr[-4000:]
     return done.stdout, [float(score) for score in re.findall(r"validation (?:accuracy|R2) (\S+?),?\s", done.stdout)]
 
 
