@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 from dz.api.column_steps import ColumnSteps
 from dz.api.row_steps import RowSteps
+from dz.api.split_steps import SplitSteps
 from dz.core.display import Shown
 from dz.core.schema import Batch
 from dz.core.units import parse_bytes
@@ -24,7 +25,7 @@ MEMORY = "256MB"
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Pipeline(ColumnSteps, RowSteps, Shown):
+class Pipeline(ColumnSteps, SplitSteps, RowSteps, Shown):
     """A source and the steps to apply to it. Get one from `dz.read_csv` or any other source.
 
     It is immutable and lazy: each step returns a new one, and nothing is read until `head`, `plan`, `write` or
