@@ -14,8 +14,9 @@ from dz.execute.checkpoints import CheckpointedRunner
 from dz.execute.derived import BlockIndexedRows, scan_sized, working_bytes
 from dz.execute.flow import Flow
 from dz.execute.origin import locating_errors
+from dz.execute.stratify import with_cuts
 from dz.steps.op import RowOp, prune, run_ops
-from dz.steps.splits import AssignOp
+from dz.steps.splits import AssignOp, StratifyOp
 from dz.storage import Location
 
 _BLOCK_BYTES, _LEAST_BLOCK_ROWS, _MOST_BLOCK_ROWS = 4 << 20, 64, 16_384
@@ -24,9 +25,12 @@ _ASSIGN_BYTES = 64  # What hashing and assigning allocate for each row.
 _LARGE_ROW_BYTES = 32 << 10
 
 
-def split(runner: CheckpointedRunner, flow: Flow, op: AssignOp) -> None:
+def split(runner: CheckpointedRunner, flow: Flow, op: AssignOp, append_salt: str = "") -> None:
+    """Give the flow the splits of `op`. `append_salt` is empty in a first build, and differs between appends."""
     ((name, base),) = flow.splits.items()
     rows = flow.rows(name)
+    if isinstance(op, StratifyOp):
+        op = with_cuts(runner, rows, op, append_salt)
     block_rows = min(_MOST_BLOCK_ROWS, max(_LEAST_BLOCK_ROWS, _BLOCK_BYTES // row_bytes(base.schema)))
     items = tasks.slices([rows], tasks.streamed_spans([rows], block_rows))
     task = partial(_count, op, block_rows)
