@@ -21,7 +21,7 @@ from dz.steps.expand import Slot
 from dz.steps.op import Effect, Op
 from dz.steps.selectors import Cols
 from dz.steps.statistics import Statistic, place
-from dz.steps.values import hash_values, require_present
+from dz.steps.values import hash_values, ranks, require_present
 from dz.steps.view import View
 
 MAX_SPLITS = 100
@@ -287,6 +287,12 @@ class SplitAt(SplitStep):
         return [self.column]
 
     def bind(self, view: View, found: Findings) -> Bound:
+        if view.column(self.column, self.kind).field.is_text:
+            name = quoted(self.column)
+            raise StepError(
+                f"split_at: column {name} is text. If it holds dates, as a folder's name gives them, put "
+                f'.cast({name}, "datetime") first; if numbers, .cast({name}, "int64").'
+            )
         by = key_slot(view, self.kind, self.column, "iufM")
         starts = sorted((self._start(value, by), name) for name, value in self.starts.items())
         names = ("train", *(name for _, name in starts))
@@ -338,15 +344,8 @@ class SplitNames(Statistic):
     result_type = list[str]
 
     def summarise(self, values: Values) -> set[str]:
-        names: set[str] = set()
-
-        def note(distinct: Array) -> Array:
-            names.update(distinct.tolist())
-            return distinct
-
-        column_type = type_of(values)
-        column_type.map_values(column_type.detach(values), note)
-        return self.merge(set(), names - {""})
+        _, first_rows = np.unique(ranks(values), return_index=True)
+        return self.merge(set(), set(plain(values.take(first_rows, 0)).tolist()) - {""})
 
     def merge(self, a: set[str], b: set[str]) -> set[str]:
         if len(a | b) > MAX_SPLITS:
