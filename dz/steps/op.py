@@ -31,7 +31,7 @@ class Effect(enum.Enum):
     SPLIT_BY_VALUE = enum.auto()
     SHUFFLE = enum.auto()
     REWRITE = enum.auto()  # The number of its rows is known only once it has run.
-    MAP_ROWS = enum.auto()  # It has a `RowMapping`.
+    MAP_ROWS = enum.auto()  # It has a `SeriesOp`.
 
 
 class Op(Serializable, ABC):
@@ -115,43 +115,41 @@ class ColumnOp(RowOp):
         return BadRowError(f"{step}: column {quoted(self.column)} holds {found}, {why}", int(where[0]), hint=hint)
 
 
-class RowMapping(Op):
-    """An op that makes each of its rows from `span` neighbouring rows, once those are sorted by `keys`.
+class SeriesOp(Op):
+    """An op that makes each result from `span` neighbouring rows, once those are sorted by `keys`.
 
-    The rows that it is given form *groups*, and a group forms *segments*. A new row *starts* at every `stride`-th row
-    of a segment, if all its `span` rows lie in that segment. The executor, the store and the loader know no more.
+    The rows that it is given form *groups*, and a group forms *segments*, which no span leaves. `dz.steps.series` has
+    the two kinds: one adds columns to the rows, and a `RowMapping` replaces the rows.
     """
 
     effect = Effect.MAP_ROWS
-
-    span: int
-    stride: int
 
     @property
     @abstractmethod
     def keys(self) -> list[str]:
         """The slots to sort by."""
 
-    @property
-    def label_source(self) -> str | None:
-        """The slot whose value in a span's last row becomes a label."""
-        return None
-
     @abstractmethod
     def check_keys(self, table: Table) -> None:
         """Raise `BadRowError` for a row that has no place in the order."""
 
     @abstractmethod
-    def new_groups(self, table: Table, rows: int) -> Array:
-        """For each of the sorted rows but the first: whether it begins a group."""
-
-    @abstractmethod
-    def new_segments(self, table: Table, rows: int) -> Array:
-        """For each of the sorted rows but the first: whether it begins a segment."""
-
-    @abstractmethod
     def sources(self, slots: Iterable[str]) -> list[str]:
         """The slots that these slots of its own are made from."""
+
+    @abstractmethod
+    def for_available_slots(self, absent: Container[str], *, future: bool) -> Self:
+        """The op for data that lacks the slots `absent`; without `future`, also any row after the present one."""
+
+
+class RowMapping(SeriesOp):
+    """A `SeriesOp` whose results are new rows, each of which *starts* at one of the rows that it is given.
+
+    A compact store may leave it to the reader. The store and the loader know no more of it than this.
+    """
+
+    span: int
+    stride: int
 
     @abstractmethod
     def gather(self, table: Table, starts: Array, slots: Iterable[str]) -> Table:
@@ -166,16 +164,8 @@ class RowMapping(Op):
         """What a compact store keeps: an op that is only asked to `gather` these slots."""
 
     @abstractmethod
-    def for_available_slots(self, absent: Container[str], *, future: bool) -> Self:
-        """The op for data that lacks the slots `absent`; without `future`, also any row after the present one."""
-
-    @abstractmethod
     def check_stored(self) -> None:
         """Raise `ValueError` if an op that came from a store would gather beyond its span."""
-
-    @abstractmethod
-    def left_out_message(self, groups: int, of: int) -> str:
-        """The warning for groups that gave no row."""
 
     def starts(self, new_segments: Array, rows_before: int = 0) -> Array:
         """Whether a new row starts at each row. `rows_before` rows of the first one's segment came before it."""

@@ -14,7 +14,7 @@ from dz.steps import codec
 from dz.steps.calls import Call, Map
 from dz.steps.derived import ConformOp
 from dz.steps.expand import Expr, Slot, slots_of
-from dz.steps.op import Inverse, Op, RowMapping, prune
+from dz.steps.op import Inverse, Op, SeriesOp, prune
 from dz.steps.scaling import FillOp
 from dz.steps.view import View
 
@@ -134,7 +134,7 @@ class Program:
         ops: list[Op] = []
         for op in (served for fitted in self.ops for served in fitted.for_new_rows()):
             absent = _absent_columns(waiting, op.reads())
-            if isinstance(op, RowMapping):
+            if isinstance(op, SeriesOp):
                 smaller = op.for_available_slots(
                     set(op.reads()) if _absent_columns(waiting, op.keys) else waiting, future=future
                 )

@@ -60,7 +60,7 @@ def check_rows_are_independent(place: str, call: Callable[[Table], Table], table
         raise StepError(
             f"{place} looks across rows: what it gives for {quoted(dependent[0])} depends on which other rows are in "
             "the batch, so it would be wrong at the edge of every block. Make it treat each row by itself. For a "
-            "row's neighbours, use window; for a mean or a scale, use standardize."
+            "row's neighbours, use window, lag or rolling; for a mean or a scale, use standardize."
         )
     return [
         f"{place} gave other values of {listed(suspects)} when it was given the same {rows:,} rows in two batches, so "
@@ -82,7 +82,7 @@ def check_same_rows(place: str, call: Callable[[Table], Iterable[Table]], table:
         return []
     return [
         f"{place} made other rows when it was given the same {tables.length(table):,} rows in two batches, so it is "
-        "random or looks across rows. For a row's neighbours, use window; for noise, use augment's rng."
+        "random or looks across rows. For a row's neighbours, use window, lag or rolling; for noise, use augment's rng."
     ]
 
 
