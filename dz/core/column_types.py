@@ -4,6 +4,7 @@ Code outside this module takes, slices, joins, measures and serialises columns t
 which type it has. A new type is a subclass here, and a line in `type_of` and in `Field.column_type`.
 """
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, Generic, TypeAlias, TypeVar
@@ -11,15 +12,19 @@ from typing import Any, ClassVar, Generic, TypeAlias, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from dz.core import ragged
+from dz.core.ragged import Ragged, SparseRows
+
 Array: TypeAlias = NDArray[Any]
 
-# Text reaches users as object arrays of `str`. No other kind of object array exists inside dz.
+# Text reaches users as object arrays of `str`. The only other object arrays inside dz are those of a `BytesArray`.
 TEXT: np.dtype[Any] = np.dtype(object)
 
 # What Python spends on a `str` besides its characters, and the reference to it.
 STRING_OVERHEAD_BYTES = 56
 # Zarr stores each string's length in front of it.
 _LENGTH_PREFIX_BYTES = 4
+_BYTES_OVERHEAD_BYTES = 40  # As for a `str`.
 
 
 def objects(items: Iterable[Any]) -> Array:
@@ -88,13 +93,44 @@ class DictionaryArray:
         return DictionaryArray(self.codes.take(indices, axis), self.values)
 
 
+class BytesArray:
+    """Encoded files, or other binary values, as an object array of `bytes`. A missing one is `b""`."""
+
+    __slots__ = ("items",)
+    dtype = TEXT
+
+    def __init__(self, items: Array) -> None:
+        self.items = items
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.items.shape
+
+    @property
+    def lengths(self) -> Array:
+        return np.fromiter(map(len, self.items.ravel().tolist()), np.int64, self.items.size).reshape(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return int(self.lengths.sum()) + _BYTES_OVERHEAD_BYTES * self.items.size
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def __getitem__(self, index: Any) -> "BytesArray":
+        return BytesArray(self.items[index])
+
+    def take(self, indices: Array, axis: int = 0) -> "BytesArray":
+        return BytesArray(self.items.take(indices, axis))
+
+
 # The values of one column. Every kind has `dtype`, `shape`, `nbytes`, `len`, slicing and `take`, as an array does.
-Values: TypeAlias = Array | DictionaryArray
+Values: TypeAlias = Array | DictionaryArray | BytesArray | Ragged | SparseRows
 V = TypeVar("V", bound=Values)
 
 
 class ColumnType(ABC, Generic[V]):
-    """One way to hold a column's values. It has no state: there is one instance of each subclass."""
+    """One way to hold a column's values. It has no state, and its instances are the constants of this module."""
 
     fixed_size: ClassVar[bool]  # Whether every row has the same number of bytes, so that none need be measured.
 
@@ -112,7 +148,15 @@ class ColumnType(ABC, Generic[V]):
 
     @abstractmethod
     def to_batch(self, values: V) -> Array:
-        """The values as users see them."""
+        """The values as users see them. For a list or a sparse column, that is not a NumPy array."""
+
+    @abstractmethod
+    def from_batch(self, batch: Any) -> V:
+        """The inverse of `to_batch`, for values that are known to be of this type."""
+
+    def contents(self, values: V) -> list[Array]:
+        """NumPy arrays that are equal for two columns of this type exactly if those are. The last holds the values."""
+        return [self.to_batch(values)]
 
     @abstractmethod
     def blank_batch(self, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
@@ -155,6 +199,9 @@ class DenseType(ColumnType[Array]):
 
     def to_batch(self, values: Array) -> Array:
         return values
+
+    def from_batch(self, batch: Array) -> Array:
+        return batch
 
     def blank_batch(self, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
         return np.zeros(shape, dtype)
@@ -199,6 +246,9 @@ class DictionaryType(ColumnType[DictionaryArray]):
     def to_batch(self, values: DictionaryArray) -> Array:
         return values.decode()
 
+    def from_batch(self, batch: Array) -> DictionaryArray:
+        return DictionaryArray.encode(batch)
+
     def blank_batch(self, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
         return np.full(shape, "", dtype)
 
@@ -238,9 +288,174 @@ class DictionaryType(ColumnType[DictionaryArray]):
         return DictionaryArray(codes, objects(strings))
 
 
+class BytesType(ColumnType[BytesArray]):
+    """Binary values, in a `BytesArray`."""
+
+    fixed_size = False
+
+    def empty(self, dtype: np.dtype[Any], shape: tuple[int, ...]) -> BytesArray:
+        return BytesArray(np.empty((0, *shape), object))
+
+    def concat(self, parts: Sequence[BytesArray]) -> BytesArray:
+        return BytesArray(np.concatenate([part.items for part in parts]))
+
+    def detach(self, values: BytesArray) -> BytesArray:
+        return values
+
+    def to_batch(self, values: BytesArray) -> Array:
+        return values.items
+
+    def from_batch(self, batch: Array) -> BytesArray:
+        return BytesArray(batch)
+
+    def blank_batch(self, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
+        return np.full(shape, b"", object)
+
+    def row_bytes(self, values: BytesArray) -> Array:
+        sizes = values.lengths + _LENGTH_PREFIX_BYTES
+        return np.asarray(sizes.sum(tuple(range(1, sizes.ndim))))
+
+    def map_values(self, values: BytesArray, function: Callable[[Array], Array]) -> Array:
+        return function(values.items.reshape(-1)).reshape(values.shape)
+
+    def map_rows(self, values: BytesArray, function: Callable[[Array], Array]) -> BytesArray:
+        return BytesArray(function(values.items))
+
+    def to_buffers(self, values: BytesArray) -> list[Array]:
+        """Where each value starts and ends, and all their bytes."""
+        lengths = values.lengths
+        stops = lengths.cumsum().reshape(lengths.shape)
+        data = b"".join(values.items.ravel().tolist())
+        return [np.stack([stops - lengths, stops], -1), np.frombuffer(data, np.uint8)]
+
+    def from_buffers(self, per_row: Array, shared: Sequence[memoryview], dtype: np.dtype[Any]) -> BytesArray:
+        items = objects(bytes(shared[0][start:stop]) for start, stop in per_row.reshape(-1, 2).tolist())
+        return BytesArray(items.reshape(per_row.shape[:-1]))
+
+
+class ListType(ColumnType[Ragged]):
+    """Rows of any length, in a `Ragged` whose values are of `item_type`."""
+
+    fixed_size = False
+
+    def __init__(self, item_type: ColumnType[Any]) -> None:
+        self.item_type = item_type
+
+    def empty(self, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Ragged:
+        return ragged.of_lengths(self.item_type.empty(dtype, shape[1:]), [])
+
+    def concat(self, parts: Sequence[Ragged]) -> Ragged:
+        items = self.item_type.concat([part.values for part in parts])
+        return ragged.of_lengths(items, np.concatenate([part.lengths for part in parts]))
+
+    def detach(self, values: Ragged) -> Ragged:
+        return values.with_values(self.item_type.detach(values.values))
+
+    def to_batch(self, values: Ragged) -> Any:
+        return values.with_values(self.item_type.to_batch(values.values))
+
+    def from_batch(self, batch: Ragged) -> Ragged:
+        return batch.with_values(self.item_type.from_batch(batch.values))
+
+    def contents(self, values: Ragged) -> list[Array]:
+        return [values.lengths, *self.item_type.contents(values.values)]
+
+    def blank_batch(self, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Any:
+        return ragged.of_lengths(self.item_type.blank_batch(dtype, (0, *shape[2:])), np.zeros(shape[0]))
+
+    def row_bytes(self, values: Ragged) -> Array:
+        if self.item_type.fixed_size:
+            return np.asarray(values.lengths * values.values[:1].nbytes + _LENGTH_PREFIX_BYTES)
+        return ragged.row_sums(values, self.item_type.row_bytes(values.values)) + _LENGTH_PREFIX_BYTES
+
+    def map_values(self, values: Ragged, function: Callable[[Array], Array]) -> Any:
+        return values.with_values(self.item_type.map_values(values.values, function))
+
+    def map_rows(self, values: Ragged, function: Callable[[Array], Array]) -> Ragged:
+        return values.take(function(np.arange(len(values))))
+
+    def to_buffers(self, values: Ragged) -> list[Array]:
+        """Where each row starts and ends, the type of the first of the items' buffers as JSON, and those buffers."""
+        entries, *others = self.item_type.to_buffers(values.values)
+        description = json.dumps([entries.dtype.str, entries.shape]).encode()
+        spans = np.stack([values.offsets[:-1], values.offsets[1:]], 1)
+        return [spans, np.frombuffer(description, np.uint8), entries, *others]
+
+    def from_buffers(self, per_row: Array, shared: Sequence[memoryview], dtype: np.dtype[Any]) -> Ragged:
+        entry_dtype, shape = json.loads(bytes(shared[0]))
+        start, stop = (per_row[0, 0], per_row[-1, 1]) if len(per_row) else (0, 0)
+        entries = np.frombuffer(shared[1], entry_dtype).reshape(shape)[start:stop]
+        # A few rows must not keep the items of a whole frame alive.
+        entries = entries.copy() if 2 * len(entries) < shape[0] else np.require(entries, requirements="A")
+        items = self.item_type.from_buffers(entries, shared[2:], dtype)
+        return ragged.of_lengths(items, per_row[:, 1] - per_row[:, 0])
+
+
+class SparseType(ColumnType[SparseRows]):
+    """Rows that are mostly zeros, in `SparseRows`."""
+
+    fixed_size = False
+
+    def __init__(self, lists: ColumnType[Ragged]) -> None:
+        self.lists = lists
+
+    def empty(self, dtype: np.dtype[Any], shape: tuple[int, ...]) -> SparseRows:
+        (width,) = shape
+        return SparseRows(self.lists.empty(ragged.index_dtype(width), (0,)), self.lists.empty(dtype, (0,)), width)
+
+    def concat(self, parts: Sequence[SparseRows]) -> SparseRows:
+        indices = self.lists.concat([part.indices for part in parts])
+        values = indices.with_values(np.concatenate([part.values.values for part in parts]))
+        return SparseRows(indices, values, parts[0].width)
+
+    def detach(self, values: SparseRows) -> SparseRows:
+        return values
+
+    def to_batch(self, values: SparseRows) -> Any:
+        return values.to_scipy()
+
+    def from_batch(self, batch: Any) -> SparseRows:
+        return SparseRows.from_scipy(batch)
+
+    def contents(self, values: SparseRows) -> list[Array]:
+        return [*self.lists.contents(values.indices), values.values.values]
+
+    def blank_batch(self, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Any:
+        return ragged.scipy_sparse().csr_array(shape, dtype=dtype)
+
+    def row_bytes(self, values: SparseRows) -> Array:
+        return np.asarray(self.lists.row_bytes(values.indices) + self.lists.row_bytes(values.values))
+
+    def map_values(self, values: SparseRows, function: Callable[[Array], Array]) -> Any:
+        """The function is not shown the zeros."""
+        return SparseRows(values.indices, values.values.with_values(function(values.values.values)), values.width)
+
+    def map_rows(self, values: SparseRows, function: Callable[[Array], Array]) -> SparseRows:
+        return values.take(function(np.arange(len(values))))
+
+    def to_buffers(self, values: SparseRows) -> list[Array]:
+        """Where each row starts and ends, the width, and two buffers each for the indices and the values."""
+        spans, *indices = self.lists.to_buffers(values.indices)
+        return [spans, np.array([values.width], np.int64), *indices, *self.lists.to_buffers(values.values)[1:]]
+
+    def from_buffers(self, per_row: Array, shared: Sequence[memoryview], dtype: np.dtype[Any]) -> SparseRows:
+        width = int(np.frombuffer(shared[0], np.int64)[0])
+        indices = self.lists.from_buffers(per_row, shared[1:3], ragged.index_dtype(width))
+        return SparseRows(indices, self.lists.from_buffers(per_row, shared[3:], dtype), width)
+
+
 DENSE: ColumnType[Any] = DenseType()
 DICTIONARY: ColumnType[Any] = DictionaryType()
+BYTES: ColumnType[Any] = BytesType()
+LIST_OF: dict[ColumnType[Any], ColumnType[Any]] = {item: ListType(item) for item in (DENSE, DICTIONARY, BYTES)}
+SPARSE: ColumnType[Any] = SparseType(LIST_OF[DENSE])
 
 
 def type_of(values: Values) -> ColumnType[Any]:
-    return DICTIONARY if isinstance(values, DictionaryArray) else DENSE
+    if isinstance(values, np.ndarray):
+        return DENSE
+    if isinstance(values, Ragged):
+        return LIST_OF[type_of(values.values)]
+    if isinstance(values, BytesArray):
+        return BYTES
+    return SPARSE if isinstance(values, SparseRows) else DICTIONARY

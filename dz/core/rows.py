@@ -106,6 +106,11 @@ class InMemory(RangeRows):
     def read(self, start: int, stop: int, columns: Sequence[str]) -> Table:
         return {name: self.table[name][start:stop] for name in columns}
 
+    def scan(self, start: int, stop: int, columns: Sequence[str]) -> Iterator[Table]:
+        measured = [name for name in columns if self.schema[name].kind in "LSC"]
+        for table in super().scan(start, stop, columns):
+            yield from tables.split_by_bytes(table, SCAN_BYTES) if measured else [table]
+
     def slice(self, start: int, stop: int) -> Rows:
         part = tables.cut(self.table, start, stop)
         return InMemory({name: type_of(values).detach(values) for name, values in part.items()})

@@ -7,7 +7,7 @@ from typing import Any, NotRequired, TypeAlias, TypedDict
 
 import numpy as np
 
-from dz.core.column_types import DENSE, DICTIONARY, ColumnType
+from dz.core.column_types import BYTES, DENSE, DICTIONARY, LIST_OF, SPARSE, ColumnType
 from dz.core.column_types import TEXT as TEXT
 from dz.core.column_types import Array as Array
 
@@ -15,6 +15,7 @@ Batch: TypeAlias = dict[str, Array]
 
 # What a value of varying size counts for where nothing is measured. The loader's order and `flat_map`'s rest on it.
 _NOMINAL_BYTES = 16
+_NOMINAL_ROW_BYTES = 1024  # The same for a row of a list, bytes or sparse column.
 _SHOWN_LABELS = 8
 
 
@@ -47,7 +48,7 @@ class FieldRecord(TypedDict):
     """A `Field` as a store keeps it."""
 
     dtype: str
-    shape: list[int]
+    shape: list[int | None]
     names: NotRequired[Any]
     categories: NotRequired[Any]
 
@@ -59,13 +60,18 @@ class Field:
     Attributes
     ----------
     dtype
-        Native byte order: bool, integer, float, complex, `datetime64`, `timedelta64`, or `object` for text.
+        Native byte order: bool, integer, float, complex, `datetime64`, `timedelta64`, or `object` for text and
+        bytes.
     shape
-        The shape of one row; `()` for a scalar.
+        The shape of one row; `()` for a scalar. That of a list starts with None.
     names
         What each index of the last axis holds, for joined and expanded columns.
     categories
         What each code stands for, for encoded columns.
+    is_bytes
+        Whether the values are `bytes`, such as encoded files.
+    is_sparse
+        Whether a batch holds the rows as a `scipy.sparse.csr_array`.
 
     Examples
     --------
@@ -76,16 +82,19 @@ class Field:
     """
 
     dtype: np.dtype[Any]
-    shape: tuple[int, ...] = ()
+    shape: tuple[Any, ...] = ()
     names: _Labels = _Labels()
     categories: _Labels = _Labels()
+    is_bytes: bool = False
+    is_sparse: bool = False
 
     def __hash__(self) -> int:
         return hash((self.dtype, self.shape))
 
     def __repr__(self) -> str:
         labels = f"names={_abridged(self.names)}, categories={_abridged(self.categories)}"
-        return f"Field(dtype={self.dtype!r}, shape={self.shape}, {labels})"
+        flags = "".join(f", {flag}=True" for flag in ("is_bytes", "is_sparse") if getattr(self, flag))
+        return f"Field(dtype={self.dtype!r}, shape={self.shape}, {labels}{flags})"
 
     def __str__(self) -> str:
         return f"{self.type_name} {self.shape}" if self.shape else self.type_name
@@ -93,25 +102,59 @@ class Field:
     @property
     def column_type(self) -> ColumnType[Any]:
         """How dz holds the values."""
-        return DICTIONARY if self.is_text else DENSE
+        if self.is_sparse:
+            return SPARSE
+        item_type = BYTES if self.is_bytes else DICTIONARY if self.dtype.kind == "O" else DENSE
+        return LIST_OF[item_type] if self.is_list else item_type
 
     @property
     def is_text(self) -> bool:
-        return bool(self.dtype.kind == "O")
+        """Whether the values, or a list's items, are text."""
+        return self.dtype.kind == "O" and not self.is_bytes
+
+    @property
+    def is_list(self) -> bool:
+        """Whether each row has its own length, so that a batch holds a `Ragged`."""
+        return bool(self.shape) and self.shape[0] is None
+
+    @property
+    def kind(self) -> str:
+        """NumPy's letter for the dtype; or `L` for a list, `S` for bytes and `C` for sparse rows."""
+        return "L" if self.is_list else "S" if self.is_bytes else "C" if self.is_sparse else str(self.dtype.kind)
+
+    @property
+    def bare(self) -> "Field":
+        """The type alone, without names and categories."""
+        return Field(self.dtype, self.shape, is_bytes=self.is_bytes, is_sparse=self.is_sparse)
+
+    @property
+    def item(self) -> "Field":
+        """The bare type of a list's items. Any other field is its own item."""
+        return Field(self.dtype, self.shape[1:], is_bytes=self.is_bytes) if self.is_list else self.bare
+
+    @property
+    def oldest_format(self) -> int:
+        """The first format version of a store that may hold it."""
+        return 2 if self.kind in "LSC" else 1
 
     @property
     def size(self) -> int:
-        """Values in one row."""
-        return math.prod(self.shape)
+        """Values in one row, or in one item of a list."""
+        return int(math.prod(self.shape[1:] if self.is_list else self.shape))
 
     @property
     def row_bytes(self) -> int:
         """Bytes of one row. Where rows vary in size this is nominal, and a build measures them."""
-        return self.size * (self.dtype.itemsize if self.column_type.fixed_size else _NOMINAL_BYTES)
+        kind = self.kind
+        if kind in "LSC":
+            return _NOMINAL_ROW_BYTES
+        return self.size * (_NOMINAL_BYTES if kind == "O" else int(self.dtype.itemsize))
 
     @property
     def type_name(self) -> str:
-        return "text" if self.is_text else str(self.dtype)
+        if self.is_sparse:
+            return f"sparse {self.dtype}"
+        return "bytes" if self.is_bytes else "text" if self.is_text else str(self.dtype)
 
     def to_json(self) -> FieldRecord:
         """The field as a store keeps it."""
@@ -124,9 +167,16 @@ class Field:
 
     @staticmethod
     def from_json(record: FieldRecord) -> "Field":
-        return Field(
-            dtype_named(record["dtype"]), tuple(record["shape"]), record.get("names"), record.get("categories")
-        )
+        return field_named(record["dtype"], tuple(record["shape"]), record.get("names"), record.get("categories"))
+
+
+def field_named(type_name: str, shape: tuple[int | None, ...], names: Any = None, categories: Any = None) -> Field:
+    """The field that has this `type_name`."""
+    is_sparse = type_name.startswith("sparse ")
+    if None in shape[1:] or (is_sparse and (len(shape) != 1 or None in shape)):
+        raise ValueError(f"no field is {type_name} {shape}")
+    dtype = dtype_named(type_name.removeprefix("sparse "))
+    return Field(dtype, shape, names, categories, type_name == "bytes", is_sparse)
 
 
 def labels_or_references(field: Field) -> dict[str, Any]:
@@ -136,7 +186,7 @@ def labels_or_references(field: Field) -> dict[str, Any]:
 
 
 def dtype_named(type_name: str) -> np.dtype[Any]:
-    return TEXT if type_name == "text" else np.dtype(type_name)
+    return TEXT if type_name in ("text", "bytes") else np.dtype(type_name)
 
 
 def _abridged(labels: list[Any] | None) -> str:

@@ -1,20 +1,23 @@
 """From tables to the encoded chunks of one array's shard."""
 
 from abc import ABC, abstractmethod
+from typing import cast
 
 import msgspec
 import numpy as np
 
 from dz.core import table as tables
+from dz.core.ragged import Ragged
 from dz.core.schema import Array
 from dz.core.table import Table
-from dz.core.units import ceil_div
+from dz.core.units import ceil_div, format_bytes
+from dz.errors import StoreError, quoted
 from dz.steps.expand import Expanded, Expansion, Expr
 from dz.storage import Buffer
+from dz.store import blocks, sparse
 from dz.store import shard as shards
-from dz.store import sparse
 from dz.store.array import StoredArray
-from dz.store.layout import ArraySpec
+from dz.store.layout import ArraySpec, Blocks
 
 # Expanded at a time: small enough to stay in the cache, large enough that the GIL is seldom taken.
 _EXPANDED_BYTES = 1 << 20
@@ -29,6 +32,8 @@ class WrittenArray(msgspec.Struct, frozen=True):
 
 
 def writer_for(spec: ArraySpec, expr: Expr, shard_rows: int, all_rows: int) -> "ArrayWriter":
+    if spec.blocks:
+        return ListWriter(spec, spec.blocks, expr, shard_rows)
     if spec.codec == "row-lz4" and isinstance(expr, Expanded):
         return _SparseWriter(spec, expr.expansion, shard_rows, all_rows)
     return _DenseWriter(spec, expr, shard_rows)
@@ -67,11 +72,11 @@ class ArrayWriter(ABC):
     def finish(self) -> WrittenArray:
         rest, partial = self._flush(), None
         if rest:
-            partial = shards.crc(shards.flatten(shards.decode(b"".join(self.parts[-2:]), self.spec)[:rest]))
+            partial = shards.rows_checksum(shards.decode(b"".join(self.parts[-2:]), self.spec)[:rest], self.spec.field)
         tail = self.encoder.finish()
         self.parts.append(tail)
         digest = shards.ShardIndex.parse(tail, self.encoder.slots).digest(len(self.encoder.lengths) - bool(rest))
-        return WrittenArray(sum(self.encoder.lengths) + len(tail), digest, partial)
+        return WrittenArray(self.encoder.start + sum(self.encoder.lengths) + len(tail), digest, partial)
 
 
 class _SparseWriter(ArrayWriter):
@@ -98,6 +103,72 @@ class _SparseWriter(ArrayWriter):
     def _flush(self) -> int:
         if rest := len(self.sizes):
             self._append(*self.rows.zeros(self.spec.chunk_rows - rest))
+        return rest
+
+
+class ListWriter(ArrayWriter):
+    """Writes a list's rows in chunks, and the index by which Zarr finds their items."""
+
+    def __init__(self, spec: ArraySpec, layout: Blocks, expr: Expr, shard_rows: int) -> None:
+        super().__init__(spec, shard_rows)
+        self.expr, self.layout = expr, layout
+        self.position = self.encoder.start = blocks.index_bytes(layout.per_shard)
+        self.item_ranges: list[tuple[int, int]] = []
+        self.chunk_spans: list[Array] = []  # For each chunk: its rows' starts within the shard, and their lengths.
+        self.held: list[Ragged] = []
+        self.held_rows = 0
+
+    def add(self, table: Table) -> None:
+        self._append(cast(Ragged, tables.plain(self.expr.evaluate(table))))
+
+    def spans(self, shard: int) -> Array:
+        """Once it is finished: for each row and any padding, its start among the items of the array, and its length."""
+        return np.concatenate(self.chunk_spans) + np.array([shard * self.layout.items * self.layout.per_shard, 0])
+
+    def finish(self) -> WrittenArray:
+        written = super().finish()
+        self.parts.insert(0, blocks.index(self.item_ranges, self.layout.per_shard))
+        return written
+
+    def _append(self, rows: Ragged) -> None:
+        start = 0
+        while start < len(rows):
+            self.held.append(rows[start : start + self.spec.chunk_rows - self.held_rows])
+            start += len(self.held[-1])
+            self.held_rows += len(self.held[-1])
+            if self.held_rows == self.spec.chunk_rows:
+                chunk = cast(Ragged, tables.concat_values(self.held))
+                self._check_room(ceil_div(len(chunk.values), self.layout.items))
+                self._put(shards.encode_lists(chunk, self.spec))
+                self.held, self.held_rows = [], 0
+
+    def _check_room(self, new_blocks: int) -> None:
+        if len(self.item_ranges) + new_blocks > self.layout.per_shard:
+            field, room = self.spec.field, self.layout.items * self.layout.per_shard
+            size = "" if field.dtype.hasobject else f" ({format_bytes(room * field.item.row_bytes)})"
+            raise StoreError(
+                f"The lists of {quoted(self.spec.path)} are too long: a shard has room for {room:,} items{size}. Cut "
+                'the longest rows with map. If they are being appended, build the store anew with mode="overwrite", '
+                "which lays it out for them.",
+                hint={"mode": "overwrite"},
+            )
+
+    def _put(self, body: Buffer) -> None:
+        lengths = shards.list_lengths(body, self.spec).astype(np.int64)
+        starts = len(self.item_ranges) * self.layout.items + lengths.cumsum() - lengths
+        self.chunk_spans.append(np.stack([starts, lengths], 1))
+        self.item_ranges += blocks.item_ranges(body, self.position)
+        self.position += len(body) + shards.CHECKSUM_BYTES
+        super()._put(body)
+
+    def _hold(self, chunk: memoryview, rows: int) -> None:
+        self._append(cast(Ragged, shards.decode(chunk, self.spec))[:rows])
+
+    def _flush(self) -> int:
+        if rest := self.held_rows:
+            field = self.spec.field
+            blank = field.column_type.blank_batch(field.dtype, (self.spec.chunk_rows - rest, *field.shape))
+            self._append(cast(Ragged, blank))
         return rest
 
 
@@ -158,7 +229,8 @@ class _DenseWriter(ArrayWriter):
         if borrowed and spec.codec == "raw":
             rows = rows.copy()
         for start in range(0, len(rows), spec.chunk_rows):
-            self._put(shards.compress(shards.flatten(rows[start : start + spec.chunk_rows]), spec.codec, spec.field))
+            data = shards.flatten(rows[start : start + spec.chunk_rows], spec.field)
+            self._put(shards.compress(data, spec.codec, spec.field))
 
     def _flush(self) -> int:
         end = ceil_div(self.filled, self.spec.chunk_rows) * self.spec.chunk_rows

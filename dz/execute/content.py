@@ -16,6 +16,7 @@ from dz.execute.series import GatheredRows, StartFlagRows
 from dz.steps import join_losses
 from dz.steps.base import Step
 from dz.steps.categories import EncodeOp
+from dz.steps.csr import Csr, CsrPart
 from dz.steps.expand import Expanded, Expr, Slot, slots_of
 from dz.steps.functions import FunctionStep
 from dz.steps.op import ColumnOp, prune
@@ -57,6 +58,32 @@ class Content:
 
 
 def content_of(flow: Flow, fields: Schema, exprs: Mapping[str, Expr], *, compact: bool) -> Content:
+    return _with_sparse_as_lists(_content(flow, fields, exprs, compact))
+
+
+def _with_sparse_as_lists(content: Content) -> Content:
+    """Each sparse array as two lists, which the reader puts together."""
+    arrays: dict[str, Expr] = {}
+    schema, names, joined = {}, {}, {}
+    for slot, field in content.schema.items():
+        expr, name = content.arrays[slot], content.names[slot]
+        if not field.is_sparse:
+            arrays[slot], schema[slot], names[slot] = expr, field, name
+            continue
+        parts = []
+        for part in (CsrPart(expr, "indices"), CsrPart(expr, "values")):
+            key = f"{slot}\0{part.part}"
+            arrays[key], schema[key], names[key] = part, part.type, f"{name}.{part.part}"
+            parts.append(Slot(key, part.type))
+        joined[slot] = Csr(parts[0], parts[1], field.size)
+    exprs = {
+        name: joined.get(expr.name, expr) if isinstance(expr, Slot) else expr
+        for name, expr in content.reading.exprs.items()
+    }
+    return replace(content, arrays=arrays, schema=schema, names=names, reading=replace(content.reading, exprs=exprs))
+
+
+def _content(flow: Flow, fields: Schema, exprs: Mapping[str, Expr], compact: bool) -> Content:
     for name, field in fields.items():
         if not field.size:
             raise StepError(
@@ -154,7 +181,9 @@ def estimate_weights(runner: CheckpointedRunner, content: Content, sizes: measur
     sample = rows.slice(densest.start, densest.start + sample_rows)
     (weights,) = runner.map("", partial(_sample_weights, content.arrays), [sample])
     for name in measure.varying(content.schema):
-        measured = sum(sizes.decoded_bytes[slot] for slot in content.arrays[name].slots())
+        expr = content.arrays[name]
+        measured = sum(sizes.decoded_bytes[slot] for slot in expr.slots())
+        measured *= expr.share if isinstance(expr, CsrPart) else 1
         weights[name] = weights[name].scaled(measured / max(1e-9, weights[name].decoded))
     return weights
 

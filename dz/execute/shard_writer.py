@@ -10,13 +10,13 @@ import numpy as np
 
 from dz.core import table as tables
 from dz.core.rows import Rows
-from dz.execute.array_writer import ArrayWriter, WrittenArray, writer_for
+from dz.execute.array_writer import ArrayWriter, ListWriter, WrittenArray, writer_for
 from dz.execute.checkpoints import write_checkpoint
 from dz.steps import join_losses
-from dz.steps.expand import Expr, slots_of
+from dz.steps.expand import Expr, Slot, slots_of
 from dz.storage import Location
 from dz.store.array import StoredArray
-from dz.store.layout import ROW_STARTS, Layout, shard_key
+from dz.store.layout import ROW_STARTS, ArraySpec, Layout, shard_key, spans_slot
 from dz.store.manifest import SplitRecord
 
 _PUTS_AT_ONCE = 8  # So that a shard of many arrays does not wait for a sync or a reply for each in turn.
@@ -55,13 +55,13 @@ class ShardWriter:
     def __call__(self, job: ShardJob) -> WrittenShard:
         """Twice gives the same bytes. The checkpoint goes first and names the sizes, so no finished shard lacks one."""
         layout = self.layout
-        writers = [writer_for(spec, self.arrays[spec.slot], layout.shard_rows, self.all_rows) for spec in layout.arrays]
+        writers = {spec.slot: self._writer(spec) for spec in layout.arrays}
         position = 0
         if job.old:
             position = job.old.rows % layout.shard_rows
-            for index, writer in enumerate(writers):
+            for index, writer in enumerate(writers.values()):
                 writer.resume(StoredArray(self.folder, layout, job.old, index), job.shard)
-        slots = slots_of(self.arrays.values())
+        old_rows, slots = position, slots_of(self.arrays.values())
         losses: join_losses.Losses = Counter()
         starts = np.zeros(layout.shard_rows if ROW_STARTS in slots else 0, bool)
         for table in job.rows.scan(0, len(job.rows), slots):
@@ -71,22 +71,29 @@ class ShardWriter:
             if len(starts):
                 starts[position : position + rows] = table[ROW_STARTS]
             position += rows
-            for writer in writers:
-                writer.add(table)
+            for slot in self.arrays:
+                writers[slot].add(table)
+        arrays = []
+        for slot, writer in writers.items():  # The spans of a list come after it.
+            arrays.append(writer.finish())
+            if isinstance(writer, ListWriter):
+                writers[spans_slot(slot)].add({spans_slot(slot): writer.spans(job.shard)[old_rows:position]})
         start_counts = [
             count
             for spec in layout.arrays
             if spec.slot == ROW_STARTS
             for count in np.add.reduceat(starts[:position], range(0, position, spec.chunk_rows), dtype=int).tolist()
         ]
-        written = WrittenShard(
-            len(job.rows), [each.finish() for each in writers], join_losses.as_list(losses), start_counts
-        )
+        written = WrittenShard(len(job.rows), arrays, join_losses.as_list(losses), start_counts)
         write_checkpoint(job.checkpoint, written)
 
         def put(writer: ArrayWriter) -> None:
             (self.folder / shard_key(job.split_path, writer.spec, job.shard)).put(writer.parts)
 
         with ThreadPoolExecutor(_PUTS_AT_ONCE, "dz-put") as pool:
-            list(pool.map(put, writers))
+            list(pool.map(put, writers.values()))
         return written
+
+    def _writer(self, spec: ArraySpec) -> ArrayWriter:
+        expr = self.arrays.get(spec.slot) or Slot(spec.slot, spec.field)
+        return writer_for(spec, expr, self.layout.shard_rows, self.all_rows)

@@ -83,6 +83,11 @@ def _digest(table: Table) -> str:
 
 def _content(values: Values) -> Iterator[bytes | memoryview]:
     """A little at a time: the bytes of an array, or text as one JSON list."""
+    if tables.field_of(values).kind in "LSC":
+        for table in tables.split_by_bytes({"": values}, SCAN_BYTES):
+            for array in tables.contents(table[""]):
+                yield repr(array.tolist()).encode() if array.dtype == object else array.tobytes()
+        return
     arrays = (tables.plain(table[""]) for table in tables.split_by_bytes({"": values}, SCAN_BYTES))
     if not tables.field_of(values).is_text:
         yield from (np.ascontiguousarray(array).reshape(-1).view(np.uint8).data for array in arrays)

@@ -3,13 +3,15 @@
 import traceback
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
 
 from dz.core import table as tables
-from dz.core.column_types import DictionaryArray, Values, type_of
+from dz.core.column_types import Values, type_of
 from dz.core.hashing import hash_text, mix
+from dz.core.ragged import Ragged, SparseRows
 from dz.core.rows import IDENTITY, ORIGIN
 from dz.core.schema import Array, Batch, Field, Schema
 from dz.core.table import Table, plain
@@ -55,7 +57,7 @@ class Call(Op):
 
     def batch(self, table: Table) -> Batch:
         """The columns as copies, which the function may change."""
-        return {name: np.array(plain(expr.evaluate(table)), order="C") for name, expr in self.inputs}
+        return {name: plain(expr.evaluate(table)).copy() for name, expr in self.inputs}
 
     def guarded(self, action: Callable[..., Any], *arguments: Any) -> Any:
         try:
@@ -97,7 +99,7 @@ class Call(Op):
             if not isinstance(name, str) or "\0" in name:
                 raise StepError(f"{self.place} returned the name {name!r}. Columns' names must be text.")
             try:
-                columns[name] = tables.as_values(data)
+                columns[name] = self._values(name, data)
             except TypeError as error:
                 raise StepError(f"{self.place}: its column {quoted(name)} holds {error}.") from None
             if not columns[name].shape:
@@ -106,6 +108,26 @@ class Call(Op):
             lengths = ", ".join(f"{quoted(name)} has {len(values):,}" for name, values in columns.items())
             raise StepError(f"{self.place} returned columns with different numbers of rows: {lengths}.")
         return columns
+
+    def _values(self, name: str, data: Any) -> Values:
+        values = tables.as_values(data)
+        if self.outputs is not None:
+            expected = next((slot.field for column, slot in self.outputs if column == name), None)
+            return tables.held_as(values, expected) if expected else values
+        # The first rows of a list may all have one length, and the first of some bytes may all read as text.
+        given = next((expr.type for column, expr in self.inputs if column == name), None)
+        if given and given.is_list and values.shape[1:] and _is_row_by_row(data):
+            values = tables.as_lists(values)
+            return values if len(values.values) else tables.held_as(values, given)
+        if (
+            given
+            and given.is_bytes
+            and values.shape
+            and _is_row_by_row(data)
+            and isinstance(next(iter(data), ""), bytes)
+        ):
+            return tables.held_as(values, given)
+        return values
 
     def slots(self, columns: Table) -> Table:
         """Columns under their slots' names, once they are seen to be what the function returned at first."""
@@ -119,11 +141,19 @@ class Call(Op):
             )
         for name, slot in expected.items():
             if (found := tables.field_of(columns[name])) != slot.field:
+                remedy = "fix the dtype with astype"
+                if found.shape[:1] != slot.field.shape[:1]:
+                    remedy = "for rows of any length, return a dz.Ragged"
                 raise StepError(
                     f"{self.place} returned column {quoted(name)} as {found}, but as {slot.field} for the first rows. "
-                    "It must return the same dtype and shape every time: fix the dtype with astype."
+                    f"It must return the same dtype and shape every time: {remedy}."
                 )
         return {slot.name: columns[name] for name, slot in expected.items()}
+
+
+def _is_row_by_row(data: Any) -> bool:
+    """Whether a column is a Python object for each row, which leaves its type to be told from the values."""
+    return isinstance(data, list | tuple) or (getattr(data, "dtype", None) == np.dtype(object) and len(data.shape) == 1)
 
 
 def _traceback(error: Exception) -> str:
@@ -178,10 +208,7 @@ class Map(Call, RowOp, kind="map", stored="function inputs outputs targets absen
         """Stand-ins for the labels serve a function that passes them on, provided that no feature depends on them."""
         results = []
         for filler in (0, 1):
-            labels = {}
-            for name, field in self.absent:
-                shape = (tables.length(table), *field.shape)
-                labels[name] = np.full(shape, str(filler) if field.is_text else filler).astype(field.dtype)
+            labels = {name: _stand_in(field, tables.length(table), filler) for name, field in self.absent}
             with np.errstate(all="ignore"):
                 columns = self.columns(self.call(self.batch(table) | labels))
             results.append({name: values for name, values in columns.items() if name not in self.targets})
@@ -194,8 +221,23 @@ class Map(Call, RowOp, kind="map", stored="function inputs outputs targets absen
         return results[0]
 
 
+def _stand_in(field: Field, rows: int, filler: int) -> Any:
+    """Rows of `field` in which every value is `filler`."""
+    if field.is_list:
+        return Ragged(_stand_in(field.item, rows, filler), np.arange(rows + 1))
+    if field.is_sparse:
+        first_column = Ragged(np.zeros(rows, np.int32), np.arange(rows + 1))
+        values = first_column.with_values(np.full(rows, filler, field.dtype))
+        return SparseRows(first_column, values, field.size).to_scipy()
+    value = str(filler).encode() if field.is_bytes else str(filler) if field.is_text else filler
+    return np.full((rows, *field.shape), value).astype(field.dtype)
+
+
 def same_values(a: Values, b: Values) -> bool:
-    return a.dtype == b.dtype and np.array_equal(plain(a), plain(b), equal_nan=a.dtype.kind in "fcmM")
+    if tables.field_of(a) != tables.field_of(b):
+        return False
+    pairs = zip(tables.contents(a), tables.contents(b), strict=True)
+    return all(np.array_equal(first, second, equal_nan=first.dtype.kind in "fcmM") for first, second in pairs)
 
 
 @dataclass(frozen=True)
@@ -276,7 +318,7 @@ class Augment(Call, kind="augment", stored="function inputs outputs copies only 
         salt = hash_text(f"augment {self.seed}")
         made: list[Table] = []
         for index, copy in zip(rows.tolist(), copies.tolist(), strict=True):
-            row = {name: values[index].copy() if values.ndim > 1 else values[index] for name, values in batch.items()}
+            row = {name: _one_row(values, index) for name, values in batch.items()}
             rng = np.random.Generator(np.random.PCG64([salt, int(identities[index]) % 2**64, copy]))
             try:
                 made.append(self.slots(self._row(self.call(row, copy, rng), batch)))
@@ -291,14 +333,18 @@ class Augment(Call, kind="augment", stored="function inputs outputs copies only 
     def _row(self, result: Any, batch: Batch) -> Table:
         if not isinstance(result, Mapping):
             raise StepError(f"{self.place} returned {type(result).__name__}. It must return the row, as a dict.")
-        columns = self.columns({name: [value] for name, value in result.items()})
+        columns = self.columns({name: _as_batch(value) for name, value in result.items()})
         for name, values in columns.items():
             # Noise from `rng` and Python's own numbers are 64 bits wide, which should not widen a column.
-            if name in batch and values.dtype != batch[name].dtype and not isinstance(values, DictionaryArray):
+            if name in batch and values.dtype != batch[name].dtype and values.dtype.kind in "iuf":
                 dtype = batch[name].dtype
-                whole = dtype.kind in "iu" and type(result[name]) is int and values.astype(dtype)[0] == values[0]
-                if whole or (dtype.kind == "f" and values.dtype.kind in "iuf"):
-                    columns[name] = values.astype(dtype)
+                is_python = type(result[name]) is int or (isinstance(values, Ragged) and type(result[name]) is list)
+                cast = type_of(values).map_values(
+                    values, partial(_cast, dtype if dtype.kind in "iuf" else values.dtype)
+                )
+                is_whole = dtype.kind in "iu" and is_python and values.dtype.kind == "i"
+                if dtype.kind == "f" or (is_whole and (tables.contents(cast)[-1] == tables.contents(values)[-1]).all()):
+                    columns[name] = cast
         return columns
 
     def unchanged(self) -> "Copy":
@@ -312,6 +358,25 @@ class Augment(Call, kind="augment", stored="function inputs outputs copies only 
                     f"it is {before}. Keep each column's dtype and shape, and change those with map or cast."
                 )
         return Copy(tuple((inputs[name], slot) for name, slot in outputs.items()))
+
+
+def _cast(dtype: np.dtype[Any], values: Array) -> Array:
+    with np.errstate(invalid="ignore"):
+        return values.astype(dtype)
+
+
+def _one_row(values: Any, index: int) -> Any:
+    """A row of a batch, which a function may change. That of a sparse column keeps its first axis."""
+    if hasattr(values, "tocsr"):
+        return values[[index]]
+    return values[index].copy() if len(values.shape) > 1 else values[index]
+
+
+def _as_batch(row: Any) -> Any:
+    """One row's value as a batch of one."""
+    if hasattr(row, "tocsr"):
+        return row.reshape(1, -1)
+    return [row]
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import numpy as np
 
 from dz.core import table as tables
 from dz.core.rows import SCAN_BYTES
-from dz.core.schema import Field, dtype_named, row_bytes
+from dz.core.schema import field_named, row_bytes
 from dz.core.table import Table
 from dz.errors import StepError, printable, quoted, suggest
 from dz.steps import calls
@@ -105,7 +105,7 @@ class FunctionStep(Step):
         made_by = self.place if was_scaled else None
         outputs, columns = [], {}
         for name, type_name, shape in trial.columns:
-            field = Field(dtype_named(type_name), shape)
+            field = field_named(type_name, shape)
             slot, old = view.new_slot(name, field), view.columns.get(name)
             outputs.append((name, slot))
             if old is None:

@@ -3,8 +3,10 @@
 import math
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from typing import Literal, TypeAlias, TypedDict
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple, NotRequired, TypeAlias, TypedDict
+
+import numpy as np
 
 from dz.core.hashing import digest
 from dz.core.schema import Field, FieldRecord, Schema
@@ -14,6 +16,9 @@ CHUNK_BYTES = 256 << 10  # One chunk of every array together, decoded. It should
 SHARD_BYTES = 256_000_000  # The most that one shard of every array together holds, decoded.
 STORED_BYTES = 32 << 20  # What those shards should weigh in storage: a task holds them to upload them.
 VARYING_BYTES = 64_000_000  # The most, decoded, of values that vary in size, which leaves room for longer ones later.
+BLOCK_BYTES = 64 << 10  # One Zarr chunk of a list's items.
+_LEAST_RESERVED_BYTES = 256 << 20
+_RESERVE = 8  # The items of a list have so many times the room that they are expected to need in a shard.
 
 Codec: TypeAlias = Literal["raw", "lz4", "shuffle-lz4", "row-lz4"]
 
@@ -25,7 +30,15 @@ SIDE_ARRAYS = ".tables"
 # In a store that leaves a `RowMapping` to its reader: the bool array that marks where each of its rows starts.
 ROW_STARTS = "\0window_start"
 
+_SPANS = Field(np.dtype(np.int64), (2,), ["start", "length"])
 _UNSAFE = re.compile(r"[/\\\x00-\x1f\x7f\ud800-\udfff]|^[. ]|^_(?=_)|^z(?=arr\.json$)|[. ]$")
+
+
+class Blocks(NamedTuple):
+    """How Zarr sees a list's items: in blocks of `items` each, of which every shard has room for `per_shard`."""
+
+    items: int
+    per_shard: int
 
 
 class ArraySpecRecord(TypedDict):
@@ -37,6 +50,7 @@ class ArraySpecRecord(TypedDict):
     chunk_rows: int
     codec: Codec
     record_bytes: int
+    blocks: NotRequired[tuple[int, int]]
 
 
 class LayoutRecord(TypedDict):
@@ -56,9 +70,10 @@ class ArraySpec:
     chunk_rows: int
     codec: Codec
     record_bytes: int = 0  # With `row-lz4`: the most that one row takes.
+    blocks: Blocks | None = None  # For a list.
 
     def to_json(self) -> ArraySpecRecord:
-        return ArraySpecRecord(
+        record = ArraySpecRecord(
             slot=self.slot,
             path=self.path,
             field=self.field.to_json(),
@@ -66,12 +81,16 @@ class ArraySpec:
             codec=self.codec,
             record_bytes=self.record_bytes,
         )
+        if self.blocks:
+            record["blocks"] = self.blocks
+        return record
 
     @staticmethod
     def from_json(record: ArraySpecRecord) -> "ArraySpec":
         field = Field.from_json(record["field"])
+        blocks = Blocks(*record["blocks"]) if "blocks" in record else None
         return ArraySpec(
-            record["slot"], record["path"], field, record["chunk_rows"], record["codec"], record["record_bytes"]
+            record["slot"], record["path"], field, record["chunk_rows"], record["codec"], record["record_bytes"], blocks
         )
 
 
@@ -111,6 +130,10 @@ def choose(schema: Schema, names: Mapping[str, str], weights: Mapping[str, Weigh
 
     Where rows vary in size, `weights` are those of the stretch in which they are largest.
     """
+    lists = [slot for slot, field in schema.items() if field.is_list]
+    schema = schema | {spans_slot(slot): _SPANS for slot in lists}
+    names = {**names, **{spans_slot(slot): f"{names[slot]}.spans" for slot in lists}}
+    weights = {**weights, **{spans_slot(slot): Weight("shuffle-lz4", _SPANS.row_bytes, 4) for slot in lists}}
     decoded = max(1.0, sum(weight.decoded for weight in weights.values()))
     stored = max(1.0, sum(weight.stored for weight in weights.values()))
     varying = max(1.0, sum(weights[slot].decoded for slot, field in schema.items() if not field.column_type.fixed_size))
@@ -129,7 +152,24 @@ def choose(schema: Schema, names: Mapping[str, str], weights: Mapping[str, Weigh
         chunk_rows = min(longest_chunk, max(shortest_chunk, own_chunk))
         arrays.append(ArraySpec(slot, paths[slot], field, chunk_rows, weight.codec, weight.record_bytes))
     multiple = max(array.chunk_rows for array in arrays)
-    return Layout(most_rows // multiple * multiple, tuple(arrays))
+    shard_rows = most_rows // multiple * multiple
+    return Layout(shard_rows, tuple(_with_blocks(array, shard_rows, weights[array.slot]) for array in arrays))
+
+
+def _with_blocks(array: ArraySpec, shard_rows: int, weight: Weight) -> ArraySpec:
+    if not array.field.is_list:
+        return array
+    item_bytes = array.field.size * array.field.dtype.itemsize
+    items = max(1, BLOCK_BYTES // item_bytes)
+    reserved_bytes = max(_LEAST_RESERVED_BYTES, int(_RESERVE * weight.decoded * shard_rows))
+    # Each chunk of rows begins a new block.
+    per_shard = ceil_div(reserved_bytes, items * item_bytes) + shard_rows // array.chunk_rows
+    return replace(array, blocks=Blocks(items, per_shard))
+
+
+def spans_slot(slot: str) -> str:
+    """The slot of the array that tells other readers where each row of a list starts, and its length."""
+    return f"{slot}\0spans"
 
 
 def power_of_two(at_most: int) -> int:
@@ -155,4 +195,4 @@ def escape(names: Iterable[str]) -> list[str]:
 
 def shard_key(split_path: str, array: ArraySpec, shard: int) -> str:
     """Zarr's default chunk key, below the store."""
-    return f"{split_path}/{array.path}/c/{shard}" + "/0" * len(array.field.shape)
+    return f"{split_path}/{array.path}/c/{shard}" + "/0" * len(array.field.item.shape)

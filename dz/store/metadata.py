@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from dz.core.schema import Field, labels_or_references
+from dz.core.units import ceil_div
 from dz.store.layout import ArraySpec
 from dz.store.shard import LEVEL, type_size
 
@@ -38,23 +39,34 @@ def group_document(attributes: Document | None = None) -> Document:
 
 
 def array_document(spec: ArraySpec, rows: int, shard_rows: int) -> Document:
-    field = spec.field
+    """For a list, it describes the items, of which each shard has a reserved range."""
+    field, chunk_rows, first_axis = spec.field.item, spec.chunk_rows, "row"
+    if spec.blocks:
+        chunk_rows, first_axis = spec.blocks.items, f"{spec.path}_item"
+        reserved = spec.blocks.items * spec.blocks.per_shard
+        rows, shard_rows = ceil_div(rows, shard_rows) * reserved, reserved
     codecs = [_to_bytes_codec(field)]
     if spec.codec != "raw":
         shuffle = "shuffle" if spec.codec == "shuffle-lz4" else "noshuffle"
         blosc = {"cname": "lz4", "clevel": LEVEL, "shuffle": shuffle, "typesize": type_size(field), "blocksize": 0}
         codecs.append({"name": "blosc", "configuration": blosc})
     sharding = {
-        "chunk_shape": [spec.chunk_rows, *field.shape],
+        "chunk_shape": [chunk_rows, *field.shape],
         "codecs": [*codecs, _CRC],
         "index_codecs": [_BYTES, _CRC],
-        "index_location": "end",
+        "index_location": "start" if spec.blocks else "end",
     }
     return {
         **_array_document(field, rows, shard_rows, [{"name": "sharding_indexed", "configuration": sharding}]),
-        "dimension_names": ["row", *(f"{spec.path}_axis{axis + 1}" for axis in range(len(field.shape)))],
+        "dimension_names": [first_axis, *(f"{spec.path}_axis{axis + 1}" for axis in range(len(field.shape)))],
         "attributes": _attributes(spec),
     }
+
+
+def rows_described(document: Document, spec: ArraySpec, shard_rows: int) -> int:
+    """A number of rows for which `array_document` gives the shape that `document` has."""
+    length = int(document["shape"][0])
+    return length // (spec.blocks.items * spec.blocks.per_shard) * shard_rows if spec.blocks else length
 
 
 def side_array_document(field: Field, rows: int, chunk_rows: int) -> Document:
@@ -63,19 +75,22 @@ def side_array_document(field: Field, rows: int, chunk_rows: int) -> Document:
 
 
 def _to_bytes_codec(field: Field) -> Document:
-    return {"name": "vlen-utf8", "configuration": {}} if field.is_text else _BYTES
+    name = {"O": "vlen-utf8", "S": "vlen-bytes"}.get(field.kind)
+    return {"name": name, "configuration": {}} if name else _BYTES
 
 
 def _array_document(field: Field, rows: int, rows_in_object: int, codecs: list[Document]) -> Document:
-    kind = field.dtype.kind
+    kind = field.kind
     return {
         "zarr_format": 3,
         "node_type": "array",
         "shape": [rows, *field.shape],
-        "data_type": {"O": "string", "M": "int64", "m": "int64"}.get(kind, field.dtype.name),
+        "data_type": {"O": "string", "S": "variable_length_bytes", "M": "int64", "m": "int64"}.get(
+            kind, field.dtype.name
+        ),
         "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": [rows_in_object, *field.shape]}},
         "chunk_key_encoding": {"name": "default", "configuration": {"separator": "/"}},
-        "fill_value": {"O": "", "b": False, "f": 0.0, "c": [0.0, 0.0]}.get(kind, 0),
+        "fill_value": {"O": "", "S": "", "b": False, "f": 0.0, "c": [0.0, 0.0]}.get(kind, 0),
         "codecs": codecs,
     }
 

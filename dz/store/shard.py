@@ -3,6 +3,8 @@
 A shard is its chunks, each ending in its CRC32C; then a table of those checksums, in bytes that Zarr's index leaves
 unclaimed; then the index and its CRC32C. The manifest holds a digest of table and index, so a reader that has fetched
 only these can tell every chunk of this shard from the same chunk of any other.
+
+The shard of a list is the same to dz. `dz.store.blocks` says what is in its chunks, and how Zarr reads them.
 """
 
 import hashlib
@@ -14,23 +16,27 @@ from typing import Any
 
 import google_crc32c
 import numpy as np
-from numcodecs import VLenUTF8, blosc
+from numcodecs import VLenBytes, VLenUTF8, blosc
 
-from dz.core.column_types import DENSE, DICTIONARY, ColumnType
+from dz.core import ragged
+from dz.core.column_types import BYTES, DENSE, DICTIONARY, ColumnType
+from dz.core.ragged import Ragged
 from dz.core.schema import Array, Field
+from dz.core.units import ceil_div
 from dz.errors import StoreError, quoted
 from dz.storage import Buffer
-from dz.store import sparse
+from dz.store import blocks, sparse
+from dz.store.blocks import ABSENT
+from dz.store.blocks import CHECKSUM_BYTES as CHECKSUM_BYTES
 from dz.store.layout import ArraySpec, Codec, Weight
 
 LEVEL = 5
 DIGEST_CHARS = 16
-CHECKSUM_BYTES = 4
 _LARGEST_SHARD = 1 << 40
-_ABSENT = 2**64 - 1
 _BLOSC_LIMIT = 1 << 30
 _BLOSC_SIZES = struct.Struct("<4xi4xi")
 _LZ4_BEST_RATIO = 256
+_LENGTHS = Field(np.dtype(np.uint32))
 
 
 class DamageError(Exception):
@@ -69,15 +75,18 @@ class _DenseEncoding(ChunkEncoding):
         return np.frombuffer(data, dtype).reshape(shape)
 
 
-class _TextEncoding(ChunkEncoding):
-    """The number of strings, and then the length and the UTF-8 of each."""
+class _StringEncoding(ChunkEncoding):
+    """The number of strings, and then the length and the bytes of each."""
+
+    def __init__(self, codec: VLenUTF8 | VLenBytes) -> None:
+        self.codec = codec
 
     def item_bytes(self, dtype: np.dtype[Any]) -> int:
         return 1
 
     def to_bytes(self, rows: Array) -> Array:
         try:
-            return np.frombuffer(VLenUTF8().encode(rows.reshape(-1).copy()), np.uint8)
+            return np.frombuffer(self.codec.encode(rows.reshape(-1).copy()), np.uint8)
         except UnicodeEncodeError as error:
             problem = f"The text {quoted(error.object)} is not valid Unicode, so Zarr cannot hold it."
             raise StoreError(f"{problem} Mend it with map, or drop its column.", hint={"drop": ...}) from None
@@ -87,18 +96,29 @@ class _TextEncoding(ChunkEncoding):
         if int.from_bytes(data[:4], "little") != math.prod(shape):
             raise ValueError("another number of strings")
         try:
-            rows: Array = VLenUTF8().decode(data)
+            rows: Array = self.codec.decode(data)
         except SystemError:
             raise ValueError("a string of negative length") from None
         return rows.reshape(shape)
 
 
-_ENCODINGS: dict[ColumnType[Any], ChunkEncoding] = {DENSE: _DenseEncoding(), DICTIONARY: _TextEncoding()}
+_ENCODINGS: dict[ColumnType[Any], ChunkEncoding] = {
+    DENSE: _DenseEncoding(),
+    DICTIONARY: _StringEncoding(VLenUTF8()),
+    BYTES: _StringEncoding(VLenBytes()),
+}
 
 
-def flatten(rows: Array) -> Array:
-    """The bytes of a chunk of these rows, before they are compressed."""
-    return _ENCODINGS[Field(rows.dtype).column_type].to_bytes(rows)
+def flatten(rows: Array, field: Field | None = None) -> Array:
+    """The bytes of a chunk of these rows, before they are compressed. Without `field`, objects are text."""
+    return _ENCODINGS[(field or Field(rows.dtype)).column_type].to_bytes(rows)
+
+
+def rows_checksum(rows: Array | Ragged, field: Field) -> int:
+    """What the manifest keeps of the rows of a chunk that is not full."""
+    if isinstance(rows, Ragged):
+        return crc(np.concatenate([flatten(rows.lengths), flatten(rows.values, field.item)]))
+    return crc(flatten(rows, field))
 
 
 def unflatten(data: Buffer, field: Field, rows: int) -> Array:
@@ -119,11 +139,37 @@ def compress(data: Array, codec: Codec, field: Field) -> Buffer:
     return bytes(blosc.compress(data, b"lz4", LEVEL, int(codec == "shuffle-lz4"), len(data), type_size(field)))
 
 
-def choose_codec(rows: Array, field: Field) -> Weight:
+def encode_lists(rows: Ragged, spec: ArraySpec) -> bytes:
+    """A chunk of a list's rows, less its checksum."""
+    field, block_items = spec.field.item, _block_items(spec)
+    bodies = [compress(flatten(rows.lengths.astype(_LENGTHS.dtype)), "shuffle-lz4", _LENGTHS)]
+    for start in range(0, len(rows.values), block_items):
+        items = rows.values[start : start + block_items]
+        if missing := block_items - len(items):
+            items = np.concatenate([items, field.column_type.blank_batch(field.dtype, (missing, *field.shape))])
+        bodies.append(compress(flatten(items, field), spec.codec, field))
+    return blocks.join(bodies)
+
+
+def list_lengths(body: Buffer, spec: ArraySpec) -> Array:
+    """The length of each row of what `encode_lists` gave."""
+    return _decode_block(blocks.split(body)[0], _LENGTHS, spec.chunk_rows)
+
+
+def _block_items(spec: ArraySpec) -> int:
+    return spec.blocks.items if spec.blocks else spec.chunk_rows
+
+
+def choose_codec(rows: Array | Ragged, field: Field) -> Weight:
     """Choose a codec from some rows. LZ4 is slow on data that it barely shrinks, so that is stored raw."""
+    if isinstance(rows, Ragged):
+        item = choose_codec(rows.values, field.item)
+        decoded = _LENGTHS.row_bytes + item.decoded * len(rows.values) / max(1, len(rows))
+        # Blocks are padded, and only a compressed one stores none of that.
+        return Weight("lz4" if item.codec == "raw" else item.codec, decoded, decoded * item.stored / item.decoded)
     if field.row_bytes > _BLOSC_LIMIT:
         return Weight("raw", field.row_bytes, field.row_bytes)
-    flat = flatten(rows)
+    flat = flatten(rows, field)
     decoded = len(flat) / len(rows) if len(rows) else field.row_bytes
     flat = flat[: 256 << 10]
     if len(flat) < 4096:
@@ -138,18 +184,44 @@ def decode(chunk: Buffer, spec: ArraySpec, out: Array | None = None) -> Array:
     """All `chunk_rows` rows of a checked chunk, with any padding.
 
     They are decoded into the contiguous `out` if it is given. Otherwise those of a raw chunk are a view of it, which
-    is read-only and may be unaligned.
+    is read-only and may be unaligned. A list gives a `Ragged` of its own, and takes no `out`.
     """
     body = memoryview(chunk)[:-CHECKSUM_BYTES]
-    if spec.codec != "raw" and spec.field.column_type.fixed_size:
-        out = np.empty((spec.chunk_rows, *spec.field.shape), spec.field.dtype) if out is None else out
-        blosc.decompress(body, out.reshape(-1).view(np.uint8))
-        return out
-    rows = unflatten(body if spec.codec == "raw" else blosc.decompress(body), spec.field, spec.chunk_rows)
+    if spec.blocks:
+        return _decode_lists(body, spec)  # type: ignore[return-value]
+    if spec.codec != "raw":
+        return _decode_block(body, spec.field, spec.chunk_rows, out)
+    return _written_to(out, unflatten(body, spec.field, spec.chunk_rows))
+
+
+def _decode_block(body: Buffer, field: Field, rows: int, out: Array | None = None) -> Array:
+    if field.dtype.hasobject:
+        return _written_to(out, unflatten(blosc.decompress(body), field, rows))
+    out = np.empty((rows, *field.shape), field.dtype) if out is None else out
+    blosc.decompress(body, out.reshape(-1).view(np.uint8))
+    return out
+
+
+def _written_to(out: Array | None, rows: Array) -> Array:
     if out is None:
         return rows
     out[...] = rows
     return out
+
+
+def _decode_lists(body: memoryview, spec: ArraySpec) -> Ragged:
+    field, block_items = spec.field.item, _block_items(spec)
+    lengths, *bodies = blocks.split(body)
+    items = np.empty((len(bodies) * block_items, *field.shape), field.dtype)
+    rows = ragged.of_lengths(items, _decode_block(lengths, _LENGTHS, spec.chunk_rows))
+    total = int(rows.offsets[-1])
+    if ceil_div(total, block_items) != len(bodies):
+        raise ValueError("lengths that do not add up to its items")
+    for number, block in enumerate(bodies):
+        _decode_block(block, field, block_items, items[number * block_items : (number + 1) * block_items])
+    # A few short rows must not keep a block of padding alive.
+    rows.values = items[:total].copy() if 4 * total < 3 * len(items) else items[:total]
+    return rows
 
 
 def check_last_chunk(chunk: Buffer, spec: ArraySpec, rows: int, checksum: int | None) -> None:
@@ -158,10 +230,16 @@ def check_last_chunk(chunk: Buffer, spec: ArraySpec, rows: int, checksum: int | 
     An append rewrites that chunk, so the manifest does not vouch for its bytes, and they are decoded with care.
     """
     try:
-        if spec.codec != "raw":
-            _check_blosc_header(memoryview(chunk)[:-CHECKSUM_BYTES], spec)
+        body = memoryview(chunk)[:-CHECKSUM_BYTES]
+        if spec.blocks:
+            lengths, *bodies = blocks.split(body)
+            _check_blosc_header(lengths, _LENGTHS, spec.chunk_rows)
+            for block in bodies:
+                _check_blosc_header(block, spec.field.item, spec.blocks.items)
+        elif spec.codec != "raw":
+            _check_blosc_header(body, spec.field, spec.chunk_rows)
         values = decode(chunk, spec)[:rows]
-        sound = crc(flatten(values)) == checksum
+        sound = rows_checksum(values, spec.field) == checksum
         if sound and spec.record_bytes:
             # The loader decodes such a chunk row by row, which not every Blosc frame of the same rows allows.
             sparse.inflate(sparse.spread([chunk], spec.chunk_rows, spec.record_bytes)[0], np.arange(rows), values)
@@ -172,11 +250,11 @@ def check_last_chunk(chunk: Buffer, spec: ArraySpec, rows: int, checksum: int | 
         raise DamageError("is not the one that was written: it is stale, or from another store")
 
 
-def _check_blosc_header(body: memoryview, spec: ArraySpec) -> None:
+def _check_blosc_header(body: memoryview, field: Field, rows: int) -> None:
     """Blosc believes the sizes in its header, and reads or allocates as much as they say."""
     decoded_bytes, stored_bytes = _BLOSC_SIZES.unpack_from(body)
-    if spec.field.column_type.fixed_size:
-        plausible = decoded_bytes == spec.chunk_rows * spec.field.row_bytes
+    if field.column_type.fixed_size:
+        plausible = decoded_bytes == rows * field.row_bytes
     else:
         plausible = 0 < decoded_bytes <= _LZ4_BEST_RATIO * len(body)
     if stored_bytes != len(body) or not plausible:
@@ -205,7 +283,7 @@ class ShardIndex:
         index = ShardIndex(
             np.frombuffer(view[4 * slots : -4], "<u8").reshape(slots, 2), np.frombuffer(view[: 4 * slots], "<u4")
         )
-        if index.checksums[index.ranges[:, 0] == _ABSENT].any():
+        if index.checksums[index.ranges[:, 0] == ABSENT].any():
             raise DamageError("has a damaged table of checksums")
         return index
 
@@ -217,7 +295,7 @@ class ShardIndex:
     def byte_range(self, first: int, last: int) -> tuple[int, int]:
         """The bytes that hold the chunks from `first` up to `last`."""
         start, (offset, length) = self.ranges.item(first, 0), self.ranges[last - 1].tolist()
-        if _ABSENT in (start, offset) or not start <= offset <= offset + length < _LARGEST_SHARD:
+        if ABSENT in (start, offset) or not start <= offset <= offset + length < _LARGEST_SHARD:
             raise DamageError("lacks a chunk")
         return start, offset + length
 
@@ -237,10 +315,10 @@ class ShardIndex:
 
 
 class ShardEncoder:
-    """Lays chunks end to end, and makes the index that describes them."""
+    """Lays chunks end to end, and makes the index that describes them. The first lies at `start`."""
 
-    def __init__(self, slots: int) -> None:
-        self.slots = slots
+    def __init__(self, slots: int, start: int = 0) -> None:
+        self.slots, self.start = slots, start
         self.lengths: list[int] = []
         self.checksums: list[int] = []
 
@@ -253,9 +331,9 @@ class ShardEncoder:
 
     def finish(self) -> bytes:
         count = len(self.lengths)
-        index = np.full((self.slots, 2), _ABSENT, "<u8")
+        index = np.full((self.slots, 2), ABSENT, "<u8")
         index[:count, 1] = self.lengths
-        index[:count, 0] = np.cumsum(index[:count, 1]) - index[:count, 1]
+        index[:count, 0] = self.start + np.cumsum(index[:count, 1]) - index[:count, 1]
         checksums = np.zeros(self.slots, "<u4")
         checksums[:count] = self.checksums
         data = index.tobytes()
