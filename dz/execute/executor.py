@@ -188,7 +188,10 @@ class Executor(ABC):
         self.copied_bytes[stage.name] = staging.materialize(self.runner, self.flow, self.live_slots(stage))
 
     def _split(self, stage: Stage) -> None:
-        split(self.runner, self.flow, self._take_op(AssignOp))
+        op = self._take_op(AssignOp)
+        if not self.allows_empty_splits:
+            op.check_later_steps(self.steps[stage.steps.stop :])
+        split(self.runner, self.flow, op, self.identity_salt)
 
     def _rewrite(self, stage: Stage) -> None:
         op: Filter | FlatMap = self._take_op((Filter, FlatMap))  # type: ignore[assignment]

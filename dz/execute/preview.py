@@ -137,8 +137,8 @@ def _scaled_rows(run: _SampleRun, rows: int, scale: float) -> float:
 
 
 def _split_rows(run: _SampleRun, rows: int, *, exact: bool) -> dict[str, int | None]:
-    """Unknown for `split_at`, of which a source's first rows say nothing."""
-    if not exact and any(step.kind == "split_at" for step in run.steps):
+    """Unknown for `split_at` and `split_by`, of which a source's first rows say nothing."""
+    if not exact and any(step.kind in ("split_at", "split_by") for step in run.steps):
         return dict.fromkeys(run.flow.splits)
     total = max(1, sum(map(len, run.flow.inputs)))
     return {name: round(rows * len(each) / total) for name, each in run.flow.splits.items()}

@@ -9,7 +9,7 @@ from dz.steps.calls import FlatMap
 from dz.steps.columns import Rename, Select
 from dz.steps.expand import Slot
 from dz.steps.functions import FlatMapStep
-from dz.steps.splits import Split, SplitAt
+from dz.steps.splits import RandomSplitStep, SplitBy, SplitStep
 from dz.steps.window import Window, WindowOp
 
 
@@ -19,7 +19,7 @@ def check_next(earlier: Sequence[Step], step: Step) -> None:
     for new in _written_out(step):
         for index, other in enumerate(before):
             between = before[index + 1 :]
-            if isinstance(new, Split | SplitAt):
+            if isinstance(new, SplitStep):
                 _check_split(other, between, new)
             elif isinstance(new, Window):
                 _check_window(other, between, new)
@@ -42,30 +42,32 @@ def _written_out(step: Step) -> list[Step]:
     return [*inner, Rename({column: name for name, column in kept.items() if column not in kept})]
 
 
-def _check_split(other: Step, between: Sequence[Step], step: Split | SplitAt) -> None:
-    if isinstance(other, Split | SplitAt):
+def _check_split(other: Step, between: Sequence[Step], step: SplitStep) -> None:
+    if isinstance(other, SplitStep):
         raise StepError(f"{step.kind}: the rows are split already. Name all the splits in one step.")
     if other.fitted:
         raise StepError(
             f"{other.kind} comes before {step.kind}, so it would be fitted on the validation rows too, and leak them "
             f"into training. Put {step.kind} first."
         )
-    if other.kind in ("augment", "flat_map") and isinstance(step, Split) and step.by is None:
+    if other.kind in ("augment", "flat_map") and isinstance(step, RandomSplitStep) and step.by is None:
         raise StepError(
-            f"split without by comes after {other.kind}, so rows made from one source row would leak into different "
-            f"splits. Put split first, or pass by= a column that such rows share."
+            f"{step.kind} without by comes after {other.kind}, so rows made from one source row would leak into "
+            f"different splits. Put {step.kind} first, or pass by= a column that such rows share."
         )
     if isinstance(other, Window):
-        if isinstance(step, SplitAt):
+        groups = [_renamed(name, between) for name in other.by]
+        if isinstance(step, RandomSplitStep):
+            if step.by not in groups:
+                raise _not_by_group(step, other)
+        elif not (isinstance(step, SplitBy) and step.column in groups):
             raise StepError(
-                "split_at comes after window, so windows would leak rows across splits. Put split_at first."
+                f"{step.kind} comes after window, so windows would leak rows across splits. Put {step.kind} first."
             )
-        if step.by not in [_renamed(name, between) for name in other.by]:
-            raise _not_by_group(step, other)
 
 
 def _check_window(other: Step, between: Sequence[Step], step: Window) -> None:
-    if isinstance(other, Split) and (other.by is None or _renamed(other.by, between) not in step.by):
+    if isinstance(other, RandomSplitStep) and (other.by is None or _renamed(other.by, between) not in step.by):
         raise _not_by_group(other, step)
     if other.kind == "shuffle" and step.order is None:
         raise StepError(
@@ -74,9 +76,9 @@ def _check_window(other: Step, between: Sequence[Step], step: Window) -> None:
         )
 
 
-def _not_by_group(split: Split, window: Window) -> StepError:
+def _not_by_group(split: RandomSplitStep, window: Window) -> StepError:
     how = "row by row" if split.by is None else f"by {quoted(split.by)}"
-    group = f"split(by={listed(window.by[:1])})" if window.by else "the same by= in split and window"
+    group = f"{split.kind}(by={listed(window.by[:1])})" if window.by else f"the same by= in {split.kind} and window"
     return StepError(
         f"window needs a split by its own group, but this split is {how}: rows of one series would leak into "
         f"different splits. Use {group}, or split_at to split by time."
