@@ -48,8 +48,8 @@ class Column:
 
     @property
     def kind(self) -> str:
-        """NumPy's letter for the dtype."""
-        return str(self.expr.type.dtype.kind)
+        """NumPy's letter for the dtype, or that of `Field.kind` for a list, bytes or sparse rows."""
+        return self.expr.type.kind
 
 
 @dataclass(frozen=True)
@@ -66,10 +66,7 @@ class View:
     @staticmethod
     def of(schema: Schema) -> "View":
         return View(
-            {
-                name: Column(Slot(name, Field(f.dtype, f.shape)), f.names, f.categories, source=name)
-                for name, f in schema.items()
-            }
+            {name: Column(Slot(name, f.bare), f.names, f.categories, source=name) for name, f in schema.items()}
         )
 
     def column(self, name: str, step: str) -> Column:
@@ -81,7 +78,7 @@ class View:
         return (name in self.columns and self.columns[name].target) or self.reserved.get(name) == "target"
 
     def new_slot(self, name: str, type: Field) -> Slot:
-        return Slot(f"{name}\0{self.serial}", Field(type.dtype, type.shape))
+        return Slot(f"{name}\0{self.serial}", type.bare)
 
     def slots(self) -> Schema:
         """The slots that the columns are made from."""
