@@ -1,4 +1,4 @@
-"""The one external sort, behind `shuffle` and the order that a `RowMapping` needs.
+"""The one external sort, behind `shuffle` and the order that a `SeriesOp` needs.
 
 Rows are scattered into partitions that each fit a task, and each partition is sorted. A scattering task writes one
 object, with a frame for each of at most `FAN_OUT` buckets of partitions; larger buckets are scattered again. So
@@ -25,9 +25,9 @@ from dz.execute.checkpoints import CheckpointedRunner
 from dz.execute.flow import Flow
 from dz.execute.origin import locating_errors
 from dz.plan.estimate import FAN_OUT
-from dz.steps.op import RowMapping
+from dz.steps.op import SeriesOp
+from dz.steps.ordering import count_reached, is_sorted, sort_order
 from dz.steps.splits import ShuffleOp
-from dz.steps.values import sort_order
 from dz.storage import Location
 from dz.storage.scratch import Frame, FrameRows, count_rows, stage, staged, write_frames
 
@@ -74,12 +74,7 @@ class _KeyOrder:
         return sort_order([table[key] for key in self.keys])
 
     def partitions(self, table: Table) -> Array:
-        count = tables.length(self.splitters)
-        both = tables.concat([self.splitters, {key: table[key] for key in self.splitters}])
-        order = sort_order(list(both.values()))
-        splitters_passed = np.empty(len(order), np.int64)
-        splitters_passed[order] = np.cumsum(order < count)
-        return splitters_passed[count:]
+        return count_reached(list(self.splitters.values()), [table[key] for key in self.splitters])
 
 
 class _Bucket(NamedTuple):
@@ -121,7 +116,7 @@ class Exchange:
         orders = [_HashOrder(op, self._partition_count(rows)) for rows in self.flow.inputs]
         self._move("Shuffling", orders, self.schema)
 
-    def sort(self, op: RowMapping) -> None:
+    def sort(self, op: SeriesOp) -> None:
         """By the op's keys, none of which may be missing. Rows that are in order already stay where they are."""
         inputs = self.flow.inputs
         spans = tasks.spans([len(rows) for rows in inputs], [self._task_rows(len(rows)) for rows in inputs])
@@ -215,15 +210,14 @@ class _KeySample(msgspec.Struct, frozen=True):
     frames: list[Frame]
 
 
-def _sample_keys(op: RowMapping, job: tuple[Rows, int], out: Location) -> _KeySample:
+def _sample_keys(op: SeriesOp, job: tuple[Rows, int], out: Location) -> _KeySample:
     rows, first = job
     table = rows.read(0, len(rows), op.keys)
     with locating_errors(rows, 0, len(rows)):
         op.check_keys(table)
-    order = sort_order([table[key] for key in op.keys])
     chosen = np.unique(np.random.default_rng(first).integers(len(rows), size=_SAMPLED_KEYS))
     frames = stage(out, [tables.take(table, chosen) | {_POSITION: chosen + first}])
-    return _KeySample(len(rows) - (first > 0), bool((order[1:] > order[:-1]).all()), frames)
+    return _KeySample(len(rows) - (first > 0), is_sorted([table[key] for key in op.keys]), frames)
 
 
 def _splitters(sample: Rows, partitions: int) -> Table:
