@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from dz.api.pipeline import Pipeline
     from dz.api.read import from_dask, from_numpy, from_pandas, read_files, read_parquet, zip
     from dz.api.store import Store, open
+    from dz.core.ragged import Ragged
     from dz.core.schema import Field
     from dz.loader.loader import Loader
     from dz.loader.stats import Stats
@@ -43,6 +44,7 @@ _HOMES = {
     "dz.api.arrays": "read_hdf5 read_npy read_npz read_pickle read_zarr",
     "dz.api.read": "from_dask from_numpy from_pandas read_files read_parquet zip",
     "dz.api.store": "Store open",
+    "dz.core.ragged": "Ragged",
     "dz.core.schema": "Field",
     "dz.loader.loader": "Loader",
     "dz.loader.stats": "Stats",
@@ -67,6 +69,7 @@ __all__ = [
     "Pipeline",
     "Plan",
     "Preprocessor",
+    "Ragged",
     "Selector",
     "SourceError",
     "Stage",

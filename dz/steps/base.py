@@ -18,6 +18,8 @@ from dz.steps.view import Column, View
 # What a build found out for a step: the result of each of its `statistics` by column, or its function's `Trial`.
 Findings: TypeAlias = Any
 
+_CONVERTERS = {"O": "one_hot, encode or hash_encode", "M": "time_features", "L": "pad or map", "S": "map", "C": "map"}
+
 
 class StepArgumentError(StepError, ArgumentError):
     """A step was given an argument that cannot work."""
@@ -113,7 +115,7 @@ def check_choice(step: str, name: str, value: Any, choices: tuple[str, ...]) -> 
 def check_kind(step: str, name: str, column: Column, kinds: str) -> None:
     """Refuse a column whose dtype is of none of NumPy's `kinds`."""
     if column.kind not in kinds:
-        converters = {"O": "one_hot, encode or hash_encode", "M": "time_features"}.get(column.kind, "cast or map")
+        converters = _CONVERTERS.get(column.kind, "cast or map")
         raise StepError(
             f"{step}: column {quoted(name)} is {column.expr.type}, which {step} does not take. Leave it out, or "
             f"convert it first with {converters}."

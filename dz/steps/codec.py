@@ -77,6 +77,8 @@ def oldest_format(value: Any) -> int:
     """The first format version in which everything in `value` may be stored."""
     if isinstance(value, Serializable):
         return max(value.since_format, oldest_format([getattr(value, name) for name in value.stored]))
+    if isinstance(value, Field):
+        return value.oldest_format
     if isinstance(value, tuple | list) and not set(map(type, value)) <= {str, int, float}:
         return max(map(oldest_format, value))
     return 1

@@ -97,7 +97,7 @@ class Program:
 
     @property
     def oldest_format(self) -> int:
-        return codec.oldest_format([self.ops, [*self.exprs.values()], [*self.undo.values()]])
+        return codec.oldest_format([self.ops, *self.schema.values(), *self.exprs.values(), *self.undo.values()])
 
     @property
     def functions(self) -> list[codec.Function]:

@@ -12,9 +12,8 @@ import numpy as np
 from dz.core import table as tables
 from dz.core.column_types import Values
 from dz.core.schema import Array
-from dz.core.table import Table, plain
+from dz.core.table import Table
 from dz.errors import StepError, listed, quoted
-from dz.steps.calls import same_values
 
 
 class Trial(msgspec.Struct, frozen=True):
@@ -30,7 +29,7 @@ class Trial(msgspec.Struct, frozen=True):
         What one row takes, before and after the call together.
     """
 
-    columns: list[tuple[str, str, tuple[int, ...]]]
+    columns: list[tuple[str, str, tuple[int | None, ...]]]
     unchanged: list[str]
     row_bytes: int
     warnings: list[str]
@@ -50,12 +49,12 @@ def check_rows_are_independent(place: str, call: Callable[[Table], Table], table
     suspects = _differing(whole, tables.concat(in_parts), _close)
     if not suspects:
         return []
-    random = _differing(whole, call(table), same_values)
+    random = _differing(whole, call(table), _equal)
     # Some rows stay in their places while their neighbours change.
     stays = np.random.default_rng(0).permutation(rows) < rows // 2
     mixed = call(tables.take(table, np.where(stays, np.arange(rows), (np.arange(rows) + rows // 2) % rows)))
     kept = np.flatnonzero(stays)
-    changed_with_neighbours = _differing(tables.take(whole, kept), tables.take(mixed, kept), same_values)
+    changed_with_neighbours = _differing(tables.take(whole, kept), tables.take(mixed, kept), _equal)
     if dependent := [name for name in suspects if name in changed_with_neighbours and name not in random]:
         raise StepError(
             f"{place} looks across rows: what it gives for {quoted(dependent[0])} depends on which other rows are in "
@@ -94,14 +93,22 @@ def two_parts(table: Table) -> list[Table]:
 
 
 def _sorted_values(table: Table) -> dict[str, Array]:
-    return {name: np.sort(plain(values), axis=None) for name, values in table.items()}
+    return {name: np.sort(tables.contents(values)[-1], axis=None) for name, values in table.items()}
 
 
 def _differing(
     first: Mapping[str, Values], second: Mapping[str, Values], same: Callable[[Array, Array], bool]
 ) -> list[str]:
     """The columns of `first` that are not the `same` in `second`."""
-    return [name for name in first if name not in second or not same(plain(first[name]), plain(second[name]))]
+    return [
+        name
+        for name in first
+        if name not in second or not all(map(same, tables.contents(first[name]), tables.contents(second[name])))
+    ]
+
+
+def _equal(first: Array, second: Array) -> bool:
+    return first.dtype == second.dtype and np.array_equal(first, second, equal_nan=first.dtype.kind in "fcmM")
 
 
 def _close(first: Array, second: Array) -> bool:

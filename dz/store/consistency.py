@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from dz.core import table as tables
-from dz.core.schema import Field, Schema
+from dz.core.schema import Schema
 from dz.core.units import ceil_div
 from dz.steps.op import run_ops
 from dz.store import sparse
@@ -26,17 +26,16 @@ def _require(condition: bool, problem: str) -> None:
         raise ValueError(problem)
 
 
-def _bare(field: Field) -> Field:
-    return Field(field.dtype, field.shape)
-
-
 def check_layout(layout: Layout) -> None:
     _require(bool(layout.arrays), "there are no arrays")
     for array in layout.arrays:
         chunks, rest = divmod(layout.shard_rows, array.chunk_rows)
         _require(array.chunk_rows > 0 and 0 < chunks < 1 << 24 and not rest, "chunks do not divide a shard")
         _require(escape([array.path]) == [array.path], "an array has no folder of its own")
-        _require(min(array.field.shape, default=1) > 0 and array.field.dtype.kind in "biufcmMO", "an array has no type")
+        field = array.field
+        _require(min(field.item.shape, default=1) > 0 and field.dtype.kind in "biufcmMO", "an array has no type")
+        _require(not field.is_sparse and field.is_list == (array.blocks is not None), "an array has no layout")
+        _require(array.blocks is None or 0 < min(array.blocks) <= max(array.blocks) < 1 << 24, "a list has no room")
         is_sparse = array.codec == "row-lz4"
         _require(is_sparse == (0 < array.record_bytes < sparse.LARGEST_ROW), "records do not fit the codec")
 
@@ -58,7 +57,7 @@ def check_splits(splits: "tuple[SplitRecord, ...]", layout: Layout) -> None:
 
 def check_reading(reading: "Reading", layout: Layout, fields: Schema) -> None:
     """Check the fields' types, by evaluating them on an empty table."""
-    schema = {array.slot: _bare(array.field) for array in layout.arrays}
+    schema = {array.slot: array.field.bare for array in layout.arrays}
     table = tables.empty(schema)
     _require((reading.mapping is not None) == (ROW_STARTS in schema), "a mapping has no flags")
     if mapping := reading.mapping:
@@ -69,4 +68,4 @@ def check_reading(reading: "Reading", layout: Layout, fields: Schema) -> None:
     _require(reading.exprs.keys() == fields.keys(), "a field is not made")
     for name, expr in reading.exprs.items():
         _require(all(tables.field_of(table[slot]) == field for slot, field in expr.slots().items()), "a slot differs")
-        _require(tables.field_of(expr.evaluate(table)) == _bare(fields[name]), "a field differs")
+        _require(tables.field_of(expr.evaluate(table)) == fields[name].bare, "a field differs")
