@@ -107,8 +107,8 @@ class Dataset(Shown):
         batch_size
             Rows in a batch, for each rank.
         **options
-            `shuffle`, `seed`, `fields`, `last_batch`, `rank`, `world_size`, `balance`, `epoch_size`, `transform`,
-            `memory`, `cache`, `cache_size` and `threads`: see `dz.Loader`.
+            `shuffle`, `seed`, `fields`, `last_batch`, `rank`, `world_size`, `virtual_ranks`, `balance`, `epoch_size`,
+            `transform`, `memory`, `cache`, `cache_size` and `threads`: see `dz.Loader`.
 
         Examples
         --------

@@ -1,5 +1,6 @@
 """`Loader`: a dataset's rows as batches, epoch after epoch."""
 
+import contextlib
 import importlib
 import importlib.util
 import logging
@@ -11,14 +12,16 @@ from dz.core.hashing import digest
 from dz.core.schema import Batch, Schema
 from dz.core.units import parse_bytes
 from dz.errors import ArgumentError, DzError, listed
-from dz.loader import mixing, options
+from dz.loader import mixing
+from dz.loader.adapters.trainers import find_consumer
 from dz.loader.collate import MASK
 from dz.loader.memory import default_threads
 from dz.loader.mixing import Balance, WeightedRows
 from dz.loader.runner import EpochRunner, ReaderSet, Transform
 from dz.loader.sampler.cursor import Cursor
 from dz.loader.sampler.order import Component, RowOrder
-from dz.loader.sampler.schedule import LAST_BATCH, Batching
+from dz.loader.sampler.ranks import Ranks, RankUnknownError
+from dz.loader.sampler.schedule import LAST_BATCH
 from dz.loader.sampler.weights import whole_weights
 from dz.loader.stats import Stats
 from dz.moved import renaming_attributes
@@ -42,6 +45,7 @@ class Options(TypedDict, total=False):
     last_batch: Literal["keep", "drop", "pad"]
     rank: int | None
     world_size: int | None
+    virtual_ranks: int | None
     balance: Balance | None
     epoch_size: int | None
     transform: Transform | None
@@ -54,8 +58,8 @@ class Options(TypedDict, total=False):
 class Loader:
     """Batches of NumPy arrays that the caller owns. Made by `Dataset.loader` and `dz.mix(...).loader`.
 
-    Each `iter` begins the next epoch. The order follows from the rows, `shuffle`, `seed`, the epoch, `balance` and
-    `epoch_size` alone.
+    Each `iter` begins the next epoch. The order follows from the rows, `shuffle`, `seed`, the epoch, `balance`,
+    `epoch_size` and `virtual_ranks` alone.
 
     Parameters
     ----------
@@ -69,7 +73,11 @@ class Loader:
         `"keep"`: every row once, in shorter last batches. `"drop"`: only full batches. `"pad"`: full batches, filled
         up with zeros, and a bool field `mask` that marks the real rows.
     rank, world_size
-        By default those of the running `torch.distributed` or JAX job, or `RANK` and `WORLD_SIZE`.
+        By default, as each epoch begins, those of the running `torch.distributed` or JAX job, or `RANK` and
+        `WORLD_SIZE`.
+    virtual_ranks
+        Divide each step among so many ranks, of which each real one reads several. With any `world_size` that divides
+        this, and the same `batch_size * world_size`, a step holds the same rows, with the same random transforms.
     balance
         A field whose classes are drawn equally often, or `(field, {class: weight})`.
     epoch_size
@@ -104,6 +112,7 @@ class Loader:
         last_batch: Literal["keep", "drop", "pad"] = "keep",
         rank: int | None = None,
         world_size: int | None = None,
+        virtual_ranks: int | None = None,
         balance: Balance | None = None,
         epoch_size: int | None = None,
         transform: Transform | None = None,
@@ -113,7 +122,7 @@ class Loader:
         threads: int | None = None,
     ) -> None:
         self.batch_size, seed = check_int(batch_size, "batch_size", 1), check_int(seed, "seed")
-        self.rank, self.world_size = options.find_rank(rank, world_size)
+        ranks = Ranks(rank, world_size, virtual_ranks, self.batch_size, last_batch)
         epoch_size = None if epoch_size is None else check_int(epoch_size, "epoch_size", 1)
         threads = default_threads() if threads is None else check_int(threads, "threads", 1)
         schema, memory = mixing.common_fields(shares, fields), parse_bytes(memory, "memory")
@@ -132,39 +141,69 @@ class Loader:
             None if cache_size is None else parse_bytes(cache_size, "cache_size"),
         )
         drawn = datasets if balance is None else mixing.balanced(datasets, balance, sources.chunk_source)
-        grids = [reader.grid() for reader in sources.readers]
+        grids = [reader.grid().divided(ranks.virtual_ranks or 1) for reader in sources.readers]
         order = RowOrder(grids, _components(drawn, sources), shuffle=bool(shuffle), seed=seed, epoch_size=epoch_size)
 
         balanced_field = balance[0] if isinstance(balance, tuple | list) else balance
         weights = [component.weight for component in order.components]
+        draws = [balanced_field, weights, order.sizes, order.epoch_size]
+        if (ranks.virtual_ranks or 1) > 1:
+            draws.append(ranks.virtual_ranks)
         identity = {
             "data": digest([dataset.identity() for dataset in datasets]),
             "seed": seed,
             "shuffle": bool(shuffle),
-            "draws": digest([balanced_field, weights, order.sizes, order.epoch_size]),
+            "draws": digest(draws),
         }
         # Without a shuffle, and with every row once, all epochs are alike, so ranks cannot fall out of step.
         epochs_differ = bool(shuffle) or len(drawn) > 1 or order.epoch_size != order.sizes[0]
-        batching = Batching(self.world_size, self.batch_size, last_batch)
-        self._cursor = Cursor(identity, order.epoch_size, batching, epochs_differ and self.world_size > 1)
-        self._runner = EpochRunner(sources, order, self._cursor, schema, self.rank, transform, memory, threads)
-        self._length = len(self._runner)
-        _, budget = self._runner.prepare(list(schema), ())
-        _log.info("%r has shuffle buffers of %d rows, and %s", self, order.buffer_rows, budget)
+        self._cursor = Cursor(identity, order.epoch_size, ranks, epochs_differ)
+        self._runner = EpochRunner(sources, order, self._cursor, schema, transform, memory, threads)
+        # What can be known to fail does so now. A loader that needs a job to tell its share waits for that.
+        with contextlib.suppress(RankUnknownError):
+            len(self)
+            _, budget = self._runner.prepare(list(schema), (), ranks.share())
+            _log.info("%r has shuffle buffers of %d rows, and %s", self, order.buffer_rows, budget)
 
     __setstate__ = renaming_attributes(_passes="_runner")
 
     def __len__(self) -> int:
         """The batches in a whole epoch, the same on every rank."""
-        return self._length
+        return len(self._runner)
 
     def __iter__(self) -> Generator[Batch]:
-        return self._runner.epoch(list(self._runner.fields), _unchanged)
+        return self._runner.epoch(list(self._runner.fields), _unchanged, consumer=find_consumer(self))
 
     def __repr__(self) -> str:
         order = "shuffled" if self._runner.order.shuffle else "in order"
-        ranks = f", rank {self.rank} of {self.world_size}" if self.world_size > 1 else ""
-        return f"<Loader: {len(self):,} batches of {self.batch_size:,}, {order}{ranks}; {listed(self._runner.fields)}>"
+        try:
+            count = f"{len(self):,} batches"
+            ranks = f", rank {self.rank} of {self.world_size}" if self.world_size > 1 else ""
+        except RankUnknownError:
+            count, ranks = "batches", ", for a job that has yet to start"
+        return f"<Loader: {count} of {self.batch_size:,}, {order}{ranks}; {listed(self._runner.fields)}>"
+
+    @property
+    def rank(self) -> int:
+        """The number of this process: as given, or as the job that is running now says.
+
+        Examples
+        --------
+        >>> dz.from_numpy({"x": np.arange(6)}).dataset().loader(2).rank
+        0
+        """
+        return self._runner.ranks.place().rank
+
+    @property
+    def world_size(self) -> int:
+        """The processes that share an epoch: as given, or as the job that is running now says.
+
+        Examples
+        --------
+        >>> dz.from_numpy({"x": np.arange(6)}).dataset().loader(2, rank=0, world_size=3).world_size
+        3
+        """
+        return self._runner.ranks.place().world_size
 
     @property
     def epoch(self) -> int:

@@ -11,7 +11,9 @@ import numpy as np
 
 from dz.core.hashing import hash_text
 from dz.core.schema import Batch, Schema
+from dz.errors import ArgumentError, listed
 from dz.loader import collate
+from dz.loader.adapters.trainers import OWN_LOOP, Consumer, trainer_start
 from dz.loader.cache import DiskCache
 from dz.loader.chunks import ChunkSource
 from dz.loader.epoch import Epoch, EpochInput
@@ -20,8 +22,9 @@ from dz.loader.reader import Reader
 from dz.loader.sampler.cursor import Cursor, EpochProgress
 from dz.loader.sampler.grid import row_bytes_in_memory
 from dz.loader.sampler.order import RowOrder
-from dz.loader.sampler.plans import RankSteps, buffer_plans
-from dz.loader.sampler.schedule import Position
+from dz.loader.sampler.plans import RankSteps, buffer_plans, joined_buffer_rows
+from dz.loader.sampler.ranks import Ranks
+from dz.loader.sampler.schedule import Position, RankShare
 from dz.loader.stats import Meter
 from dz.steps.expand import Expansion
 from dz.store import ranges
@@ -71,14 +74,24 @@ class EpochRunner:
     order: RowOrder
     cursor: Cursor
     fields: Schema
-    rank: int
     transform: Transform | None
     memory: int
     threads: int
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "rank" in state:
+            # A released pickle holds the rank that its loader found when it was made.
+            world_size, batch_size, last_batch = vars(state["cursor"]).pop("released_batching")
+            state["cursor"].ranks = Ranks(state.pop("rank"), world_size, None, batch_size, last_batch)
+        vars(self).update(state)
+
+    @property
+    def ranks(self) -> Ranks:
+        return self.cursor.ranks
+
     @property
     def padded(self) -> bool:
-        return self.cursor.batching.last_batch == "pad"
+        return self.ranks.last_batch == "pad"
 
     def __len__(self) -> int:
         return self.cursor.batches_from(Position())
@@ -98,10 +111,15 @@ class EpochRunner:
         convert: Callable[[Batch], Any],
         packed: Collection[str] = (),
         upload: Callable[[Iterator[Any]], Iterator[T]] | None = None,
+        consumer: Consumer = OWN_LOOP,
     ) -> Generator[T]:
         """Begin the next epoch. `convert` runs in the threads; `upload` runs in the caller's, and may read ahead."""
-        progress = self.cursor.begin()
-        return self._counted(progress, self.read(progress.start, slice(None), names, convert, packed), upload)
+        share, start = self.ranks.share(of_all_ranks=consumer.dispatches), None
+        if consumer.keeps_ranks_in_step:
+            start = trainer_start(consumer, self.cursor, self.cursor.pending) or self.cursor.upcoming()
+        progress = self.cursor.begin(share, start)
+        made = self.read(progress.start, slice(None), names, convert, packed, share)
+        return self._counted(progress, share, made, upload)
 
     def read(
         self,
@@ -110,36 +128,48 @@ class EpochRunner:
         names: Sequence[str],
         convert: Callable[[Batch], T],
         packed: Collection[str] = (),
+        share: RankShare | None = None,
     ) -> Generator[T]:
         """Some of the batches that follow `start`, without moving the cursor. Nothing runs until one is asked for."""
-        schedule, first_step = start.resume(self.order.epoch_size, self.cursor.batching)
+        share = share or self.ranks.share()
+        schedule, first_step = start.resume(self.order.epoch_size, share.batching)
 
-        def finish(batch: Batch, step: int) -> T:
+        def transformed(batch: Batch, rank: int, step: int, transform: Transform) -> Batch:
             mask = None
             if self.padded:
-                batch = collate.pad(batch, schedule.batching.batch_size, packed)
+                batch = collate.pad(batch, share.batching.batch_size, packed)
                 mask = batch[collate.MASK]
-            if self.transform:
-                key = f"transform {self.order.seed} {start.epoch} {self.rank} {start.steps + step - first_step}"
-                rng = np.random.Generator(np.random.PCG64(hash_text(key)))
-                batch = collate.transformed_batch(self.transform(batch, rng), mask)
-            return convert(batch)
+            key = f"transform {self.order.seed} {start.epoch} {rank} {start.steps + step - first_step}"
+            rng = np.random.Generator(np.random.PCG64(hash_text(key)))
+            return collate.transformed_batch(transform(batch, rng), mask)
 
-        inputs, budget = self.prepare(names, packed)
-        _log.debug("Epoch %d from batch %d: %s", start.epoch, start.steps, budget)
-        wanted = RankSteps(start.epoch, schedule, self.rank, range(first_step, schedule.steps)[steps])
+        def finish(batch: Batch, step: int) -> T:
+            if not self.transform:
+                return convert(collate.pad(batch, share.batch_size, packed) if self.padded else batch)
+            if len(share.ranks) == 1:
+                return convert(transformed(batch, share.ranks[0], step, self.transform))
+            # Each virtual rank's rows are transformed by themselves, as they would be in a process of their own.
+            parts = collate.split_group(batch, [schedule.batch_rows(rank, step) for rank in share.ranks])
+            pairs = zip(parts, share.ranks, strict=True)
+            return convert(_join([transformed(part, rank, step, self.transform) for part, rank in pairs]))
+
+        inputs, budget = self.prepare(names, packed, share)
+        _log.debug("Epoch %d from batch %d, for %s: %s", start.epoch, start.steps, share, budget)
+        wanted = RankSteps(start.epoch, schedule, share.ranks, range(first_step, schedule.steps)[steps])
         plans = buffer_plans(self.order, wanted, budget.group_batches, budget.buffer_rows)
         return Epoch(inputs, budget, self.sources.meter, finish).run(plans)
 
-    def prepare(self, names: Sequence[str], packed: Collection[str]) -> tuple[list[EpochInput], MemoryBudget]:
+    def prepare(
+        self, names: Sequence[str], packed: Collection[str], share: RankShare
+    ) -> tuple[list[EpochInput], MemoryBudget]:
         """What a pass that hands out the fields `names` reads with. Raises if `memory` cannot hold it."""
         loaded = [name for name in self.fields if self.transform or name in names] or [next(iter(self.fields))]
         readers = self.sources.readers
         inputs = [
-            self._input(number, self.sources.chunk_source(reader, loaded, packed))
+            self._input(number, self.sources.chunk_source(reader, loaded, packed), share)
             for number, reader in enumerate(readers)
         ]
-        budget = divide_memory(self.memory, self.threads, len(readers), self._needs(inputs))
+        budget = divide_memory(self.memory, self.threads, len(readers), self._needs(inputs, share))
         for number, (source, rows_repeat, rare_rows) in enumerate(inputs):
             # A reader's own cache of indexes lasts from epoch to epoch, and serves if all of them are allowed for.
             if source.index_bytes > budget.index_cache_bytes:
@@ -148,14 +178,18 @@ class EpochRunner:
         return inputs, budget
 
     def _counted(
-        self, progress: EpochProgress, made: Generator[Any], upload: Callable[[Iterator[Any]], Iterator[T]] | None
+        self,
+        progress: EpochProgress,
+        share: RankShare,
+        made: Generator[Any],
+        upload: Callable[[Iterator[Any]], Iterator[T]] | None,
     ) -> Generator[T]:
-        schedule, first_step = progress.start.resume(self.order.epoch_size, self.cursor.batching)
+        schedule, first_step = progress.start.resume(self.order.epoch_size, share.batching)
         meter, began = self.sources.meter, time.perf_counter()
         try:
             for step, batch in enumerate(upload(made) if upload else made, first_step):
                 progress.handed = step + 1 - first_step
-                meter.count_batch(schedule.batch_rows(self.rank, step), time.perf_counter() - began)
+                meter.count_batch(schedule.joined_rows(share.ranks, step), time.perf_counter() - began)
                 yield batch
                 began = time.perf_counter()
             progress.ended = True
@@ -164,9 +198,9 @@ class EpochRunner:
         if self.sources.cache:
             self.sources.cache.warn_of_fault()
 
-    def _input(self, reader: int, source: ChunkSource) -> EpochInput:
+    def _input(self, reader: int, source: ChunkSource, share: RankShare) -> EpochInput:
         order = self.order
-        draws_per_weight = order.epoch_size / self.cursor.batching.world_size / sum(c.weight for c in order.components)
+        draws_per_weight = order.epoch_size / share.processes / sum(c.weight for c in order.components)
         rows_repeat, rare = False, []
         for component, size in zip(order.components, order.sizes, strict=True):
             if component.source == reader:
@@ -178,7 +212,7 @@ class EpochRunner:
         can_keep = rare and not self.sources.readers[reader].reading.mapping
         return EpochInput(source, rows_repeat, np.unique(np.concatenate(rare)) if can_keep else None)
 
-    def _needs(self, inputs: Sequence[EpochInput]) -> MemoryNeeds:
+    def _needs(self, inputs: Sequence[EpochInput], share: RankShare) -> MemoryNeeds:
         order, sources = self.order, [each.source for each in inputs]
         rows_drawn_from = np.bincount([component.source for component in order.components], order.sizes)
         rare_bytes = sum(
@@ -194,15 +228,26 @@ class EpochRunner:
         members = order.components[0].members
         in_stored_order = len(order.components) == 1 and (members is None or ranges.is_rising(members))
         return MemoryNeeds(
-            batch_size=self.cursor.batching.batch_size,
+            batch_size=share.batch_size,
             batch_row_bytes=max(1, batch_row_bytes),
-            buffer_rows=order.buffer_rows,
+            buffer_rows=joined_buffer_rows(order, share),
             buffer_row_bytes=max(1, *(s.buffer_bytes(int(n)) for s, n in zip(sources, rows_drawn_from, strict=True))),
             chunk_rows=max(grid.chunk_rows for grid in order.grids),
             chunk_bytes=max(source.chunk_bytes for source in sources),
             index_bytes=len(sources) * max(source.index_bytes for source in sources),
             rare_bytes=rare_bytes,
-            is_scan=in_stored_order and not order.shuffle,
+            is_scan=in_stored_order and not order.shuffle and len(share.ranks) == 1,
             buffer_is_batch=is_plain and sources[0].collator.buffer_is_batch,
             has_transform=self.transform is not None,
         )
+
+
+def _join(parts: Sequence[Batch]) -> Batch:
+    """What a transform made of each virtual rank's rows, as one batch."""
+    shapes = [{name: values.shape[1:] for name, values in part.items()} for part in parts]
+    if odd := {name for each in shapes for name, _ in each.items() ^ shapes[0].items()}:
+        raise ArgumentError(
+            f"With virtual_ranks, the transform runs on each virtual rank's rows, and its results for {listed(odd)} "
+            "differ in shape, so they do not make one batch. Have it give rows of a fixed shape."
+        )
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}

@@ -73,7 +73,7 @@ def test_the_rank_comes_from_the_environment(numbers, monkeypatch):
     assert ids(numbers.loader(10, world_size=1)) == ALL
     monkeypatch.delenv("RANK")
     with pytest.raises(ArgumentError, match="RANK=None"):
-        numbers.loader(10)
+        iter(numbers.loader(10))
 
 
 def test_a_peek_on_one_rank_cannot_put_it_out_of_step(numbers):
@@ -95,7 +95,6 @@ def test_a_peek_on_one_rank_cannot_put_it_out_of_step(numbers):
         ({"shuffle": "no"}, "shuffle"),
         ({"last_batch": "fill"}, '"keep", "drop", "pad"'),
         ({"rank": 2, "world_size": 2}, "count from 0"),
-        ({"world_size": 2}, "both rank and world_size"),
         ({"epoch_size": 0}, "epoch_size"),
         ({"fields": []}, "at least one"),
         ({"memory": "much"}, "not a size"),

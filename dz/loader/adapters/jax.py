@@ -50,7 +50,7 @@ class JaxBatches:
         # How many different batches, each from another process, make one global array.
         self._shares = 1
         if self._sharding is not None and not self._sharding.is_fully_addressable:
-            self._shares = _count_shares(self._sharding, runner.rank, runner.cursor.batching.world_size)
+            self._shares = _count_shares(self._sharding, *runner.ranks.place())
 
         # There is no bus to the default CPU device, and the loader's own threads expand faster.
         on_host = self._sharding is None and jax.default_backend() == "cpu"
@@ -84,12 +84,13 @@ class JaxBatches:
 
     def _require_equal_batches(self) -> None:
         """Raise, on every rank alike, unless the ranks' batches have one size at each step of the coming epoch."""
-        cursor = self._runner.cursor
-        schedule, _ = cursor.upcoming().resume(self._runner.order.epoch_size, cursor.batching)
+        share = self._runner.ranks.share()
+        schedule, _ = self._runner.cursor.upcoming().resume(self._runner.order.epoch_size, share.batching)
         if self._runner.padded:
             return
         for step in range(schedule.full_steps, schedule.steps):
-            sizes = {schedule.batch_rows(rank, step) for rank in range(cursor.batching.world_size)}
+            firsts = range(0, share.batching.world_size, len(share.ranks))
+            sizes = {schedule.joined_rows(range(first, first + len(share.ranks)), step) for first in firsts}
             if len(sizes) > 1:
                 raise ArgumentError(
                     f"At the end of the epoch some ranks have {min(sizes):,} rows and others {max(sizes):,}, which do "

@@ -1,5 +1,6 @@
 """A loader as a Keras `PyDataset`, on any backend."""
 
+import contextlib
 import threading
 from collections.abc import Generator, Mapping
 from typing import Any
@@ -12,6 +13,7 @@ from dz.core.schema import Batch
 from dz.errors import ArgumentError
 from dz.loader.adapters.common import FieldSelection, cast_for_jax, refuse_keras_sharding
 from dz.loader.runner import EpochRunner
+from dz.loader.sampler.ranks import RankUnknownError
 from dz.loader.sampler.schedule import Position
 
 
@@ -40,7 +42,8 @@ class KerasBatches(keras.utils.PyDataset):  # type: ignore[misc]
         super().__init__()
         if x is None or (y is None and sample_weight is not None):
             raise ArgumentError("Keras takes x alone, x and y, or x, y and sample_weight. Name y too.")
-        refuse_keras_sharding(runner.cursor.batching.world_size)
+        with contextlib.suppress(RankUnknownError):
+            refuse_keras_sharding(runner.ranks.place().world_size)
         self._runner = runner
         self._data_structure = (x,) if y is None else (x, y)
         self._weight_structure = () if sample_weight is None else (sample_weight,)
@@ -126,6 +129,7 @@ class KerasBatches(keras.utils.PyDataset):  # type: ignore[misc]
     def _begin_sweep(self) -> None:
         cursor = self._runner.cursor
         self._close_stream()
+        refuse_keras_sharding(self._runner.ranks.place().world_size)
         if not cursor.batches_from(cursor.upcoming()):
             cursor.move(Position(cursor.upcoming().epoch + 1))
         self._stream = self._runner.epoch(self._selection.names, self._convert)

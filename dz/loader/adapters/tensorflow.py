@@ -25,7 +25,7 @@ SAMPLE_BATCHES = 8  # From these the shapes that a transform returns are learned
 
 def dataset(runner: EpochRunner, fields: Sequence[str], device: Any = None, shapes: RowShapes | None = None) -> Any:
     """The dataset that `Loader.tensorflow` returns. Each pass over it is the loader's next epoch."""
-    world_size = runner.cursor.batching.world_size
+    world_size = runner.ranks.place().world_size
     refuse_keras_sharding(world_size)
     selection = FieldSelection(runner, fields, "TensorFlow")
     specs = _sampled_specs(runner, selection) if runner.transform else _stored_specs(runner, selection)
@@ -40,6 +40,11 @@ def dataset(runner: EpochRunner, fields: Sequence[str], device: Any = None, shap
         return selection.arrange(arrays)
 
     def epoch() -> Iterator[Any]:
+        if (now := runner.ranks.place().world_size) != world_size:
+            raise ArgumentError(
+                f"This dataset got its length when the loader had world_size={world_size}, and now it has {now}. Call "
+                "loader.tensorflow after the job has started."
+            )
         batches: Generator[Any] = runner.epoch(selection.names, convert)
         with contextlib.closing(batches):
             progress = runner.cursor.progress
@@ -75,8 +80,7 @@ def _with_length(data: Any, length: int) -> Any:
 
 
 def _stored_specs(runner: EpochRunner, selection: FieldSelection) -> dict[str, Any]:
-    batching = runner.cursor.batching
-    rows = None if batching.last_batch == "keep" else batching.batch_size
+    rows = None if runner.ranks.last_batch == "keep" else runner.ranks.batch_size
     specs = {}
     for name in selection.names:
         if runner.padded and name == MASK:

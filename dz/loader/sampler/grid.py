@@ -3,7 +3,7 @@
 Saved states rest on every number and every rounding here. `order` explains extents and pools.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from dz.core.schema import Field
 from dz.core.units import ceil_div
@@ -19,6 +19,7 @@ BUFFER_BYTES = 64 << 20
 BUFFER_ROWS = 1 << 18  # More narrow rows than this mix no better, and take longer to permute.
 SOURCE_CHUNK_BYTES = 256 << 10
 
+_FEWEST_DIVIDED = 4  # Extents in the pool of a virtual rank, and chunks in its buffer.
 _ROW_NUMBER_BYTES = 24  # The numbers that place a row.
 _OBJECT_BYTES = 64  # A Python object and its pointer, without its content.
 
@@ -48,6 +49,12 @@ class Grid:
     __setstate__ = renaming_attributes(
         piece_rows="chunk_rows", run_pieces="extent_chunks", pool_runs="pool_extents", window_rows="buffer_rows"
     )
+
+    def divided(self, virtual_ranks: int) -> "Grid":
+        """For each of so many ranks, so that one process can read for all of them in about the memory of one."""
+        extents = max(self.pool_extents // virtual_ranks, min(self.pool_extents, _FEWEST_DIVIDED))
+        rows = max(self.buffer_rows // virtual_ranks, min(self.buffer_rows, _FEWEST_DIVIDED * self.chunk_rows))
+        return replace(self, pool_extents=extents, buffer_rows=rows)
 
 
 def row_bytes_in_memory(field: Field, content_bytes: int = 16) -> int:

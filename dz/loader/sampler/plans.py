@@ -9,16 +9,16 @@ import numpy as np
 from dz.core.schema import Array
 from dz.core.units import ceil_div
 from dz.loader.sampler.order import Draws, RowOrder
-from dz.loader.sampler.schedule import Schedule
+from dz.loader.sampler.schedule import RankShare, Schedule
 from dz.store import ranges
 
 
 class RankSteps(NamedTuple):
-    """Some steps of one rank in one epoch. They need not be neighbours."""
+    """Some steps of one epoch, which need not be neighbours. Each joins the batches of some `ranks`."""
 
     epoch: int
     schedule: Schedule
-    rank: int
+    ranks: range
     steps: range
 
 
@@ -73,7 +73,7 @@ def buffer_plans(order: RowOrder, wanted: RankSteps, group_batches: int, most_ro
     A shuffle buffer that has over `most_rows` draws is filled several times, each for a share of them. With None,
     each group of batches is read by itself and in its own order, which suits rows that share no chunk with another's.
     """
-    draws = _rank_draws(order, wanted)
+    draws = _rank_draws(order, wanted, wanted.ranks[0]) if len(wanted.ranks) == 1 else _joined_draws(order, wanted)
     if most_rows is None:
         fillings = _group_by_group(draws, _groups(wanted, group_batches))
     else:
@@ -96,12 +96,54 @@ def buffer_plans(order: RowOrder, wanted: RankSteps, group_batches: int, most_ro
 def _groups(wanted: RankSteps, group_batches: int) -> Iterator[BatchGroup]:
     for first in range(0, len(wanted.steps), group_batches):
         steps = wanted.steps[first : first + group_batches]
-        sizes = [wanted.schedule.batch_rows(wanted.rank, step) for step in steps]
+        sizes = [wanted.schedule.joined_rows(wanted.ranks, step) for step in steps]
         yield BatchGroup(steps, sizes, sum(sizes))
 
 
-def _rank_draws(order: RowOrder, wanted: RankSteps) -> Iterator[Draws]:
-    epoch, schedule, rank, steps = wanted
+def joined_buffer_rows(order: RowOrder, share: RankShare) -> int:
+    """The draws that a process puts into one shuffle buffer."""
+    if len(share.ranks) == 1:
+        return order.buffer_rows
+    # Ranks reach the ends of their own buffers at different steps, and one that is cut is decoded twice. A process
+    # with fewer of the ranks has room for more buffers of each, and so cuts fewer.
+    return max(1, order.buffer_rows * share.batching.world_size // share.batch_size) * share.batch_size
+
+
+def _joined_draws(order: RowOrder, wanted: RankSteps) -> Iterator[Draws]:
+    """The draws of several ranks, step by step, and within a step rank by rank."""
+    share = RankShare(wanted.schedule.batching, wanted.ranks)
+    queues = [_RowQueue(_rank_draws(order, wanted, rank)) for rank in wanted.ranks]
+    buffer_steps = joined_buffer_rows(order, share) // share.batch_size
+    for first in range(0, len(wanted.steps), buffer_steps):
+        steps = wanted.steps[first : first + buffer_steps]
+        full = sum(step < wanted.schedule.full_steps for step in steps)
+        batch_size = share.batching.batch_size
+        in_full_steps = np.hstack([queue.take(full * batch_size).reshape(full, batch_size) for queue in queues])
+        in_last_steps = [
+            queue.take(wanted.schedule.batch_rows(rank, step))
+            for step in steps[full:]
+            for rank, queue in zip(wanted.ranks, queues, strict=True)
+        ]
+        if len(rows := np.concatenate([in_full_steps.reshape(-1), *in_last_steps])):
+            yield Draws(*ranges.distinct(rows))
+
+
+class _RowQueue:
+    """The rows of some draws, to be taken any number at a time."""
+
+    def __init__(self, draws: Iterator[Draws]) -> None:
+        self._draws, self._waiting = draws, np.empty(0, np.int64)
+
+    def take(self, count: int) -> Array:
+        while len(self._waiting) < count:
+            rows, picks = next(self._draws)
+            self._waiting = np.concatenate([self._waiting, rows[picks]])
+        taken, self._waiting = self._waiting[:count], self._waiting[count:]
+        return taken
+
+
+def _rank_draws(order: RowOrder, wanted: RankSteps, rank: int) -> Iterator[Draws]:
+    epoch, schedule, _, steps = wanted
     if not steps:
         return
     drawn = schedule.rows_before(rank, steps[0])
@@ -117,14 +159,10 @@ def _rank_draws(order: RowOrder, wanted: RankSteps) -> Iterator[Draws]:
 
 
 def _group_by_group(draws: Iterator[Draws], groups: Iterable[BatchGroup]) -> Iterator[tuple[Array, Array | None]]:
-    waiting = np.empty(0, np.int64)
+    queue = _RowQueue(draws)
     for group in groups:
-        while len(waiting) < group.rows:
-            rows, picks = next(draws)
-            waiting = np.concatenate([waiting, rows[picks]])
         if group.rows:
-            yield waiting[: group.rows], None
-        waiting = waiting[group.rows :]
+            yield queue.take(group.rows), None
 
 
 def _buffer_by_buffer(draws: Iterable[Draws], most_rows: int) -> Iterator[tuple[Array, Array | None]]:

@@ -22,6 +22,21 @@ class Batching(NamedTuple):
     last_batch: str
 
 
+class RankShare(NamedTuple):
+    """What one process reads: at each step, the batches of some `ranks` as one. Only virtual ranks are joined."""
+
+    batching: Batching
+    ranks: range
+
+    @property
+    def batch_size(self) -> int:
+        return self.batching.batch_size * len(self.ranks)
+
+    @property
+    def processes(self) -> int:
+        return self.batching.world_size // len(self.ranks)
+
+
 @dataclass(frozen=True)
 class Schedule:
     """Some draws, divided among ranks and steps.
@@ -59,6 +74,12 @@ class Schedule:
         each, more = divmod(self.rest_rows, (self.steps - self.full_steps) * self.batching.world_size)
         batch_number = (step - self.full_steps) * self.batching.world_size + rank
         return each + 1 if batch_number < more else each
+
+    def joined_rows(self, ranks: range, step: int) -> int:
+        """The rows in the batches of these ranks together."""
+        if step < self.full_steps:
+            return self.batching.batch_size * len(ranks)
+        return sum(self.batch_rows(rank, step) for rank in ranks)
 
     def rows_before(self, rank: int, step: int) -> int:
         """The rows that a rank has had before a step."""
