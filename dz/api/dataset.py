@@ -1,13 +1,14 @@
 """`Dataset`: rows of known length, by number or through a loader."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 
 from dz.core.arguments import check_int
 from dz.core.display import Shown, field_rows
 from dz.core.hashing import digest
+from dz.core.head import to_data_frame
 from dz.core.rows import Rows
 from dz.core.schema import Array, Schema, row_bytes
 from dz.core.units import format_bytes
@@ -19,6 +20,9 @@ from dz.loader.reader import Reader, SourceReader, StoreReader
 from dz.steps.expand import Expr
 from dz.storage import Location
 from dz.store.manifest import Manifest
+
+if TYPE_CHECKING:
+    import pandas
 
 _SCAN_BYTES = 8 << 20
 _DASK_BYTES = 64 << 20
@@ -117,6 +121,22 @@ class Dataset(Shown):
         [[0, 1, 2, 3], [4, 5]]
         """
         return Loader([WeightedRows(self._reader, self._members)], batch_size, **options)
+
+    def to_pandas(self) -> "pandas.DataFrame":
+        """All rows as a DataFrame, in memory. To look at a few, take a `subset` first.
+
+        A vector whose items have names, as from `select` or `one_hot`, gives a column for each. Any other array or
+        list stays whole, one in each cell.
+
+        Examples
+        --------
+        >>> dataset = dz.from_numpy({"x": np.arange(6)}).dataset()
+        >>> dataset.subset(slice(2)).to_pandas()
+           x
+        0  0
+        1  1
+        """
+        return to_data_frame(self[:], self.fields)
 
     def to_dask(self) -> dict[str, Any]:
         """Each field as a lazy Dask array. Its reads are checked, and the fields of a compact store are expanded.
