@@ -134,6 +134,8 @@ recipe = _group(
     ("--target", "The label, which becomes the field y.", {"metavar": "COLUMN"}),
     ("--split", "Shares, such as train=0.8,val=0.2.", {"metavar": "NAME=SHARE,…", "callback": _fractions}),
     ("--by", "Keep rows with the same value in one split.", {"metavar": "COLUMN"}),
+    ("--stratify", "Divide each class of this column in those shares.", {"metavar": "COLUMN"}),
+    ("--split-by", "Take each row's split from this column, as of '{split}.csv'.", {"metavar": "COLUMN"}),
     ("--drop", "Leave these columns out.", _COLUMNS),
     ("--keep", "Keep these, though they look like ids or free text.", _COLUMNS),
     (

@@ -36,6 +36,13 @@ class RecipeOptions:
     shuffle: bool = False
     seed: int = 0
     as_is: bool = False
+    stratify: str | None = None
+    split_by: str | None = None
+
+    @property
+    def split_columns(self) -> dict[str, str | None]:
+        """The columns that decide the splits, by flag."""
+        return {"--by": self.by, "--stratify": self.stratify, "--split-by": self.split_by}
 
 
 @dataclass(frozen=True)
@@ -45,11 +52,11 @@ class _OptionUsage:
     options: RecipeOptions
 
     def names(self, column: str) -> bool:
-        return column in (self.options.target, self.options.by) or not self.needs(column, None)
+        return column in (self.options.target, *self.options.split_columns.values()) or not self.needs(column, None)
 
     def needs(self, column: str, field: Field | None) -> bool:
         is_dropped = any(column in (value, *map(str.strip, value.split(","))) for value in self.options.drop)
-        return not is_dropped or column == self.options.by
+        return not is_dropped or column in self.options.split_columns.values()
 
 
 def steps(
@@ -58,6 +65,10 @@ def steps(
     """The calls that follow `read`. `base` is the store that is being appended to."""
     if options.by is not None and not options.split:
         raise ArgumentError("--by keeps groups together in a split. Pass --split too, such as train=0.8,val=0.2.")
+    if options.stratify is not None and not options.split:
+        raise ArgumentError("--stratify divides each class in shares. Pass --split too, such as train=0.8,val=0.2.")
+    if options.split_by is not None and options.split:
+        raise ArgumentError("--split and --split-by are two ways to divide the rows. Choose one.")
     if options.skip_labels and options.target is None:
         raise ArgumentError("--skip-label needs --target.")
     target = options.target
@@ -77,16 +88,18 @@ def steps(
             "the columns as they are."
         )
     is_usual = target is not None and (is_table or is_flat) and not is_per_file and not options.as_is
-    features = [name for name in schema if name not in (target, options.by, *drop)]
+    features = [name for name in schema if name not in (target, options.by, options.split_by, *drop)]
     if target is not None and base is None:
         judged = features if is_usual else ()
-        survey = surveys.of_sample(sample, target, judged, keep, options.skip_labels, bool(options.split))
+        splits_blindly = bool(options.split) and options.stratify != target
+        survey = surveys.of_sample(sample, target, judged, keep, options.skip_labels, splits_blindly)
     for name, why in survey.left_out.items():
         if why:
             note(f"Column {quoted(name)} {why}, so it is left out. --keep {shlex.quote(printable(name))} keeps it.")
     for message in survey.notes:
         note(message)
     dropped = [name for name in schema if name in drop or (name in survey.left_out and name not in keep)]
+    dropped = [name for name in dropped if name != options.split_by]  # split_by drops it.
     if is_usual and set(features) <= set(dropped):
         raise ArgumentError("No column is left for x. Pass --keep for one, or --as-is to store columns as they are.")
     return _calls(options, survey, dropped, is_usual)
@@ -111,7 +124,9 @@ def _calls(options: RecipeOptions, survey: TableSurvey, dropped: list[str], is_u
             test = _label_filter(target, labels, survey.schema[target].dtype.kind)
             made.append(call("filter", test, name="labelled", version=repr(labels)))
     if options.split:
-        made.append(call("split", options.split, by=options.by, seed=options.seed or None))
+        made.append(call("split", options.split, by=options.by, seed=options.seed or None, stratify=options.stratify))
+    if options.split_by is not None:
+        made.append(call("split_by", options.split_by))
     if dropped:
         made.append(call("drop", dropped))
     if is_usual:
@@ -165,7 +180,7 @@ def _parse_label(label: str, kind: str) -> str | float | None:
 
 def _checked_columns(options: RecipeOptions, schema: Schema) -> tuple[list[str], list[str]]:
     """The columns of `--drop` and of `--keep`. Every column that an option names must exist."""
-    for flag, name in {"--target": options.target, "--by": options.by}.items():
+    for flag, name in {"--target": options.target, **options.split_columns}.items():
         if name is not None:
             _check(flag, name, schema)
     drop, keep = _columns("--drop", options.drop, schema), _columns("--keep", options.keep, schema)
