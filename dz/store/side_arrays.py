@@ -127,6 +127,9 @@ class SideArray(LazyList):
     def reference(self) -> Reference:
         return self._reference
 
+    def __len__(self) -> int:
+        return self._reference["rows"]
+
     def load(self) -> list[Any]:
         if self._values is None:
             self._values = self._read()
