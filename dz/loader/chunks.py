@@ -9,10 +9,11 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from dz.core import table as tables
+from dz.core.column_types import DictionaryArray
 from dz.core.rows import Rows
 from dz.core.schema import Array, Batch
 from dz.core.table import Table
-from dz.loader import decode, requests
+from dz.loader import decode, list_rows, requests
 from dz.loader.buffers import allocate
 from dz.loader.cache import CacheSection
 from dz.loader.collate import Collator, cut
@@ -178,10 +179,10 @@ class StoreChunks(ChunkSource):
             del new
             self._fill(rows, each, replies, None, buffer)
         if picks is None and self.collator.buffer_is_batch:
-            return buffer
+            return self.collator.finish_batch(buffer)
         batch = allocate(self.collator.batch_schema, count)
         self.collator.write_batch(buffer, np.arange(count) if picks is None else picks, batch)
-        return batch
+        return self.collator.finish_batch(batch)
 
     def _stored_rows(self, rows: Array) -> tuple[Array, Array | None]:
         if self._starts:
@@ -225,7 +226,7 @@ class StoreChunks(ChunkSource):
         rising = ranges.is_rising(rows)
         table: Table = {}
         for slot, array in self._arrays.items():
-            field = array.spec.field
+            field = list_rows.held_field(array.spec.field)
             table[slot] = target = out[keys[slot]] if keys else np.empty((len(rows), *field.shape), field.dtype)
             in_place = array.can_fetch_into and release is None  # What is prefetched would be read twice.
             stalled += _fill_array(array, replies.pop(slot), rows, rising, in_place, target)
@@ -255,7 +256,7 @@ def _fill_array(
         if isinstance(chunks, list):
             decode.decode_into(spec, chunks, first, rows[start:stop], rising, out[start:stop])
         elif chunks is not None:
-            decode.gather_into(chunks, first * spec.chunk_rows, rows[start:stop], rising, out[start:stop])
+            decode.gather_into(spec, chunks, first, rows[start:stop], rising, out[start:stop])
     return stalled
 
 
@@ -268,7 +269,11 @@ class SourceChunks(ChunkSource):
         self.collator, self._rows, self._meter, self._cache = collator, rows, meter, cache
         self._chunk_rows = grid.chunk_rows
         self.row_bytes = sum(map(row_bytes_in_memory, collator.buffer_schema.values()))
-        self.chunk_bytes = 2 * grid.chunk_rows * sum(map(row_bytes_in_memory, rows.project(collator.slots).values()))
+        lists = [field for field in rows.project(collator.slots).values() if field.is_list or field.is_sparse]
+        others = [field for field in rows.project(collator.slots).values() if field not in lists]
+        self.varying_bytes = sum(field.row_bytes + list_rows.ROW_OVERHEAD_BYTES for field in lists)
+        self.row_bytes += self.varying_bytes
+        self.chunk_bytes = 2 * grid.chunk_rows * (sum(map(row_bytes_in_memory, others)) + self.varying_bytes)
 
     def planner(self, budget: ReadBudget) -> Callable[[Array, bool], FillPlan]:
         return self._plan
@@ -280,6 +285,9 @@ class SourceChunks(ChunkSource):
         # A range may be a view of the user's own data, or of a buffer that the source keeps.
         own = functools.partial(np.array, order="C") if is_range else functools.partial(np.require, requirements="CW")
         table = {slot: own(values) if isinstance(values, np.ndarray) else values for slot, values in table.items()}
+        for slot, values in table.items():
+            if is_range and not isinstance(values, np.ndarray | DictionaryArray):
+                table[slot] = values.take(np.arange(len(rows)))
         stalled = time.perf_counter() - began
         self._meter.count_read(tables.nbytes(table), stalled, len(slots) * (1 + int((np.diff(rows) != 1).sum())))
         batch = self.collator.evaluate(table)
@@ -287,7 +295,7 @@ class SourceChunks(ChunkSource):
         return batch
 
     def _plan(self, rows: Array, is_batch: bool) -> FillPlan:
-        if is_batch and self._chunk_rows == 1 and self._cache is None:
+        if is_batch and self._chunk_rows == 1 and self._cache is None and not self.collator.list_keys:
             # The arrays that the source reads large rows into can be the batch, which saves a copy.
             return FillPlan(None, None, [lambda buffer: buffer.update(self.take(rows))], waits=False)
         slices = requests.task_slices(rows, self._chunk_rows, max(1, 2 * _SOURCE_TASK_BYTES // self.chunk_bytes))

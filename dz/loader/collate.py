@@ -1,18 +1,22 @@
 """The fifth stage: from a shuffle buffer to batches.
 
 A buffer holds a field that expands as its packed arrays, and one in `row-lz4` as its records. So it is small rows that
-are shuffled, and only the batch is wide.
+are shuffled, and only the batch is wide. Lists are held as `list_rows` says, until `finish_batch` joins them.
 """
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
+from dz.core import ragged
 from dz.core.column_types import code_dtype
+from dz.core.ragged import Ragged, SparseRows, index_dtype
 from dz.core.schema import Array, Batch, Field, Schema
 from dz.core.table import Table, as_values, plain
 from dz.errors import ArgumentError, quoted
-from dz.loader import buffers
+from dz.loader import buffers, list_rows
+from dz.steps.csr import Csr
 from dz.steps.expand import Expanded, Expansion, Slot
 from dz.steps.op import prune, run_ops
 from dz.store import sparse
@@ -62,7 +66,9 @@ class Collator:
     slots
         The slots to read.
     buffer_schema, batch_schema
-        The arrays of a shuffle buffer, and of a batch.
+        The arrays of a shuffle buffer, and of a batch before `finish_batch`.
+    list_keys
+        Those of a buffer's arrays that hold lists.
     buffer_keys
         Each slot's key in a buffer, if chunks are decoded straight into it. If None, they go through `write_buffer`.
     buffer_is_batch
@@ -77,7 +83,7 @@ class Collator:
         record_bytes: Mapping[str, int],
         packed: Collection[str] = (),
     ) -> None:
-        self._mapping, self._fields = reading.mapping, fields
+        self._mapping, self._fields, self._stored = reading.mapping, fields, stored
         self._exprs = {name: reading.exprs[name] for name in fields}
         self._expansions = expansions(reading, list(fields))
         self._packed_schemas = {name: packed_schema(expansion) for name, expansion in self._expansions.items()}
@@ -85,25 +91,33 @@ class Collator:
         self._ops, self._op_slots = prune(reading.ops, expr_slots)
         self.slots = self._mapping.sources(self._op_slots) if self._mapping else self._op_slots
         self.batch_schema = self._schema(packed)
+        self._lists = {name: field for name, field in fields.items() if field.is_list or field.is_sparse}
         self.buffer_keys: dict[str, str] | None
         if self._mapping:
-            self.buffer_schema = {slot: stored[slot] for slot in self.slots}
+            self.buffer_schema = {slot: list_rows.held_field(stored[slot]) for slot in self.slots}
             self.buffer_keys = {slot: slot for slot in self.slots}
         else:
             self.buffer_schema = self._schema(self._expansions)
             keys = {expr.name: name for name, expr in self._exprs.items() if isinstance(expr, Slot)}
-            self.buffer_keys = keys if len(keys) == len(fields) and not self._ops else None
+            for name, expr in self._exprs.items():
+                if isinstance(expr, Csr):
+                    keys[expr.indices.name], keys[expr.values.name] = _sparse_keys(name)
+            is_as_stored = set(keys.values()) == self.buffer_schema.keys() and not self._ops
+            self.buffer_keys = keys if is_as_stored else None
             for slot in keys.keys() & record_bytes.keys():
                 del self.buffer_schema[keys[slot]]
                 keys[slot] = packed_key(keys[slot], "records")
                 self.buffer_schema[keys[slot]] = Field(np.dtype(np.uint8), (record_bytes[slot],))
         self.buffer_is_batch = not self._mapping and self.buffer_schema.keys() == self.batch_schema.keys()
+        self.list_keys = [key for key, field in self.buffer_schema.items() if field is list_rows.HELD]
 
     def write_buffer(self, table: Table, out: Batch) -> None:
         """Write stored rows to a stretch of a shuffle buffer."""
         table = self._apply_ops(table)
         for name, expr in self._exprs.items():
-            if name not in out:
+            if name in self._lists:
+                _write_lists(name, expr.evaluate(table), out)
+            elif name not in out:
                 for part, values in self._expansions[name].pack(table).items():
                     out[packed_key(name, part)][...] = values
             elif isinstance(expr, Expanded):
@@ -125,6 +139,26 @@ class Collator:
             else:
                 sparse.inflate(buffer[packed_key(key, "records")], picks, target)
 
+    def finish_batch(self, arrays: Batch) -> Batch:
+        """Arrays of `batch_schema` as users get them: a list is a `Ragged`, and a sparse field a `csr_array`."""
+        if not self._lists:
+            return arrays
+        batch: dict[str, Any] = {}
+        for name, field in self._fields.items():
+            if field.is_sparse:
+                indices, values = (arrays[key] for key in _sparse_keys(name))
+                (width,) = field.shape
+                indices_type, values_type = Field(index_dtype(width)), Field(field.dtype)
+                rows = SparseRows(list_rows.join(indices, indices_type), list_rows.join(values, values_type), width)
+                batch[name] = rows.to_scipy()
+            elif field.is_list:
+                batch[name] = list_rows.join(arrays[name], field.item)
+            elif name in arrays:
+                batch[name] = arrays[name]
+            else:
+                batch |= {packed_key(name, part): arrays[packed_key(name, part)] for part in self._packed_schemas[name]}
+        return batch
+
     def evaluate(self, table: Table) -> Batch:
         """The fields of stored rows, in the table's own arrays where that saves a copy. No two share an array."""
         table = self._apply_ops(table)
@@ -137,16 +171,42 @@ class Collator:
         return batch
 
     def _apply_ops(self, table: Table) -> Table:
-        return run_ops(self._ops, {slot: as_values(values) for slot, values in table.items()}) if self._ops else table
+        if not self._ops and not self._lists:
+            return table
+        return run_ops(self._ops, {slot: self._as_column(slot, values) for slot, values in table.items()})
+
+    def _as_column(self, slot: str, values: Any) -> Any:
+        """An array that a store's chunks were decoded to, in its column type."""
+        if not isinstance(values, np.ndarray) or not values.dtype.hasobject:
+            return values
+        field = self._stored.get(slot)
+        if field is None:  # A row mapping made it.
+            return as_values(values)
+        return field.column_type.from_batch(list_rows.join(values, field.item) if field.is_list else values)
 
     def _schema(self, packed: Collection[str]) -> Schema:
         schema: Schema = {}
         for name, field in self._fields.items():
             if name in packed:
                 schema |= {packed_key(name, part): kind for part, kind in self._packed_schemas[name].items()}
+            elif field.is_sparse:
+                schema |= dict.fromkeys(_sparse_keys(name), list_rows.HELD)
             else:
-                schema[name] = field
+                schema[name] = list_rows.held_field(field)
         return schema
+
+
+def _sparse_keys(name: str) -> tuple[str, str]:
+    return packed_key(name, "indices"), packed_key(name, "values")
+
+
+def _write_lists(name: str, column: Any, out: Batch) -> None:
+    if isinstance(column, SparseRows):
+        for key, rows in zip(_sparse_keys(name), (column.indices, column.values), strict=True):
+            out[key][:] = list_rows.split(rows)
+    else:
+        rows: Any = plain(column)
+        out[name][:] = list_rows.split(rows)
 
 
 def cut(batch: Batch, rows: slice) -> Batch:
@@ -161,13 +221,17 @@ def split_group(group: Batch, sizes: Sequence[int]) -> Iterator[Batch]:
         start += size
 
 
-def pad(batch: Batch, batch_size: int, packed: Collection[str]) -> Batch:
-    """The batch filled up with zeros, and its mask."""
-    rows, padded = len(next(iter(batch.values()))), dict(batch)
+def pad(batch: Batch, batch_size: int, packed: Collection[str], bytes_fields: Collection[str] = ()) -> Batch:
+    """The batch filled up with zeros and empty rows, and its mask."""
+    rows, padded = next(iter(batch.values())).shape[0], dict(batch)
     if rows < batch_size:
         no_category = {packed_key(name, "hot") for name in packed}
         for key, values in batch.items():
-            zero = "" if values.dtype.hasobject else np.zeros((), values.dtype)
+            if not isinstance(values, np.ndarray):
+                padded[key] = _with_empty_rows(values, batch_size - rows)
+                continue
+            nothing = b"" if key in bytes_fields else ""
+            zero = nothing if values.dtype.hasobject else np.zeros((), values.dtype)
             padded[key] = buffers.empty((batch_size, *values.shape[1:]), values.dtype)
             padded[key][:rows] = values
             padded[key][rows:] = -1 if key in no_category else zero
@@ -175,15 +239,29 @@ def pad(batch: Batch, batch_size: int, packed: Collection[str]) -> Batch:
     return padded
 
 
+def _with_empty_rows(rows: Any, count: int) -> Any:
+    """A `Ragged` or a `csr_array` with more rows."""
+    if isinstance(rows, Ragged):
+        return ragged.unchecked(rows.values, np.pad(rows.offsets, (0, count), "edge"))
+    arrays = rows.data, rows.indices, np.pad(rows.indptr, (0, count), "edge")
+    return type(rows)(arrays, shape=(rows.shape[0] + count, rows.shape[1]))
+
+
 def transformed_batch(result: object, mask: Array | None) -> Batch:
     """A transform's result as a batch. It keeps the mask, even if the transform left that out."""
     if not isinstance(result, Mapping) or not result:
         found = "an empty dict" if isinstance(result, Mapping) else type(result).__name__
         raise ArgumentError(f"transform returned {found}. It must return a batch: a dict of arrays.")
-    batch = {name: np.asarray(values) for name, values in result.items()}
+    batch: dict[str, Any] = {name: _as_field(values) for name, values in result.items()}
     if mask is not None:
         batch.setdefault(MASK, mask)
-    if len({values.shape[:1] for values in batch.values()}) > 1 or not next(iter(batch.values())).ndim:
+    if len({values.shape[:1] for values in batch.values()}) > 1 or not next(iter(batch.values())).shape:
         shapes = ", ".join(f"{quoted(name)} {values.shape}" for name, values in batch.items())
         raise ArgumentError(f"transform returned arrays that do not share their first axis: {shapes}.")
     return batch
+
+
+def _as_field(values: Any) -> Any:
+    if isinstance(values, Ragged):
+        return values
+    return ragged.scipy_sparse().csr_array(values) if hasattr(values, "tocsr") else np.asarray(values)

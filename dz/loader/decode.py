@@ -4,10 +4,12 @@ These are the loops that run for every chunk. They find the processor's cache fr
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from dz.core.schema import Array
+from dz.loader import list_rows
 from dz.loader.requests import blocks
 from dz.store import shard as shards
 from dz.store import sparse
@@ -22,11 +24,22 @@ def decode_chunks(spec: ArraySpec, chunks: Sequence[memoryview]) -> Array:
     if spec.record_bytes:
         return sparse.spread(chunks, spec.chunk_rows, spec.record_bytes).reshape(-1, spec.record_bytes)
     if len(chunks) == 1:
-        return shards.decode(chunks[0], spec)
-    rows = np.empty((len(chunks), spec.chunk_rows, *spec.field.shape), spec.field.dtype)
+        return _decode(chunks[0], spec)
+    field = list_rows.held_field(spec.field)
+    rows = np.empty((len(chunks), spec.chunk_rows, *field.shape), field.dtype)
     for chunk, out in zip(chunks, rows, strict=True):
-        shards.decode(chunk, spec, out)
-    return rows.reshape(len(chunks) * spec.chunk_rows, *spec.field.shape)
+        _decode(chunk, spec, out)
+    return rows.reshape(len(chunks) * spec.chunk_rows, *field.shape)
+
+
+def _decode(chunk: memoryview, spec: ArraySpec, out: Array | None = None) -> Array:
+    if not spec.field.is_list:
+        return shards.decode(chunk, spec, out)
+    lists: Any = shards.decode(chunk, spec)
+    if out is None:
+        return list_rows.split(lists)
+    out[:] = list_rows.split(lists)
+    return out
 
 
 def decode_into(
@@ -37,13 +50,14 @@ def decode_into(
     for number, start, stop in stretches:
         chunk = chunks[number - first_chunk]
         if is_whole_chunk(spec, stop - start, rising):
-            shards.decode(chunk, spec, out[start:stop])
+            _decode(chunk, spec, out[start:stop])
         else:
-            gather_into(shards.decode(chunk, spec), number * spec.chunk_rows, rows[start:stop], rising, out[start:stop])
+            gather_into(spec, _decode(chunk, spec), number, rows[start:stop], rising, out[start:stop])
 
 
-def gather_into(values: Array, first_row: int, rows: Array, rising: bool, out: Array) -> None:
-    """Write `rows` to `out`, from decoded `values` that begin with the row `first_row`."""
+def gather_into(spec: ArraySpec, values: Array, first_chunk: int, rows: Array, rising: bool, out: Array) -> None:
+    """Write `rows` to `out`, from the decoded `values` of the chunks from `first_chunk` on."""
+    first_row = first_chunk * spec.chunk_rows
     start, count = rows.item(0) - first_row, len(rows)
     if rising and rows.item(-1) - first_row == start + count - 1:
         if 0 < out.nbytes <= _SHORT_COPY_BYTES and out.dtype.kind in "biuf":
@@ -54,6 +68,8 @@ def gather_into(values: Array, first_row: int, rows: Array, rising: bool, out: A
         values.take(rows - first_row, 0, out, "clip")  # Any other mode goes through a buffer.
     else:
         out[...] = values[rows - first_row]  # `take` would first copy all the values.
+    if spec.field.is_list:
+        list_rows.detach(out)
 
 
 def is_whole_chunk(spec: ArraySpec, count: int, rising: bool) -> bool:

@@ -132,7 +132,7 @@ class Epoch(Generic[T]):
             for each in self._inputs
         ]
         rare: Mapping[int, RareRows] = {
-            reader: RareRows(each.rare_rows, allocate(each.source.collator.buffer_schema, len(each.rare_rows)))
+            reader: RareRows(each.rare_rows, each.source.collator)
             for reader, each in enumerate(self._inputs)
             if each.rare_rows is not None
         }
@@ -216,7 +216,8 @@ class Epoch(Generic[T]):
                 self._gather(filling, arrays, portion, out)
         made: list[T] = []
         if portion.ends_group:
-            batches = zip(collate.split_group(group, portion.group.sizes), portion.group.steps, strict=True)
+            joined = map(self._collators[0].finish_batch, collate.split_group(group, portion.group.sizes))
+            batches = zip(joined, portion.group.steps, strict=True)
             made = self._decoders.shield(list, (self._finish(batch, step) for batch, step in batches))
             group.clear()
         self._meter.count_work(time.perf_counter() - began)

@@ -5,11 +5,15 @@ import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
+import numpy as np
+
+from dz.core import ragged
 from dz.core import table as tables
+from dz.core.ragged import SparseRows
 from dz.core.rows import Rows
-from dz.core.schema import Array
+from dz.core.schema import Array, Field
 from dz.core.table import Table
 from dz.loader.cache import CacheSection
 from dz.loader.decode import decode_chunks
@@ -188,15 +192,37 @@ def fetch_source_rows(
             body, checksum = entry[:-CHECKSUM_BYTES], entry[-CHECKSUM_BYTES:]
             if body and shards.crc(body) == int.from_bytes(checksum, "little"):
                 meter.count_hit()
-                table[slot] = shards.unflatten(body, rows.schema[slot], stop - start)
+                table[slot] = _from_entry(body, rows.schema[slot], stop - start)
     if missing := [slot for slot in slots if slot not in table]:
         began = time.perf_counter()
         table |= (fetched := rows.read(start, stop, missing))
         meter.count_read(tables.nbytes(fetched), time.perf_counter() - began, len(missing))
         if cache:
             for slot, values in fetched.items():
-                flat = shards.flatten(tables.plain(values))
+                flat = _to_entry(values, rows.schema[slot])
                 if cache.has_room(len(flat) + CHECKSUM_BYTES):
                     checksum_bytes = shards.crc(flat).to_bytes(CHECKSUM_BYTES, "little")
                     cache.put(f"{slot} {start} {stop}", b"".join([flat.data, checksum_bytes]))
     return table
+
+
+def _to_entry(values: Any, field: Field) -> Array:
+    """A column as bytes. Those of a list or a sparse column begin with each row's length."""
+    if field.is_sparse:
+        parts = [values.indices.lengths, values.indices.values, values.values.values]
+        return np.concatenate([shards.flatten(part) for part in parts])
+    if field.is_list:
+        return np.concatenate([shards.flatten(values.lengths), _to_entry(values.values, field.item)])
+    return shards.flatten(tables.plain(values), field)
+
+
+def _from_entry(data: memoryview, field: Field, rows: int) -> Any:
+    if not field.is_list and not field.is_sparse:
+        return field.column_type.from_batch(shards.unflatten(data, field, rows))
+    lengths = np.frombuffer(data, np.int64, rows)
+    items, count = data[lengths.nbytes :], int(lengths.sum())
+    if field.is_list:
+        return ragged.of_lengths(_from_entry(items, field.item, count), lengths)
+    (width,) = field.shape
+    indices = ragged.of_lengths(np.frombuffer(items, ragged.index_dtype(width), count), lengths)
+    return SparseRows(indices, indices.with_values(np.frombuffer(items[indices.values.nbytes :], field.dtype)), width)

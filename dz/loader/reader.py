@@ -9,7 +9,6 @@ from typing import Any
 from dz.core.hashing import digest
 from dz.core.rows import Rows
 from dz.core.schema import Array, Batch, Schema, row_bytes
-from dz.loader.buffers import allocate
 from dz.loader.cache import DiskCache
 from dz.loader.chunks import ChunkSource, SourceChunks, StoreChunks
 from dz.loader.collate import Collator
@@ -93,7 +92,8 @@ class Reader(ABC):
         """These fields of these rows, in arrays that the caller owns."""
         names = tuple(names)
         if not len(rows):
-            return allocate({name: self.fields[name] for name in names}, 0)
+            fields = {name: self.fields[name] for name in names}
+            return {name: each.column_type.blank_batch(each.dtype, (0, *each.shape)) for name, each in fields.items()}
         state = self._state()
         source = state.sources.get(names) or state.sources.setdefault(names, self.chunk_source(names, Meter()), 1)
         return source.take(rows, state.recent)

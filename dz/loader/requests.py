@@ -9,6 +9,7 @@ import numpy as np
 
 from dz.core.schema import Array
 from dz.core.units import ceil_div
+from dz.loader import list_rows
 from dz.loader.sampler import grid as grids
 from dz.loader.sampler.grid import Grid
 from dz.store import layout as layouts
@@ -86,6 +87,7 @@ def array_costs(layout: Layout, split: SplitRecord, grid: Grid) -> Iterator[Arra
             # of all arrays together to about CHUNK_BYTES, and a longer one to a quarter of it.
             chunk_bytes = max(3 * layouts.CHUNK_BYTES // (2 * varying_arrays), layouts.CHUNK_BYTES // 4)
             row_bytes = max(row_bytes, grids.row_bytes_in_memory(spec.field, chunk_bytes // spec.chunk_rows))
+            row_bytes += list_rows.ROW_OVERHEAD_BYTES if spec.field.is_list else 0
         stored_bytes = record.nbytes // max(1, ceil_div(split.rows, spec.chunk_rows))
         decode_early = spec.chunk_rows > shortest or bool(spec.record_bytes)
         extent_chunks = max(1, shortest * grid.extent_chunks // spec.chunk_rows)
