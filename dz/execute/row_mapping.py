@@ -1,32 +1,33 @@
-"""The stage of a `RowMapping`: sort the rows, count where new ones start, and keep what an append goes on from."""
+"""The stage of a `SeriesOp`: sort the rows, with those that an append goes on from, and run the op's passes."""
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
-from typing import NamedTuple, TypeAlias
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
-import msgspec
 import numpy as np
 
-from dz.core import table as tables
 from dz.core.rows import SCAN_BYTES, Concat, Rows, Zipped
-from dz.core.schema import Array, Schema
-from dz.core.table import Table
-from dz.core.units import ceil_div
-from dz.errors import BadRowError, quoted
-from dz.execute import tasks
+from dz.core.schema import Field, Schema
 from dz.execute.checkpoints import CheckpointedRunner
+from dz.execute.derived import MappedRows, with_ops
 from dz.execute.flow import Flow
-from dz.execute.origin import locating_errors
-from dz.execute.series import BLOCK_ROWS, FLAG, IS_HISTORY, FlagRows, GatheredRows, Series
+from dz.execute.series import FLAG, IS_HISTORY, SPLIT, AssignByMarks, ConstantRows, Series
+from dz.execute.series_columns import ExtendedRows, add_columns
 from dz.execute.shuffle import Exchange
+from dz.execute.split import SplitRows
+from dz.execute.window_starts import ImputedLabel, find_starts
 from dz.sources.base import TaskOutput
 from dz.steps.expand import Slot
-from dz.steps.op import RowMapping
-from dz.steps.scaling import IsMissingOp, fill_behind
-from dz.storage import Location
-from dz.storage.scratch import Frame, stage
+from dz.steps.lags import LastKnown, SeriesColumnsOp
+from dz.steps.op import Op, SeriesOp
+from dz.steps.scaling import FillOp, IsMissingOp
+from dz.steps.series import GroupedMapping, GroupedOp
+from dz.steps.splits import SplitAtOp
+from dz.storage.scratch import Frame
 
-_IS_IMPUTED = "\0imputed"  # Whether the column that labels are taken from was missing in this row.
+_log = logging.getLogger(__name__)
+
+_SPLIT_SCHEMA: Schema = {SPLIT: Field(np.dtype(np.int16))}
 
 # Gives the rows that the build before kept, from the op's position in the program, a split and the slots.
 ReadHistory: TypeAlias = Callable[[int, str, Schema], Rows]
@@ -41,171 +42,111 @@ class MappingOutcome(NamedTuple):
     warnings: list[str]
 
 
-class _GroupCount(msgspec.Struct, frozen=True):
-    """How many distinct groups some rows belong to, and the numbers of the first and the last."""
-
-    count: int = 0
-    first: int = 0
-    last: int = 0
-
-    @staticmethod
-    def of(groups: Array) -> "_GroupCount":
-        if not len(groups):
-            return _GroupCount()
-        return _GroupCount(int(np.count_nonzero(np.diff(groups))) + 1, int(groups[0]), int(groups[-1]))
-
-    def followed_by(self, later: "_GroupCount", offset: int) -> "_GroupCount":
-        """`later` numbers its groups from `offset`."""
-        if not later.count:
-            return self
-        if not self.count:
-            return _GroupCount(later.count, later.first + offset, later.last + offset)
-        shared = self.last == later.first + offset
-        return _GroupCount(self.count + later.count - shared, self.first, later.last + offset)
-
-
-class _Tally(msgspec.Struct):
-    """Of some neighbouring blocks. Groups are numbered from that of their first row, and `next_group` follows them."""
-
-    starts: list[int] = []  # For each block.
-    imputed_labels: int = 0
-    next_group: int = 0
-    with_new_rows: _GroupCount = _GroupCount()
-    with_starts: _GroupCount = _GroupCount()
-    history: list[Frame] = []
-
-    def extend(self, later: "_Tally") -> None:
-        self.starts += later.starts
-        self.imputed_labels += later.imputed_labels
-        self.with_new_rows = self.with_new_rows.followed_by(later.with_new_rows, self.next_group)
-        self.with_starts = self.with_starts.followed_by(later.with_starts, self.next_group)
-        self.next_group += later.next_group
-
-
-def map_rows(runner: CheckpointedRunner, flow: Flow, op: RowMapping, history: ReadHistory | None) -> MappingOutcome:
-    """`op` is the flow's last."""
-    live = list(op.reads())
-    fill = fill_behind(op.label_source, flow.ops[:-1]) if op.label_source else None
-    if fill and flow.schema.keys() >= set(fill.reads()):
-        flow.pending.append(IsMissingOp(fill.column, fill.source, Slot(_IS_IMPUTED, FLAG)))
-        live.append(_IS_IMPUTED)
+def map_rows(
+    runner: CheckpointedRunner, flow: Flow, op: SeriesOp, history: ReadHistory | None, live: Sequence[str] = ()
+) -> MappingOutcome:
+    """`op` is the flow's last. `live` are the slots that are needed after it, besides those that it makes."""
+    if not isinstance(op, GroupedMapping | SeriesColumnsOp):
+        raise TypeError(f"{op.kind} has no stage")
+    split_names, carried = list(flow.splits), list(op.reads())
+    imputed: list[ImputedLabel] = []
+    if isinstance(op, SeriesColumnsOp):
+        # A later window counts the labels that were filled.
+        filled = [fill.source.name for each in flow.ops if isinstance(each, SeriesColumnsOp) for fill in each.fills]
+        others = [*live, *sorted(flow.schema.keys() & set(filled))]
+    else:
+        imputed = _flag_imputed_labels(flow, op)
+        others = [label.flag for label in imputed]
+    is_sorted = all(_is_sorted_for(op, rows) for rows in flow.inputs)
+    marks: tuple[str, ...] = ()
+    if op.crosses_splits and len(split_names) > 1 and any(isinstance(each, SplitAtOp) for each in flow.ops):
+        together = _still_together(flow.inputs[0]) if is_sorted else None
+        is_sorted = together is not None
+        flow.splits = {split_names[0]: _end_to_end(flow.inputs) if together is None else together}
+        marks += (SPLIT,)
+        carried.append(SPLIT)
+    if isinstance(op, GroupedMapping) and op.real:
+        flow.replace(_with_constants(rows, op.real.slots(), {op.real.name: True}) for rows in flow.inputs)
+        carried.append(op.real.name)
     if history:
         flow.apply_pending()
-        schema = flow.inputs[0].project(list(op.reads()))
+        schema = flow.inputs[0].project(carried)
         flow.replace(_after(history(len(flow.ops) - 1, name, schema), rows) for name, rows in flow.splits.items())
-        live.append(IS_HISTORY)
-    exchange = Exchange(runner, flow, live, op.keys)
-    if op.keys:
+        marks += (IS_HISTORY,)
+    exchange = Exchange(runner, flow, list(dict.fromkeys([*carried, *marks, *others])), op.keys)
+    needs_sort = bool(op.keys) and (history is not None or not is_sorted)
+    if needs_sort:
         exchange.sort(op)
+    elif op.keys:
+        _log.info("The rows are still in the order that %s needs, and are not sorted again", op.step)
     flow.apply_pending()
     varying_bytes = round(exchange.sizes.most_memory_bytes(SCAN_BYTES))
-    all_series = [
-        Series(rows, op, np.arange(ceil_div(len(rows), BLOCK_ROWS)) * BLOCK_ROWS, varying_bytes) for rows in flow.inputs
-    ]
-    tallies, histories = _find_starts(runner, all_series)
-    flow.replace(map(GatheredRows, all_series, (np.cumsum([0, *tally.starts]) for tally in tallies)))
-    return MappingOutcome(
-        dict(zip(flow.splits, histories, strict=True)),
-        sum(len(series.rows) for series in all_series),
-        exchange.nbytes if op.keys else 0,
-        _warnings(op, tallies, fill.column if fill else ""),
-    )
+    all_series: list[Series[Any]] = [Series.of(rows, op, marks, varying_bytes) for rows in flow.inputs]
+    splits_in_each = len(split_names) // len(all_series)
+    if isinstance(op, SeriesColumnsOp):
+        result = add_columns(runner, all_series, splits_in_each, carried)
+    else:
+        result = find_starts(runner, all_series, splits_in_each, carried, imputed)
+    histories = dict(zip(flow.splits, result.histories, strict=True))
+    flow.splits = dict(zip(split_names, result.splits, strict=True))
+    sorted_rows = sum(len(series.rows) for series in all_series)
+    return MappingOutcome(histories, sorted_rows, exchange.nbytes if needs_sort else 0, result.warnings)
+
+
+def _with_constants(rows: Rows, schema: Schema, values: dict[str, int]) -> Rows:
+    return Zipped([rows, ConstantRows(schema, values, len(rows))])
+
+
+def _is_sorted_for(op: GroupedOp, rows: Rows) -> bool:
+    """Whether they are still as a step with the same keys left them."""
+    if isinstance(rows, ExtendedRows):
+        return rows.op.keys == op.keys
+    return isinstance(rows, MappedRows | SplitRows) and _is_sorted_for(op, rows.inner)
+
+
+def _still_together(rows: Rows) -> Rows | None:
+    """Given one split: all of them, as the step before sorted them together. None if it did not."""
+    if isinstance(rows, SplitRows):
+        return rows.inner if rows.assign == AssignByMarks((SPLIT,)) else None
+    if isinstance(rows, MappedRows) and (inner := _still_together(rows.inner)) is not None:
+        return with_ops(inner, rows.ops)
+    return None
+
+
+def _end_to_end(splits: Sequence[Rows]) -> Rows:
+    marked = [_with_constants(rows, _SPLIT_SCHEMA, {SPLIT: index}) for index, rows in enumerate(splits)]
+    schema = {name: field for name, field in marked[0].schema.items() if all(name in rows.schema for rows in marked)}
+    return Concat(schema, marked)
 
 
 def _after(history: Rows, new: Rows) -> Rows:
-    old_part = Zipped([history, FlagRows({IS_HISTORY: True, _IS_IMPUTED: False}, len(history))])
-    new_part = Zipped([new, FlagRows({IS_HISTORY: False}, len(new))])
-    schema = {name: field for name, field in old_part.schema.items() if name in new_part.schema}
-    return Concat(schema, [old_part, new_part])
+    """The history has only what the op reads. Its rows are blank in other slots, and never reach the result."""
+    new = _with_constants(new, {IS_HISTORY: FLAG}, {IS_HISTORY: False})
+    others = {name: field for name, field in new.schema.items() if name not in history.schema}
+    return Concat(new.schema, [_with_constants(history, others, {IS_HISTORY: True}), new])
 
 
-def _find_starts(
-    runner: CheckpointedRunner, all_series: Sequence[Series]
-) -> tuple[list[_Tally], list[list[TaskOutput[list[Frame]]]]]:
-    op = all_series[0].op
-    task_blocks = [tasks.streamed_rows(series.rows, BLOCK_ROWS) // BLOCK_ROWS for series in all_series]
-    spans = tasks.spans([len(series.blocks) for series in all_series], task_blocks)
-    items = tasks.items(spans, lambda span: all_series[span.input].of_blocks(span.start, span.stop))
-    if op.keys:
-        # For each block, the last row that begins a segment, up to the block's own first.
-        begun_at = [np.zeros(len(series.blocks) + 1, np.int64) for series in all_series]
-        found = runner.run("Finding segments", _last_segment_starts, items, returns=list[int | None])
-        for span, (_, rows) in zip(spans, found, strict=True):
-            positions = [0 if row is None else row + span.start * BLOCK_ROWS for row in rows]
-            begun_at[span.input][span.start + 1 : span.stop + 1] = positions
-        for series, begun in zip(all_series, begun_at, strict=True):
-            series.segment_rows_before[:] -= np.maximum.accumulate(begun)[:-1]
-    task = partial(_tally_blocks, list(op.reads()))
-    outputs = runner.run(f"Finding {op.kind}s", task, items, lambda t: sum(t.starts), returns=_Tally, output="stays")
-    tallies = [_Tally() for _ in all_series]
-    histories: list[list[TaskOutput[list[Frame]]]] = [[] for _ in all_series]
-    for span, (out, tally) in zip(spans, outputs, strict=True):
-        tallies[span.input].extend(tally)
-        if tally.history:
-            histories[span.input].append(TaskOutput(out, tally.history))
-    return tallies, histories
+def _flag_imputed_labels(flow: Flow, op: GroupedMapping) -> list[ImputedLabel]:
+    labels = []
+    for slot, offsets in op.labels.items():
+        if fill := _first_fill_behind(slot, flow.ops[:-1], flow.schema):
+            flag = Slot(f"\0imputed{len(labels)}", FLAG)
+            flow.pending.append(IsMissingOp(fill.column, fill.source, flag))
+            labels.append(ImputedLabel(fill.column, flag.name, offsets))
+    return labels
 
 
-def _last_segment_starts(series: Series, out: Location) -> list[int | None]:
-    """For each block: the last row, up to the next block's first, that begins a segment."""
-    found: list[int | None] = []
-    for block in series.blocks:
-        table, own_rows, rows = series.keys(block)
-        if IS_HISTORY in table:
-            with locating_errors(series.rows, block * BLOCK_ROWS, rows):
-                _check_new_rows_come_last(series.op, table, rows)
-        begins = np.flatnonzero(series.op.new_segments(table, rows)[:own_rows]) + 1
-        found.append(block * BLOCK_ROWS + int(begins[-1]) if len(begins) else None)
-    return found
-
-
-def _check_new_rows_come_last(op: RowMapping, table: Table, rows: int) -> None:
-    is_history = tables.plain(table[IS_HISTORY])
-    too_early = is_history[1:] & ~is_history[:-1] & ~op.new_groups(table, rows)
-    if too_early.any():
-        raise BadRowError(
-            f"{op.kind}: a new row comes before rows that the store holds of its group, so the stored {op.kind}s are "
-            'wrong for it. Append only later rows, or build again with mode="overwrite".',
-            int(too_early.argmax()),
-            hint={"mode": "overwrite"},
-        )
-
-
-def _tally_blocks(slots: Sequence[str], series: Series, out: Location) -> _Tally:
-    total = _Tally()
-
-    def history() -> Iterator[Table]:
-        for block in series.blocks:
-            keys = series.keys(block, [_IS_IMPUTED])
-            starts = np.flatnonzero(series.starts(block, keys))
-            groups = np.concatenate([[0], np.cumsum(series.op.new_groups(keys.table, keys.rows))])
-            flags = {name: np.zeros(keys.rows, bool) for name in (IS_HISTORY, _IS_IMPUTED)} | keys.table
-            is_new = ~tables.plain(flags[IS_HISTORY])[: keys.own_rows]
-            tally = _Tally(
-                starts=[len(starts)],
-                imputed_labels=int(tables.plain(flags[_IS_IMPUTED])[starts + series.op.span - 1].sum()),
-                next_group=int(groups[min(keys.own_rows, keys.rows - 1)]),
-                with_new_rows=_GroupCount.of(groups[: keys.own_rows][is_new]),
-                with_starts=_GroupCount.of(groups[starts]),
-            )
-            total.extend(tally)
-            for table, near in series.read_near(series.history(block, keys) + block * BLOCK_ROWS, 1, slots):
-                yield tables.take(table, near)
-
-    total.history = stage(out, history())
-    return total
-
-
-def _warnings(op: RowMapping, tallies: Sequence[_Tally], label_column: str) -> list[str]:
-    messages = []
-    groups = sum(tally.with_new_rows.count for tally in tallies)
-    if left_out := groups - sum(tally.with_starts.count for tally in tallies):
-        messages.append(op.left_out_message(left_out, groups))
-    if imputed := sum(tally.imputed_labels for tally in tallies):
-        rows = sum(sum(tally.starts) for tally in tallies)
-        messages.append(
-            f"{op.kind}: {imputed:,} of {rows:,} labels are not real values of {quoted(label_column)}, but were filled "
-            "in by impute. Copy the column with map before impute, make the copy the target, and leave the rows in "
-            "which it is missing out with filter."
-        )
-    return messages
+def _first_fill_behind(slot: str, ops: Sequence[Op], present: Schema) -> FillOp | LastKnown | None:
+    """What first imputed the column that `slot` now holds, of those whose input is still `present`."""
+    first = None
+    for op in reversed(ops):
+        if slot not in op.writes():
+            continue
+        fills = op.fills if isinstance(op, SeriesColumnsOp) else [op] if isinstance(op, FillOp) else []
+        for fill in fills:
+            if fill.target.name == slot and present.keys() >= fill.source.slots().keys():
+                first = fill
+        if (earlier := op.made_from(slot)) is None:
+            break
+        slot = earlier.name
+    return first

@@ -2,7 +2,6 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -15,7 +14,7 @@ from dz.core.schema import Array, Field
 from dz.core.table import plain
 from dz.errors import StepError
 from dz.steps.base import ColumnStep, StepArgumentError, check_choice, check_kind, check_step_int
-from dz.steps.op import ColumnOp, Inverse, Op
+from dz.steps.op import ColumnOp, Inverse
 from dz.steps.statistics import (
     Counts,
     Extremes,
@@ -128,19 +127,6 @@ class IsMissingOp(ColumnOp):
     def compute(self, values: Values) -> Values:
         absent = missing(values)
         return np.zeros(len(values), bool) if absent is None else np.asarray(absent.reshape(len(values), -1).any(1))
-
-
-def fill_behind(slot: str, ops: Sequence[Op]) -> FillOp | None:
-    """The op among `ops` that imputed the column which `slot` now holds."""
-    for op in reversed(ops):
-        if slot not in op.writes():
-            continue
-        if isinstance(op, FillOp):
-            return op
-        if (earlier := op.made_from(slot)) is None:
-            return None
-        slot = earlier.name
-    return None
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dz
-from dz.execute import row_mapping, series
+from dz.execute import series
 from tests.support import assert_same_batch, everything
 
 
@@ -52,7 +52,6 @@ def test_windows_equal_the_in_memory_result_also_when_rows_are_appended(
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch.object(series, "BLOCK_ROWS", 8),
-        mock.patch.object(row_mapping, "BLOCK_ROWS", 8),
     ):
         folder, held = Path(folder), []
         for number, stop in enumerate([300, 303, 400]):
