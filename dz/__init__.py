@@ -13,6 +13,8 @@ from dz.errors import (
     SourceError,
     StepError,
     StoreError,
+    UnknownColumnError,
+    UnknownNameError,
 )
 from dz.moved import MovedModuleFinder
 from dz.version import __version__ as __version__
@@ -24,12 +26,13 @@ if TYPE_CHECKING:
     from dz.api.pipeline import Pipeline
     from dz.api.read import from_dask, from_numpy, from_pandas, read_files, read_parquet, zip
     from dz.api.store import Store, open
+    from dz.core.head import Head
     from dz.core.ragged import Ragged
     from dz.core.schema import Field
     from dz.loader.loader import Loader
     from dz.loader.stats import Stats
     from dz.plan.estimate import Plan
-    from dz.plan.stages import Stage
+    from dz.plan.stages import Stage, StageKind
     from dz.sources.csv.detection import Detection
     from dz.steps.selectors import Selector, categorical, features, matching, numeric, temporal
     from dz.steps.serving import Preprocessor
@@ -45,11 +48,12 @@ _HOMES = {
     "dz.api.read": "from_dask from_numpy from_pandas read_files read_parquet zip",
     "dz.api.store": "Store open",
     "dz.core.ragged": "Ragged",
+    "dz.core.head": "Head",
     "dz.core.schema": "Field",
     "dz.loader.loader": "Loader",
     "dz.loader.stats": "Stats",
     "dz.plan.estimate": "Plan",
-    "dz.plan.stages": "Stage",
+    "dz.plan.stages": "Stage StageKind",
     "dz.sources.csv.detection": "Detection",
     "dz.steps.selectors": "Selector categorical features matching numeric temporal",
     "dz.steps.serving": "Preprocessor",
@@ -63,6 +67,7 @@ __all__ = [
     "DzError",
     "DzWarning",
     "Field",
+    "Head",
     "IncompleteStoreError",
     "Loader",
     "Mix",
@@ -73,10 +78,13 @@ __all__ = [
     "Selector",
     "SourceError",
     "Stage",
+    "StageKind",
     "Stats",
     "StepError",
     "Store",
     "StoreError",
+    "UnknownColumnError",
+    "UnknownNameError",
     "categorical",
     "detect_csv",
     "features",

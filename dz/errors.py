@@ -58,7 +58,14 @@ class StepError(DzError):
 
 
 class UnknownColumnError(StepError):
-    """A step names a column that is not there. Unlike most faults, this one shows on a sample too."""
+    """A step names a column that is not there. Unlike most faults, this one shows on a sample too.
+
+    Examples
+    --------
+    >>> dz.from_numpy({"age": [20]}).drop("height").head()
+    Traceback (most recent call last):
+    dz.errors.UnknownColumnError: drop: there is no column "height". The choices are "age".
+    """
 
 
 class BadRowError(StepError):
@@ -120,7 +127,14 @@ class ArgumentError(DzError, ValueError):
 
 
 class UnknownNameError(DzError, KeyError):
-    """A split or field does not exist. It is a `KeyError`, as mappings require."""
+    """A split or field does not exist. It is a `KeyError`, as mappings require.
+
+    Examples
+    --------
+    >>> dz.from_numpy({"x": [1]}).write("x.zarr")["val"]
+    Traceback (most recent call last):
+    dz.errors.UnknownNameError: ... has no split "val". The choices are "train".
+    """
 
     __str__ = Exception.__str__
 

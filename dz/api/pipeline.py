@@ -7,7 +7,7 @@ from dz.api.column_steps import ColumnSteps
 from dz.api.row_steps import RowSteps
 from dz.api.split_steps import SplitSteps
 from dz.core.display import Shown
-from dz.core.schema import Batch
+from dz.core.head import Head
 from dz.core.units import parse_bytes
 from dz.errors import ArgumentError
 from dz.plan.usage import StepUsage
@@ -52,7 +52,7 @@ class Pipeline(ColumnSteps, SplitSteps, RowSteps, Shown):
     def _used_source(self) -> Source:
         return self.source.for_usage(StepUsage(self.steps))
 
-    def head(self, n: int = 5) -> Batch:
+    def head(self, n: int = 5) -> Head:
         """The first rows of `train`, at once. Steps are fitted on a sample, so widths may differ from a build's.
 
         Parameters
@@ -62,13 +62,17 @@ class Pipeline(ColumnSteps, SplitSteps, RowSteps, Shown):
 
         Returns
         -------
-        dict
-            A batch.
+        Head
+            A dict of arrays, which prints as a table.
 
         Examples
         --------
         >>> dz.from_numpy({"x": np.arange(1000)}).head(3)
-        {'x': array([0, 1, 2])}
+        x
+        int64
+        0
+        1
+        2
         """
         from dz.execute import preview
 

@@ -1,22 +1,18 @@
 """`dz inspect`."""
 
-import re
 import shutil
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
-
-import numpy as np
 
 import dz
 from dz.cli import formats, terminal
 from dz.core import table as tables
+from dz.core.head import format_cell
 from dz.core.units import format_bytes
 from dz.errors import printable
 
 _SAMPLE_ROWS = 2_000  # Of a table: enough for a fair guess at its types and its length.
 _MAX_COLUMNS = 200
-_CELL_CHARS = 30
 
 
 def show(paths: Sequence[str], rows: int, reading: formats.ReadOptions) -> None:
@@ -41,7 +37,8 @@ def show(paths: Sequence[str], rows: int, reading: formats.ReadOptions) -> None:
     terminal.result("".join(f"  {label:<13}{text}\n" for label, text in facts.items()))
     first = tables.to_batch(tables.cut(sample.table, 0, rows))
     columns = [
-        [name, str(tables.field_of(values)), *map(_cell, values)] for name, values in list(first.items())[:_MAX_COLUMNS]
+        [name, str(tables.field_of(values)), *map(format_cell, values)]
+        for name, values in list(first.items())[:_MAX_COLUMNS]
     ]
     if sum(2 + max(map(len, column)) for column in columns) <= shutil.get_terminal_size().columns:
         header, *body = zip(*columns, strict=True)
@@ -50,12 +47,3 @@ def show(paths: Sequence[str], rows: int, reading: formats.ReadOptions) -> None:
         terminal.table(["column", "type", "first rows"], ([*column[:2], " | ".join(column[2:])] for column in columns))
     if len(first) > len(columns):
         terminal.result(f"and {len(first) - len(columns):,} more columns")
-
-
-def _cell(value: Any) -> str:
-    if isinstance(value, np.ndarray):
-        return f"[{', '.join(map(_cell, value.flat[:3]))}{', …' if value.size > 3 else ''}]"
-    if isinstance(value, np.datetime64):
-        return re.sub(r"( 00:00:00)?(\.0+)?$", "", re.sub(r"(?<=\d)T", " ", str(value)), count=1)
-    text = f"{value:.4g}" if isinstance(value, np.floating) and len(str(value)) > 9 else str(value)
-    return text if len(text) <= _CELL_CHARS else f"{text[: _CELL_CHARS - 1]}…"

@@ -6,8 +6,8 @@ import uuid
 from collections.abc import Iterator, Sequence
 
 from dz.core import table as tables
+from dz.core.head import Head, as_head
 from dz.core.rows import InMemory, Rows
-from dz.core.schema import Batch
 from dz.errors import DzError, SourceError, StepError, UnknownColumnError
 from dz.execute import content, measure, recipe
 from dz.execute.checkpoints import CheckpointedRunner
@@ -86,12 +86,13 @@ def _run_on_sample(
         scratch.delete_tree()
 
 
-def head(source: Source, steps: Sequence[Step], count: int) -> Batch:
+def head(source: Source, steps: Sequence[Step], count: int) -> Head:
     with _run_on_sample(source, source.list(), steps, _TASK_BYTES, count, _MOST_ROWS) as run:
         flow = run.flow
         rows = flow.fitted_rows() if any(map(len, flow.inputs)) else flow.rows(next(iter(flow.splits)))
         table = rows.read(0, min(count, len(rows)), list(run.view.slots()))
-        return {name: tables.plain(expr.evaluate(table)).copy() for name, expr in run.exprs.items()}
+        batch = {name: tables.plain(expr.evaluate(table)).copy() for name, expr in run.exprs.items()}
+        return as_head(batch, run.fields)
 
 
 def plan(source: Source, listing: Listing, steps: Sequence[Step], memory: int, most_rows: int = _MOST_ROWS) -> Plan:

@@ -17,7 +17,13 @@ _STREAMING_BYTES = 4 * SCAN_BYTES
 
 
 class StageKind(enum.Enum):
-    """What a stage does. The value says what it leaves."""
+    """What a stage does. The value says what it leaves.
+
+    Examples
+    --------
+    >>> dz.from_numpy({"x": [1]}).plan().stages[0].kind is dz.StageKind.READ
+    True
+    """
 
     READ = "the source's rows"
     TRIAL = "the function's columns"
