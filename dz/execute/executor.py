@@ -23,7 +23,7 @@ from dz.steps.base import Findings, Step
 from dz.steps.calls import Augment, Filter, FlatMap
 from dz.steps.expand import Expr, slots_of
 from dz.steps.functions import FunctionStep
-from dz.steps.op import Op, RowMapping, RowOp, prune
+from dz.steps.op import Op, RowOp, SeriesOp, prune
 from dz.steps.program import Program
 from dz.steps.scaling import FillOp
 from dz.steps.splits import AssignOp, ShuffleOp
@@ -49,7 +49,7 @@ class Executor(ABC):
     copied_bytes
         About what each stage has put into scratch, by its name.
     mappings
-        What each `RowMapping` left, by its position in the program.
+        What each `SeriesOp` left, by its position in the program.
     warnings
         What to tell the user once the whole job has succeeded.
     """
@@ -205,8 +205,9 @@ class Executor(ABC):
         self.copied_bytes[stage.name] = exchange.nbytes
 
     def _map_rows(self, stage: Stage) -> None:
-        op = self._take_op(RowMapping)
-        outcome = self.mappings[len(self.flow.ops) - 1] = map_rows(self.runner, self.flow, op, self.read_history)
+        op = self._take_op(SeriesOp)
+        outcome = map_rows(self.runner, self.flow, op, self.read_history, self.live_slots(stage))
+        self.mappings[len(self.flow.ops) - 1] = outcome
         self.copied_bytes[stage.name] = outcome.copied_bytes
         self.warnings += outcome.warnings
 

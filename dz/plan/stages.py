@@ -32,7 +32,7 @@ class StageKind(enum.Enum):
     SPLIT = "the rows of each split"
     REWRITE = "new rows, in scratch"
     SHUFFLE = "shuffled rows, in scratch"
-    MAP_ROWS = "sorted rows, and where each new row starts"
+    MAP_ROWS = "sorted rows, unless they are so already, and where groups lie"
     WRITE = "shards"
     COMMIT = "the manifest"
 

@@ -167,21 +167,6 @@ class RowMapping(SeriesOp):
     def check_stored(self) -> None:
         """Raise `ValueError` if an op that came from a store would gather beyond its span."""
 
-    def starts(self, new_segments: Array, rows_before: int = 0) -> Array:
-        """Whether a new row starts at each row. `rows_before` rows of the first one's segment came before it."""
-        rows = np.arange(len(new_segments) + 1)
-        segment_start = segment_starts(new_segments, rows_before)
-        fits = np.zeros(len(rows), bool)
-        count = max(0, len(rows) - self.span + 1)
-        fits[:count] = segment_start[:count] == segment_start[self.span - 1 :]
-        return fits if self.stride == 1 else fits & ((rows - segment_start) % self.stride == 0)
-
-
-def segment_starts(new_segments: Array, rows_before: int) -> Array:
-    """For each row: the position at which its segment began, which is `-rows_before` for the first segment."""
-    positions = np.where(new_segments, np.arange(1, len(new_segments) + 1), -rows_before)
-    return np.maximum.accumulate(np.concatenate([[-rows_before], positions]))
-
 
 AnyOp = TypeVar("AnyOp", bound=Op)
 

@@ -9,20 +9,26 @@ from dz.steps.calls import FlatMap
 from dz.steps.columns import Rename, Select
 from dz.steps.expand import Slot
 from dz.steps.functions import FlatMapStep
-from dz.steps.splits import RandomSplitStep, SplitBy, SplitStep
+from dz.steps.lags import Lag, SeriesColumnsOp
+from dz.steps.series import SeriesStep
+from dz.steps.splits import RandomSplitStep, SplitAt, SplitBy, SplitStep
 from dz.steps.window import Window, WindowOp
 
 
 def check_next(earlier: Sequence[Step], step: Step) -> None:
     """Raise if `step` may not follow `earlier`."""
     before = [inner for each in earlier for inner in _written_out(each)]
+    if isinstance(step, Window) and step.lookback and not any(isinstance(other, SplitAt) for other in before):
+        raise StepError(
+            "window: lookback=True reaches into the splits that come earlier in time, so it needs split_at ahead of it."
+        )
     for new in _written_out(step):
         for index, other in enumerate(before):
             between = before[index + 1 :]
             if isinstance(new, SplitStep):
                 _check_split(other, between, new)
-            elif isinstance(new, Window):
-                _check_window(other, between, new)
+            elif isinstance(new, SeriesStep):
+                _check_series(other, between, new)
 
 
 def _written_out(step: Step) -> list[Step]:
@@ -34,6 +40,9 @@ def _written_out(step: Step) -> list[Step]:
         if isinstance(op, WindowOp) and op.columns:
             *by, order = op.columns
             inner.append(Window((), op.size, by=tuple(map(str, by)), order=order))
+        elif isinstance(op, SeriesColumnsOp):
+            *by, order = op.columns
+            inner.append(Lag((), (1,), tuple(map(str, by)), order))
         elif isinstance(op, FlatMap):
             inner.append(FlatMapStep(dict, op.function.name, None))
     # The program's fields that are a column as it was, under their new names.
@@ -55,32 +64,33 @@ def _check_split(other: Step, between: Sequence[Step], step: SplitStep) -> None:
             f"{step.kind} without by comes after {other.kind}, so rows made from one source row would leak into "
             f"different splits. Put {step.kind} first, or pass by= a column that such rows share."
         )
-    if isinstance(other, Window):
+    # A lag looks only at the past, so its rows may be split by time afterwards.
+    if isinstance(other, Window) or (isinstance(other, SeriesStep) and not isinstance(step, SplitAt)):
         groups = [_renamed(name, between) for name in other.by]
         if isinstance(step, RandomSplitStep):
             if step.by not in groups:
                 raise _not_by_group(step, other)
         elif not (isinstance(step, SplitBy) and step.column in groups):
             raise StepError(
-                f"{step.kind} comes after window, so windows would leak rows across splits. Put {step.kind} first."
+                f"{step.kind} comes after {other.kind}, which would leak rows across splits. Put {step.kind} first."
             )
 
 
-def _check_window(other: Step, between: Sequence[Step], step: Window) -> None:
+def _check_series(other: Step, between: Sequence[Step], step: SeriesStep) -> None:
     if isinstance(other, RandomSplitStep) and (other.by is None or _renamed(other.by, between) not in step.by):
         raise _not_by_group(other, step)
     if other.kind == "shuffle" and step.order is None:
         raise StepError(
-            "window comes after shuffle and has no order, so its rows would not be neighbours. Put shuffle after "
-            "window, or pass order=."
+            f"{step.kind} comes after shuffle and has no order, so its rows would not be neighbours. Put shuffle after "
+            f"{step.kind}, or pass order=."
         )
 
 
-def _not_by_group(split: RandomSplitStep, window: Window) -> StepError:
+def _not_by_group(split: RandomSplitStep, step: SeriesStep) -> StepError:
     how = "row by row" if split.by is None else f"by {quoted(split.by)}"
-    group = f"{split.kind}(by={listed(window.by[:1])})" if window.by else f"the same by= in {split.kind} and window"
+    group = f"{split.kind}(by={listed(step.by[:1])})" if step.by else f"the same by= in {split.kind} and {step.kind}"
     return StepError(
-        f"window needs a split by its own group, but this split is {how}: rows of one series would leak into "
+        f"{step.kind} needs a split by its own group, but this split is {how}: rows of one series would leak into "
         f"different splits. Use {group}, or split_at to split by time."
     )
 
