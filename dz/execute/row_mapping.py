@@ -37,6 +37,7 @@ class MappingOutcome(NamedTuple):
     """`histories` are each split's staged rows for the next append, and `sorted_rows` those that the op was given."""
 
     histories: dict[str, list[TaskOutput[list[Frame]]]]
+    history_schema: Schema
     sorted_rows: int
     copied_bytes: int
     warnings: list[str]
@@ -90,7 +91,8 @@ def map_rows(
     histories = dict(zip(flow.splits, result.histories, strict=True))
     flow.splits = dict(zip(split_names, result.splits, strict=True))
     sorted_rows = sum(len(series.rows) for series in all_series)
-    return MappingOutcome(histories, sorted_rows, exchange.nbytes if needs_sort else 0, result.warnings)
+    copied_bytes = exchange.nbytes if needs_sort else 0
+    return MappingOutcome(histories, all_series[0].rows.project(carried), sorted_rows, copied_bytes, result.warnings)
 
 
 def _with_constants(rows: Rows, schema: Schema, values: dict[str, int]) -> Rows:
