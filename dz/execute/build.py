@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from dz.core.garbage import without_garbage_collection
 from dz.core.hashing import digest
 from dz.core.rows import Concat, Rows
 from dz.core.schema import Schema, row_bytes
@@ -90,11 +91,14 @@ class Build(Executor):
         sizes = measure.measure(self.runner, list(self.content.splits.values()), self.content.slots)
         self.layout, stored_row_bytes = self._kept_layout(self.base, sizes) if self.base else self._new_layout(sizes)
         rows = [len(rows) for rows in self.content.splits.values()]
-        self.key = digest([self.state.note.fingerprint, self.program.to_json(), self.layout.to_json(), rows])
+        with without_garbage_collection():
+            self.program_record = self.program.to_json()
+        self.key = digest([self.state.note.fingerprint, self.program_record, self.layout.to_json(), rows])
         shards = WriteStage(self.runner, self.state, self.key, self.content, self.layout, self.base)
         self.splits, written_losses = shards.run(stored_row_bytes)
         self.warnings += join_losses.loss_warnings(losses + written_losses)
 
+    @without_garbage_collection()
     def commit(self, stage: Stage) -> None:
         base = self.base
         folders = {split.name: f"{split.path}/{self.layout.arrays[0].path}" for split in self.splits}
@@ -104,7 +108,7 @@ class Build(Executor):
             self.content.reading,
             self.splits,
             self.state.note.recipe,
-            self.program.to_json(),
+            self.program_record,
             self._sources(),
             (base.skipped if base else []) + self.source.skipped,
             keep_histories(self.runner, self.store, folders, self.key, self.mappings),

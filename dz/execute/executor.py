@@ -9,6 +9,7 @@ from functools import partial
 from types import GenericAlias
 from typing import Any, TypeVar
 
+from dz.core.garbage import without_garbage_collection
 from dz.core.rows import HIDDEN, Rows
 from dz.core.schema import Schema
 from dz.errors import StepError, quoted
@@ -137,6 +138,7 @@ class Executor(ABC):
         """The columns as the next step to be bound sees them."""
         return replace(self.view, serial=self._bound_steps, reserved=self._reserved[self._bound_steps])
 
+    @without_garbage_collection()
     def _bind_next(self, found: Findings) -> None:
         ops, self.view = self.steps[self._bound_steps].bind(self._next_view(), found)
         self._bound_steps += 1

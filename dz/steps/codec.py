@@ -13,6 +13,7 @@ from dz.core.schema import Field
 
 Functions: TypeAlias = Mapping[str, Callable[..., Any]]
 
+_PLAIN = {str, int}  # What JSON holds as it is.
 _CLASSES: dict[str, type["Serializable"]] = {}
 
 
@@ -43,15 +44,20 @@ class Function:
 
 def dump(value: Any) -> Any:
     """Strict JSON, with no NaN, from which `load` gives back exactly the same values."""
+    if type(value) in _PLAIN:
+        return value
     if isinstance(value, Serializable):
-        return {"kind": value.kind, **{name: dump(getattr(value, name)) for name in value.stored}}
+        record = {"kind": value.kind}
+        for name in value.stored:
+            record[name] = dump(getattr(value, name))
+        return record
     if isinstance(value, Function):
         return {"function": value.name}
     if isinstance(value, Field):
         return {"field": {"dtype": value.type_name, "shape": list(value.shape)}}
     if isinstance(value, tuple | list):
         # A vocabulary may be millions long, and text needs no change.
-        return list(value) if set(map(type, value)) <= {str, int} else [dump(item) for item in value]
+        return list(value) if set(map(type, value)) <= _PLAIN else [dump(item) for item in value]
     if isinstance(value, np.generic):
         return dump(value.item())
     if isinstance(value, float) and not math.isfinite(value):
@@ -62,7 +68,7 @@ def dump(value: Any) -> Any:
 def load(data: Any, functions: Functions | None = None) -> Any:
     """The inverse of `dump`. Lists come back as tuples."""
     if isinstance(data, list):
-        return tuple(data) if set(map(type, data)) <= {str, int} else tuple(load(item, functions) for item in data)
+        return tuple(data) if set(map(type, data)) <= _PLAIN else tuple(load(item, functions) for item in data)
     if not isinstance(data, dict):
         return data
     if "kind" in data:
@@ -75,13 +81,17 @@ def load(data: Any, functions: Functions | None = None) -> Any:
 
 def oldest_format(value: Any) -> int:
     """The first format version in which everything in `value` may be stored."""
-    if isinstance(value, Serializable):
-        return max(value.since_format, oldest_format([getattr(value, name) for name in value.stored]))
-    if isinstance(value, Field):
-        return value.oldest_format
-    if isinstance(value, tuple | list) and not set(map(type, value)) <= {str, int, float}:
-        return max(map(oldest_format, value))
-    return 1
+    oldest, waiting = 1, [value]
+    while waiting:
+        value = waiting.pop()
+        if isinstance(value, Serializable):
+            oldest = max(oldest, value.since_format)
+            waiting += [getattr(value, name) for name in value.stored]
+        elif isinstance(value, Field):
+            oldest = max(oldest, value.oldest_format)
+        elif isinstance(value, tuple | list) and not set(map(type, value)) <= {str, int, float}:
+            waiting += value
+    return oldest
 
 
 def _class_of(kind: str) -> type[Serializable]:

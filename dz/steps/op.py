@@ -6,9 +6,9 @@ find the ops that they need with `prune`, and run them with `run_ops` or `stream
 
 import enum
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 
@@ -102,6 +102,14 @@ class ColumnOp(RowOp):
 
     @abstractmethod
     def compute(self, values: Values) -> Values: ...
+
+    def fusion_key(self) -> Hashable | None:
+        """Equal for ops of this class that can run as one, on a matrix with a line for each; None if it cannot."""
+        return None
+
+    def fused_compute(self, ops: Sequence[Self]) -> Callable[[Array], Any]:
+        """What computes that matrix for `ops`, of which it is the first. It may overwrite the matrix."""
+        return self.compute
 
     @property
     def may_refuse(self) -> bool:
