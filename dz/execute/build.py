@@ -23,7 +23,6 @@ from dz.plan.stages import COPIES_IN_A_TASK, Stage, plan_stages
 from dz.sources.base import Listing, OpenedSource, Part, SourceState
 from dz.steps import join_losses
 from dz.steps.program import Program
-from dz.storage.scratch import staged
 from dz.store import history, layout
 from dz.store.manifest import Manifest, SourcesRecord, manifest_sections
 
@@ -163,8 +162,7 @@ class Build(Executor):
         parts = []
         for record in self.base.histories if self.base else ():
             if (record.op_index, record.split) == (op_index, split):
-                history.verify(self.store, record)
-                parts.append(staged(self.store / record.path, record.frames, schema))
+                parts.append(history.read(self.store, record, schema))
         return Concat(schema, parts)
 
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping
 
+from dz.core.rows import Rows
 from dz.execute import clearing
 from dz.execute.checkpoints import CheckpointedRunner
 from dz.execute.row_mapping import MappingOutcome
-from dz.sources.base import TaskOutput
 from dz.storage import Location
-from dz.storage.scratch import Frame, LostScratchError
+from dz.storage.scratch import Frame, staged
 from dz.store import history
 from dz.store.layout import ROOT
 from dz.store.manifest import HistoryRecord, Manifest
@@ -21,7 +21,7 @@ def keep_histories(
     key: str,
     mappings: Mapping[int, MappingOutcome],
 ) -> list[HistoryRecord]:
-    """Copy each `RowMapping`'s history from scratch into its split's folder, beside that of the build before."""
+    """Copy each `SeriesOp`'s history from scratch into its split's folder, beside that of the build before."""
     records: list[HistoryRecord] = []
     jobs = []
     for op_index, outcome in mappings.items():
@@ -30,19 +30,15 @@ def keep_histories(
             folder = folders.get(split) or next(iter(folders.values()))
             for output in outputs:
                 path = f"{folder}/{history.FOLDER}/{key[:16]}-{len(records)}"
-                records.append(HistoryRecord(op_index, split, path, 0, output.result))
-                jobs.append((output, store / path))
-    checksums = runner.map("", _copy_history, jobs)
-    return [record._replace(checksum=checksum) for record, checksum in zip(records, checksums, strict=True)]
+                records.append(HistoryRecord(op_index, split, path, 0, []))
+                jobs.append((staged(*output, outcome.history_schema), store / path))
+    written = zip(records, runner.map("", _copy_history, jobs), strict=True)
+    return [record._replace(checksum=checksum, frames=frames) for record, (checksum, frames) in written]
 
 
-def _copy_history(job: tuple[TaskOutput[list[Frame]], Location]) -> int:
-    (source, frames), target = job
-    try:
-        target.put(history.read_bytes(source, frames))
-        return history.checksum(source, frames)
-    except FileNotFoundError:
-        raise LostScratchError(f"The scratch file {source} is missing. Run the build again.") from None
+def _copy_history(job: tuple[Rows, Location]) -> tuple[int, list[Frame]]:
+    rows, target = job
+    return history.write(target, rows.scan(0, len(rows), list(rows.schema)))
 
 
 def commit(
