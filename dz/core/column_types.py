@@ -13,7 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dz.core import ragged
+from dz.core.keys import KeyArray
 from dz.core.ragged import Ragged, SparseRows
+from dz.core.text import TextArray
 
 Array: TypeAlias = NDArray[Any]
 
@@ -40,15 +42,30 @@ def code_dtype(count: int) -> np.dtype[Any]:
 class DictionaryArray:
     """Text as `values[codes]`, so that work is done once for each distinct value. Missing text is `""`.
 
-    `values` is a flat object array of `str`. It may hold values that no code uses, and may repeat one.
+    The `dictionary` may hold values that no code uses, and may repeat one. It stays as it came: a `TextArray` from a
+    file, or a flat object array of `str` from Python. `text` and `values` give it in the one form or the other.
     """
 
-    __slots__ = ("codes", "values")
+    __slots__ = ("codes", "dictionary")
     dtype = TEXT
 
-    def __init__(self, codes: Array, values: Array) -> None:
+    def __init__(self, codes: Array, dictionary: Array | TextArray) -> None:
         self.codes = codes
-        self.values = values
+        self.dictionary = dictionary
+
+    @property
+    def values(self) -> Array:
+        """The dictionary with a Python object for each value. Code that may meet millions of them uses `text`."""
+        return self.dictionary.decode() if isinstance(self.dictionary, TextArray) else self.dictionary
+
+    @values.setter
+    def values(self, values: Array) -> None:  # Pickles of release 0.1 set it.
+        self.dictionary = values
+
+    @property
+    def text(self) -> TextArray:
+        dictionary = self.dictionary
+        return dictionary if isinstance(dictionary, TextArray) else TextArray.from_strings(dictionary.tolist())
 
     @staticmethod
     def encode(strings: Array) -> "DictionaryArray":
@@ -62,16 +79,16 @@ class DictionaryArray:
 
     def pruned(self) -> "DictionaryArray":
         """The same text without the values that no code uses."""
-        used = np.zeros(len(self.values), bool)
+        used = np.zeros(len(self.dictionary), bool)
         used[self.codes.ravel()] = True
         if used.all():
             return self
         new_codes = (np.cumsum(used) - 1).astype(self.codes.dtype)
-        return DictionaryArray(new_codes.take(self.codes), self.values[used])
+        return DictionaryArray(new_codes.take(self.codes), self.dictionary[used])
 
     def trimmed(self) -> "DictionaryArray":
         """`pruned`, where it surely pays: a few rows that were cut from many still hold the values of all."""
-        return self.pruned() if len(self.values) > self.codes.size else self
+        return self.pruned() if len(self.dictionary) > self.codes.size else self
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -80,17 +97,18 @@ class DictionaryArray:
     @property
     def nbytes(self) -> int:
         """What the rows weigh in memory."""
-        values = self.trimmed().values
-        return self.codes.nbytes + STRING_OVERHEAD_BYTES * len(values) + sum(map(len, values.tolist()))
+        dictionary = self.trimmed().dictionary
+        size = len(dictionary.data) if isinstance(dictionary, TextArray) else sum(map(len, dictionary.tolist()))
+        return self.codes.nbytes + STRING_OVERHEAD_BYTES * len(dictionary) + size
 
     def __len__(self) -> int:
         return len(self.codes)
 
     def __getitem__(self, index: Any) -> "DictionaryArray":
-        return DictionaryArray(self.codes[index], self.values)
+        return DictionaryArray(self.codes[index], self.dictionary)
 
     def take(self, indices: Array, axis: int = 0) -> "DictionaryArray":
-        return DictionaryArray(self.codes.take(indices, axis), self.values)
+        return DictionaryArray(self.codes.take(indices, axis), self.dictionary)
 
 
 class BytesArray:
@@ -231,14 +249,15 @@ class DictionaryType(ColumnType[DictionaryArray]):
         return DictionaryArray(np.empty((0, *shape), np.int8), objects([]))
 
     def concat(self, parts: Sequence[DictionaryArray]) -> DictionaryArray:
-        if all(part.values is parts[0].values for part in parts):
-            return DictionaryArray(np.concatenate([part.codes for part in parts]), parts[0].values)
+        if all(part.dictionary is parts[0].dictionary for part in parts):
+            return DictionaryArray(np.concatenate([part.codes for part in parts]), parts[0].dictionary)
         parts = [part.trimmed() for part in parts]
-        seen: dict[str, int] = {}
-        lookups = [[seen.setdefault(value, len(seen)) for value in part.values.tolist()] for part in parts]
-        dtype = code_dtype(len(seen))
-        codes = [np.array(lookup, dtype).take(part.codes) for lookup, part in zip(lookups, parts, strict=True)]
-        return DictionaryArray(np.concatenate(codes), objects(seen))
+        text = TextArray.concat([part.text for part in parts])
+        groups = KeyArray.from_text(text).groups()
+        new_codes = groups.numbers().astype(code_dtype(len(groups.starts)))
+        lookups = np.split(new_codes, np.cumsum([len(part.dictionary) for part in parts[:-1]]))
+        codes = [lookup.take(part.codes) for lookup, part in zip(lookups, parts, strict=True)]
+        return DictionaryArray(np.concatenate(codes), text.take(groups.representatives))
 
     def detach(self, values: DictionaryArray) -> DictionaryArray:
         return values.pruned()
@@ -253,10 +272,8 @@ class DictionaryType(ColumnType[DictionaryArray]):
         return np.full(shape, "", dtype)
 
     def row_bytes(self, values: DictionaryArray) -> Array:
-        def value_bytes(strings: Array) -> Array:
-            return np.fromiter(map(len, strings.tolist()), np.int64, len(strings)) + _LENGTH_PREFIX_BYTES
-
-        sizes = self.map_values(values, value_bytes)
+        values = values.trimmed()
+        sizes = (values.text.lengths + _LENGTH_PREFIX_BYTES).take(values.codes)
         return np.asarray(sizes.sum(tuple(range(1, sizes.ndim))))
 
     def map_values(self, values: DictionaryArray, function: Callable[[Array], Array]) -> Array:
@@ -264,28 +281,17 @@ class DictionaryType(ColumnType[DictionaryArray]):
         return function(values.values).take(values.codes)
 
     def map_rows(self, values: DictionaryArray, function: Callable[[Array], Array]) -> DictionaryArray:
-        return DictionaryArray(function(values.codes), values.values)
+        return DictionaryArray(function(values.codes), values.dictionary)
 
     def to_buffers(self, values: DictionaryArray) -> list[Array]:
         """The codes, the offset of each distinct value, and those values in UTF-8."""
         values = values.pruned()
-        encoded = [value.encode("utf-8", "surrogatepass") for value in values.values.tolist()]
-        codes = np.ascontiguousarray(values.codes, code_dtype(len(encoded)))
-        offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int64)
-        return [codes, offsets, np.frombuffer(b"".join(encoded), np.uint8)]
+        text = values.text
+        return [np.ascontiguousarray(values.codes, code_dtype(len(text))), text.offsets, text.data]
 
     def from_buffers(self, per_row: Array, shared: Sequence[memoryview], dtype: np.dtype[Any]) -> DictionaryArray:
-        offsets, data = np.frombuffer(shared[0], np.int64), bytes(shared[1])
-        starts, stops, codes = offsets[:-1], offsets[1:], per_row
-        if len(starts) > codes.size:
-            used, inverse = np.unique(codes, return_inverse=True)
-            starts, stops, codes = starts[used], stops[used], inverse.reshape(codes.shape).astype(codes.dtype)
-        spans = zip(starts.tolist(), stops.tolist(), strict=True)
-        if data.isascii():
-            text = data.decode()
-            return DictionaryArray(codes, objects([text[start:stop] for start, stop in spans]))
-        strings = [data[start:stop].decode("utf-8", "surrogatepass") for start, stop in spans]
-        return DictionaryArray(codes, objects(strings))
+        offsets = np.require(np.frombuffer(shared[0], np.int64), requirements="A")
+        return DictionaryArray(per_row, TextArray(np.frombuffer(shared[1], np.uint8), offsets)).trimmed()
 
 
 class BytesType(ColumnType[BytesArray]):

@@ -1,5 +1,6 @@
 """What is known of a column without its values."""
 
+import dataclasses
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -29,6 +30,15 @@ class LazyList(ABC):
     def reference(self) -> Any:
         """What stands for it in JSON."""
 
+    def __len__(self) -> int:
+        return len(self.load())
+
+    def first(self, count: int) -> list[Any]:
+        return self.load()[:count]
+
+
+Labels: TypeAlias = list[Any] | LazyList
+
 
 class _Labels:
     """An attribute that may be set to a `LazyList`, and then gives its list."""
@@ -40,7 +50,7 @@ class _Labels:
         value = None if field is None else vars(field)[self.name]
         return value.load() if isinstance(value, LazyList) else value
 
-    def __set__(self, field: "Field", value: list[Any] | LazyList | None) -> None:
+    def __set__(self, field: "Field", value: Labels | None) -> None:
         vars(field)[self.name] = value
 
 
@@ -51,6 +61,7 @@ class FieldRecord(TypedDict):
     shape: list[int | None]
     names: NotRequired[Any]
     categories: NotRequired[Any]
+    cardinalities: NotRequired[list[int]]
 
 
 @dataclass(frozen=True, repr=False)
@@ -72,6 +83,8 @@ class Field:
         Whether the values are `bytes`, such as encoded files.
     is_sparse
         Whether a batch holds the rows as a `scipy.sparse.csr_array`.
+    cardinalities
+        For a field of codes: the size of each column's embedding table, the code of the unknown included.
 
     Examples
     --------
@@ -87,12 +100,24 @@ class Field:
     categories: _Labels = _Labels()
     is_bytes: bool = False
     is_sparse: bool = False
+    cardinalities: list[int] | None = dataclasses.field(default=None, compare=False)
+
+    def __post_init__(self) -> None:
+        if self.cardinalities is None and vars(self)["categories"] is not None:
+            object.__setattr__(self, "cardinalities", self._implied_cardinalities)
+
+    @property
+    def _implied_cardinalities(self) -> list[int] | None:
+        """Those that follow from the categories, and so are not stored."""
+        names, categories = held_labels(self)
+        return [len(categories) + 1] if categories is not None and names is None and self.dtype.kind in "iu" else None
 
     def __hash__(self) -> int:
         return hash((self.dtype, self.shape))
 
     def __repr__(self) -> str:
-        labels = f"names={_abridged(self.names)}, categories={_abridged(self.categories)}"
+        names, categories = held_labels(self)
+        labels = f"names={_abridged(names)}, categories={_abridged(categories)}"
         flags = "".join(f", {flag}=True" for flag in ("is_bytes", "is_sparse") if getattr(self, flag))
         return f"Field(dtype={self.dtype!r}, shape={self.shape}, {labels}{flags})"
 
@@ -156,27 +181,40 @@ class Field:
             return f"sparse {self.dtype}"
         return "bytes" if self.is_bytes else "text" if self.is_text else str(self.dtype)
 
-    def to_json(self) -> FieldRecord:
-        """The field as a store keeps it."""
+    def to_json(self, *, lazy: bool = False) -> FieldRecord:
+        """The field as a store keeps it. With `lazy`, long lists that have not been read stay so, for the manifest."""
         record = FieldRecord(dtype=self.type_name, shape=list(self.shape))
-        if self.names is not None:
-            record["names"] = self.names
-        if self.categories is not None:
-            record["categories"] = self.categories
+        names, categories = held_labels(self) if lazy else (self.names, self.categories)
+        if names is not None:
+            record["names"] = names
+        if categories is not None:
+            record["categories"] = categories
+        if self.cardinalities is not None and self.cardinalities != self._implied_cardinalities:
+            record["cardinalities"] = self.cardinalities
         return record
 
     @staticmethod
     def from_json(record: FieldRecord) -> "Field":
-        return field_named(record["dtype"], tuple(record["shape"]), record.get("names"), record.get("categories"))
+        labels = {key: record.get(key) for key in ("names", "categories", "cardinalities")}
+        return field_named(record["dtype"], tuple(record["shape"]), **labels)
 
 
-def field_named(type_name: str, shape: tuple[int | None, ...], names: Any = None, categories: Any = None) -> Field:
+def field_named(type_name: str, shape: tuple[int | None, ...], **labels: Any) -> Field:
     """The field that has this `type_name`."""
     is_sparse = type_name.startswith("sparse ")
     if None in shape[1:] or (is_sparse and (len(shape) != 1 or None in shape)):
         raise ValueError(f"no field is {type_name} {shape}")
     dtype = dtype_named(type_name.removeprefix("sparse "))
-    return Field(dtype, shape, names, categories, type_name == "bytes", is_sparse)
+    return Field(dtype, shape, is_bytes=type_name == "bytes", is_sparse=is_sparse, **labels)
+
+
+def held_labels(field: Field) -> tuple[Labels | None, Labels | None]:
+    """A field's names and categories as it holds them: a `LazyList` is not read."""
+    return vars(field)["names"], vars(field)["categories"]
+
+
+def first_labels(labels: Labels, count: int) -> list[Any]:
+    return labels.first(count) if isinstance(labels, LazyList) else labels[:count]
 
 
 def labels_or_references(field: Field) -> dict[str, Any]:
@@ -189,10 +227,11 @@ def dtype_named(type_name: str) -> np.dtype[Any]:
     return TEXT if type_name in ("text", "bytes") else np.dtype(type_name)
 
 
-def _abridged(labels: list[Any] | None) -> str:
-    if labels is None or len(labels) <= _SHOWN_LABELS:
-        return repr(labels)
-    return f"[{', '.join(map(repr, labels[:_SHOWN_LABELS]))}, … {len(labels):,} in all]"
+def _abridged(labels: Labels | None) -> str:
+    if labels is None:
+        return "None"
+    rest = f", … {len(labels):,} in all" if len(labels) > _SHOWN_LABELS else ""
+    return f"[{', '.join(map(repr, first_labels(labels, _SHOWN_LABELS)))}{rest}]"
 
 
 Schema: TypeAlias = dict[str, Field]

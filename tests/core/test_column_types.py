@@ -36,7 +36,10 @@ def test_taking_slicing_joining_and_staging_keep_the_values(batch, tmp_path):
 def test_each_row_is_measured_by_itself(batch):
     values = tables.as_values(batch)
     rows = batch.reshape(len(batch), -1)
-    expected = [sum(4 + len(text) for text in row) if batch.dtype == object else row.nbytes for row in rows]
+    expected = [
+        sum(4 + len(text.encode("utf-8", "surrogatepass")) for text in row) if batch.dtype == object else row.nbytes
+        for row in rows
+    ]
     assert type_of(values).row_bytes(values).tolist() == expected
 
 
