@@ -149,13 +149,16 @@ class MapStep(FunctionStep):
         return [Effect.TRIAL, Effect.CALL]
 
     def _attempt(self, view: View, table: Table) -> _Attempt:
-        columns = calls.Map(*self._call(view), None).apply(table)
+        columns = self._op(view, None).apply(table)
         return _Attempt(columns, tables.nbytes(columns))
 
     def bind(self, view: View, found: Trial) -> Bound:
         outputs, after = self._outputs(view, found, keeps_units=False)
         targets = tuple(name for name, _ in outputs if view.is_target(name))
-        return Bound([calls.Map(*self._call(view), outputs, targets)], after)
+        return Bound([self._op(view, outputs, targets)], after)
+
+    def _op(self, view: View, outputs: tuple[tuple[str, Slot], ...] | None, targets: tuple[str, ...] = ()) -> calls.Map:
+        return calls.Map(*self._call(view), outputs, targets)
 
 
 @dataclass(frozen=True)
