@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from dz.core import table as tables
-from dz.core.rows import Rows, Zipped
+from dz.core.rows import Rows
 from dz.core.schema import Schema
 from dz.errors import StepError, quoted
 from dz.execute import measure, tasks
 from dz.execute.checkpoints import CheckpointedRunner
 from dz.execute.flow import Flow
-from dz.execute.series import GatheredRows, StartFlagRows
+from dz.execute.series import GatheredRows
 from dz.steps import join_losses
 from dz.steps.base import Step
 from dz.steps.categories import EncodeOp
@@ -103,10 +103,7 @@ def _content(flow: Flow, fields: Schema, exprs: Mapping[str, Expr], compact: boo
         reading = Reading(mapping, tuple(ops), dict(exprs))
         slots = [*mapping.sources(gathered), ROW_STARTS]
         joined = [slot._replace(name=source) for slot in joined for source in mapping.sources([slot.name])]
-        splits = {
-            name: Zipped([rows.series.rows, StartFlagRows(rows.series)])
-            for name, rows in zip(splits, deferred, strict=True)
-        }
+        splits = {name: rows.stored_rows() for name, rows in zip(splits, deferred, strict=True)}
     schema = next(iter(splits.values())).project(slots)
     arrays: dict[str, Expr] = {name: Slot(name, field) for name, field in schema.items()}
     for op in flow.ops:
