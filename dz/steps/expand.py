@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from dz.core.column_types import Values, code_dtype
+from dz.core.matrix import as_matrix, fits_matrix
 from dz.core.schema import Array, Batch, Field, Schema
 from dz.core.table import Table, plain
 from dz.steps.codec import Serializable
@@ -64,6 +65,9 @@ class Slot(Expr, kind="slot", stored="name field"):
 
     def leaves(self) -> Iterator["Slot"]:
         yield self
+
+    def slots(self) -> Schema:
+        return {self.name: self.field}
 
     def evaluate(self, table: Table) -> Values:
         return table[self.name]
@@ -193,6 +197,8 @@ class Expansion:
                 self.runs.append((at, packed, width))
             packed += width
         self.dense_width = packed
+        are_scalars = all(fits_matrix(slot.field) for slot, _, _ in self.dense)
+        self._scalar_names = [slot.name for slot, _, _ in self.dense] if are_scalars else []
 
     def _place(self, expr: Expr, at: int) -> int:
         width = expr.type.size // self.depth
@@ -221,6 +227,11 @@ class Expansion:
             self._stack(table, out.reshape(len(out), self.depth, self.width))
 
     def _stack(self, table: Table, out: Array) -> None:
+        matrix = as_matrix(table, self._scalar_names) if self._scalar_names else None
+        if matrix is not None:
+            with np.errstate(over="ignore"):
+                out[:, 0] = matrix.T
+            return
         # In pieces, since each column's strided write walks over all of `out`, which should stay in the cache.
         step = max(1024, (256 << 10) // max(1, out[:1].nbytes))
         columns = [plain(table[slot.name]).reshape(len(out), self.depth, width) for slot, _, width in self.dense]

@@ -1,11 +1,13 @@
 """Finding the values that do not survive being joined into a field of floats, or that spoil it."""
 
+import functools
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
+from dz.core.matrix import as_matrix
 from dz.core.schema import Array
 from dz.core.table import Table, plain
 from dz.errors import quoted
@@ -77,12 +79,29 @@ def joined_slots(exprs: Iterable[Expr]) -> list[JoinedSlot]:
     return list(dict.fromkeys(slot for expr in exprs for slot in walk(expr, None, 1)))
 
 
-def count_losses(slots: Iterable[JoinedSlot], table: Table) -> Losses:
+@functools.cache
+def _limits(dtype: np.dtype[Any], degree: int) -> tuple[float, float]:
+    """The largest factor of a finite product, and the magnitude up to which nothing at all is lost."""
+    largest = float(np.finfo(dtype).max) ** (1 / degree)
+    return largest, min(largest, exact_limit(dtype))
+
+
+def _suspects(slots: Sequence[JoinedSlot], table: Table) -> Sequence[JoinedSlot]:
+    """The slots, less those that one look at a wide table shows to be safe."""
+    names = [slot.name for slot in slots]
+    matrix = as_matrix(table, names) if names and all(table[name].ndim == 1 for name in names) else None
+    if matrix is None or not matrix.size:
+        return slots
+    safe = min(_limits(dtype, degree)[1] for dtype, degree in {slot[1:] for slot in slots})
+    are_safe = (matrix.min(1).astype(float) >= -safe) & (matrix.max(1).astype(float) <= safe)
+    return [slots[index] for index in np.flatnonzero(~are_safe)]
+
+
+def count_losses(slots: Sequence[JoinedSlot], table: Table) -> Losses:
     losses: Losses = Counter()
-    for slot in slots:
+    for slot in _suspects(slots, table):
         values = plain(table[slot.name])
-        largest = float(np.finfo(slot.dtype).max) ** (1 / slot.degree)
-        safe = min(largest, exact_limit(slot.dtype))
+        largest, safe = _limits(slot.dtype, slot.degree)
         # NaN fails both comparisons.
         if not values.size or (-safe <= values.min().item() and values.max().item() <= safe):
             continue

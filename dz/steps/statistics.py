@@ -96,6 +96,21 @@ class Moments(Statistic):
             moments.append(total)
         return moments
 
+    def summarise_matrix(self, matrix: Array) -> list[list[Moment]]:
+        """What `summarise` gives for each line."""
+        absent = matrix != matrix
+        counts_missing = np.count_nonzero(absent, 1)
+        counts = matrix.shape[1] - counts_missing
+        origins = matrix[np.arange(len(matrix)), absent.argmin(1)].astype(np.float64)
+        with np.errstate(invalid="ignore", over="ignore"):
+            deviations = np.subtract(matrix, origins[:, None], dtype=np.float64)
+            np.copyto(deviations, 0.0, where=absent)
+            totals, squares = deviations.sum(1), np.einsum("ij,ij->i", deviations, deviations)
+            means = np.where(counts, origins + totals / counts, 0.0)
+            spreads = np.where(counts, np.maximum(squares - totals * totals / counts, 0.0), 0.0)
+        terms = zip(counts.tolist(), means.tolist(), spreads.tolist(), counts_missing.tolist(), strict=True)
+        return [[Moment(*each)] for each in terms]
+
     @staticmethod
     def _moment(values: Array) -> Moment:
         absent = missing(values)
@@ -135,6 +150,10 @@ class Extremes(Statistic):
     def summarise(self, values: Values) -> Array:
         channels = _channels(values, self.axis)
         return np.array([np.fmin.reduce(channels, 1), np.fmax.reduce(channels, 1)], np.float64)
+
+    def summarise_matrix(self, matrix: Array) -> list[Array]:
+        """What `summarise` gives for each line."""
+        return list(np.stack([np.fmin.reduce(matrix, 1), np.fmax.reduce(matrix, 1)], 1, dtype=np.float64)[..., None])
 
     def merge(self, a: Array, b: Array) -> Array:
         return np.array([np.fmin(a[0], b[0]), np.fmax(a[1], b[1])])
