@@ -3,10 +3,12 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
+import numpy as np
+
 from dz.api.chain import Chain, as_names, own_copy
-from dz.steps import categories, columns, derived, scaling
+from dz.steps import arithmetic, categories, columns, cross, derived, scaling
 from dz.steps.base import StepArgumentError
-from dz.steps.selectors import Cols, frozen
+from dz.steps.selectors import Cols, Stack, frozen
 
 
 class ColumnSteps(Chain):
@@ -81,10 +83,29 @@ class ColumnSteps(Chain):
         """
         return self._then(scaling.Rescale(frozen(cols), channel_axis))
 
-    def encode(self, cols: Cols) -> Self:
-        """Replace each value by an int64 code: its position among the train split's sorted categories.
+    def clip(self, cols: Cols, *, min: float | None = None, max: float | None = None) -> Self:
+        """Limit numbers to a range, as `numpy.clip` does. NaN stays.
 
-        What is unseen or missing gets the code after the last, but raises in a target.
+        Parameters
+        ----------
+        cols
+            A name, a list of names, or a selector.
+        min, max
+            The bounds, one at least. Whole numbers become float64 if a bound is a float.
+
+        Examples
+        --------
+        >>> dz.from_numpy({"visits": [-1, 3, 900]}).clip("visits", min=0, max=100).head()["visits"]
+        array([  0,   3, 100])
+        """
+        low, high = (bound.item() if isinstance(bound, np.number) else bound for bound in (min, max))
+        return self._then(arithmetic.Clip(frozen(cols), low, high))
+
+    def log1p(self, cols: Cols) -> Self:
+        """Replace each number by the logarithm of one more than it, which tames long-tailed counts.
+
+        NaN stays, and a number of -1 or less raises. The result is float32 where that holds every value of the
+        column's type, and otherwise float64.
 
         Parameters
         ----------
@@ -93,10 +114,30 @@ class ColumnSteps(Chain):
 
         Examples
         --------
+        >>> dz.from_numpy({"visits": [0, 9]}).log1p("visits").head()["visits"].round(2)
+        array([0. , 2.3])
+        """
+        return self._then(arithmetic.Log1p(frozen(cols)))
+
+    def encode(self, cols: Cols, *, min_count: int | None = None, max_categories: int | None = None) -> Self:
+        """Replace each value by an int64 code: its position among the train split's sorted categories.
+
+        What is unseen or missing gets the code after the last, but raises in a target that keeps every category.
+
+        Parameters
+        ----------
+        cols
+            A name, a list of names, or a selector.
+        min_count, max_categories
+            Keep only the values that were seen that often, or the most frequent ones; among equally frequent ones,
+            those that sort first. The others get the code of the unseen.
+
+        Examples
+        --------
         >>> dz.from_numpy({"city": ["Rome", "Oslo", ""]}).encode("city").head()
         {'city': array([1, 0, 2])}
         """
-        return self._then(categories.Encode(frozen(cols)))
+        return self._then(categories.Encode(frozen(cols), max_categories, min_count))
 
     def one_hot(
         self, cols: Cols, *, max_categories: int | None = None, min_count: int | None = None, unknown: str = "zeros"
@@ -157,6 +198,27 @@ class ColumnSteps(Chain):
         True
         """
         return self._then(categories.HashEncode(frozen(cols), size))
+
+    def cross(self, cols: Cols, size: int, *, name: str | None = None) -> Self:
+        """Add a column of int64 codes, from a hash of several values together that is the same in every release.
+
+        Parameters
+        ----------
+        cols
+            A list of names, or a selector. They stay, and their order matters.
+        size
+            Codes are below this.
+        name
+            Of the new column. By default the names joined by `*`.
+
+        Examples
+        --------
+        >>> rows = dz.from_numpy({"city": ["Oslo", "Oslo", "Oslo"], "hour": [9, 17, 9]})
+        >>> codes = rows.cross(["city", "hour"], 1000).head()["city*hour"]
+        >>> bool(codes[0] == codes[2] != codes[1])
+        True
+        """
+        return self._then(cross.Cross(frozen(cols), size, name))
 
     def polynomial(self, cols: Cols, degree: int = 2) -> Self:
         """Add the column `polynomial`: the products of the columns, squares included.
@@ -244,17 +306,19 @@ class ColumnSteps(Chain):
             pairs = own_copy(mapping)
         return self._then(columns.Rename(pairs))
 
-    def select(self, /, **fields: Cols) -> Self:
+    def select(self, /, **fields: Cols | Stack) -> Self:
         """Name the fields to store. Without this step, every column is one.
 
         Parameters
         ----------
         **fields
             A column's name keeps that column as it is. A list or a selector joins columns on the last axis, as float32.
+            `dz.stack` joins them in their common dtype.
 
         Examples
         --------
         >>> dz.from_numpy({"a": [1], "b": [2], "id": [7]}).select(x=["a", "b"], id="id").head()
         {'x': array([[1., 2.]], dtype=float32), 'id': array([7])}
         """
-        return self._then(columns.Select({name: frozen(cols) for name, cols in fields.items()}))
+        checked = {name: cols if isinstance(cols, Stack) else frozen(cols) for name, cols in fields.items()}
+        return self._then(columns.Select(checked))

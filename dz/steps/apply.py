@@ -69,6 +69,8 @@ class Apply(Step):
                 labels.categories,
                 role="one_hot" if isinstance(expr, OneHot) else role,
                 target=name in program.targets,
+                largest_code=max(labels.cardinalities) - 1 if labels.cardinalities else None,
+                part_cardinalities=labels.cardinalities,
                 inverses=program.undo[name],
             )
         new_labels = {label for name in program.labels if name in view.columns and (label := view.columns[name].source)}

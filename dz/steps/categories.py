@@ -31,8 +31,15 @@ def _codes(view: View, name: str, column: Column) -> Slot:
 
 def _as_codes(step: str, column: Column, codes: Slot, largest: int) -> Column:
     """The column once it holds codes from which its values cannot be told."""
-    inverses = (Irreversible(step),)
-    return replace(column, expr=codes, role="code", categories=None, largest_code=largest, inverses=inverses)
+    return replace(
+        column,
+        expr=codes,
+        role="code",
+        categories=None,
+        largest_code=largest,
+        part_cardinalities=None,
+        inverses=(Irreversible(step),),
+    )
 
 
 def _categories(step: str, name: str, found: list[Any]) -> tuple[Any, ...]:
@@ -42,42 +49,14 @@ def _categories(step: str, name: str, found: list[Any]) -> tuple[Any, ...]:
 
 
 @dataclass(frozen=True)
-class Encode(ColumnStep):
-    kind = "encode"
-    kinds = "biufO"
+class _Counting(ColumnStep):
+    """A step that learns which values of a column are its categories."""
 
-    @property
-    def fitted(self) -> bool:
-        return True
-
-    def statistic(self, name: str, column: Column) -> Statistic:
-        return Counts(column.expr, place(self.kind, name), advice="Use hash_encode.")
-
-    def convert(self, view: View, name: str, column: Column, found: Any) -> tuple[ColumnOp, Column]:
-        target, categories = _codes(view, name, column), _categories(self.kind, name, found)
-        unknown = None if view.is_target(name) else len(categories)
-        inverses = (Decode(categories), *column.inverses)
-        result = replace(
-            column,
-            expr=target,
-            role="code",
-            categories=list(categories),
-            largest_code=len(categories),
-            inverses=inverses,
-        )
-        return EncodeOp(name, column.expr, target, "encode", categories, unknown), result
-
-
-@dataclass(frozen=True)
-class OneHotEncode(ColumnStep):
     max_categories: int | None = None
     min_count: int | None = None
-    unknown: str = "zeros"
-    kind = "one_hot"
     kinds = "biufO"
 
     def __post_init__(self) -> None:
-        check_choice(self.kind, "unknown", self.unknown, ("zeros", "bucket", "error"))
         for name in ("max_categories", "min_count"):
             if getattr(self, name) is not None:
                 check_step_int(self.kind, name, getattr(self, name), 1)
@@ -85,6 +64,34 @@ class OneHotEncode(ColumnStep):
     @property
     def fitted(self) -> bool:
         return True
+
+
+@dataclass(frozen=True)
+class Encode(_Counting):
+    kind = "encode"
+
+    def statistic(self, name: str, column: Column) -> Statistic:
+        advice = "Pass min_count= or max_categories= to keep the most frequent, or use hash_encode."
+        return Counts(column.expr, place(self.kind, name), self.max_categories, self.min_count or 1, advice=advice)
+
+    def convert(self, view: View, name: str, column: Column, found: Any) -> tuple[ColumnOp, Column]:
+        target, categories = _codes(view, name, column), _categories(self.kind, name, found)
+        keeps_all = self.max_categories is None and (self.min_count or 1) == 1
+        unknown = None if view.is_target(name) and keeps_all else len(categories)
+        inverses = (Decode(categories), *column.inverses)
+        coded = _as_codes(self.kind, column, target, len(categories))
+        result = replace(coded, categories=list(categories), inverses=inverses)
+        return EncodeOp(name, column.expr, target, "encode", categories, unknown), result
+
+
+@dataclass(frozen=True)
+class OneHotEncode(_Counting):
+    unknown: str = "zeros"
+    kind = "one_hot"
+
+    def __post_init__(self) -> None:
+        check_choice(self.kind, "unknown", self.unknown, ("zeros", "bucket", "error"))
+        super().__post_init__()
 
     def statistic(self, name: str, column: Column) -> Statistic:
         advice = "Pass max_categories= to keep the most frequent, use hash_encode, or drop it if it is an id."
@@ -220,6 +227,11 @@ class BucketizeOp(ColumnOp, kind="bucket", stored="column source target edges"):
         return codes
 
 
+def check_hash_size(step: str, size: Any) -> None:
+    if check_step_int(step, "size", size, 1) > 2**63:
+        raise StepArgumentError(f"{step}: size may be 2**63 at most, since codes are int64.")
+
+
 @dataclass(frozen=True)
 class HashEncode(ColumnStep):
     size: int
@@ -227,8 +239,7 @@ class HashEncode(ColumnStep):
     kinds = "biufOMm"
 
     def __post_init__(self) -> None:
-        if check_step_int(self.kind, "size", self.size, 1) > 2**63:
-            raise StepArgumentError("hash_encode: size may be 2**63 at most, since codes are int64.")
+        check_hash_size(self.kind, self.size)
 
     def convert(self, view: View, name: str, column: Column, found: Any) -> tuple[ColumnOp, Column]:
         target = _codes(view, name, column)

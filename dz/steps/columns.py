@@ -9,12 +9,13 @@ import numpy as np
 
 from dz.core.schema import Array, Field
 from dz.errors import StepError, printable, quoted
+from dz.steps.arithmetic import Expm1
 from dz.steps.base import Bound, Findings, Step, StepArgumentError, check_kind, check_names, show
 from dz.steps.expand import FLOAT32, Join
 from dz.steps.join_losses import exact_limit
 from dz.steps.op import Inverse, Irreversible, check_width, invert
 from dz.steps.scaling import Unscale
-from dz.steps.selectors import Cols, resolve, spelled_out
+from dz.steps.selectors import Cols, Stack, resolve, spelled_out
 from dz.steps.view import Column, View
 
 _MAX_NAMES = 1_000_000
@@ -84,7 +85,7 @@ class Rename(Step):
 
 @dataclass(frozen=True)
 class Select(Step):
-    fields: dict[str, Cols]
+    fields: dict[str, Cols | Stack]
     kind = "select"
     keeps_other_columns = False
 
@@ -94,7 +95,11 @@ class Select(Step):
         check_names(self.kind, self.fields)
 
     def column_arguments(self) -> list[Cols]:
-        return list(self.fields.values())
+        return list(self._cols.values())
+
+    @property
+    def _cols(self) -> dict[str, Cols]:
+        return {field: cols.cols if isinstance(cols, Stack) else cols for field, cols in self.fields.items()}
 
     def describe(self) -> dict[str, str]:
         return {"step": self.kind, "fields": str(self)[len("select(") : -1]}
@@ -103,21 +108,25 @@ class Select(Step):
         return printable(f"select({', '.join(f'{name}={show(cols)}' for name, cols in self.fields.items())})")
 
     def reserve(self, reserved: Mapping[str, str]) -> Mapping[str, str]:
-        return {old: mark for name, mark in reserved.items() for old in spelled_out(self.fields.get(name, ()))}
+        cols = self._cols
+        return {old: mark for name, mark in reserved.items() for old in spelled_out(cols.get(name, ()))}
 
     def bind(self, view: View, found: Findings) -> Bound:
         columns = {}
-        for field, cols in self.fields.items():
+        for field, cols in self._cols.items():
             names = resolve(cols, view, self.kind)
             self._check_overlap(field, set(names) - set(spelled_out(cols)))
-            if isinstance(cols, str):
-                columns[field] = view.columns[cols]
+            chosen, step = {name: view.columns[name] for name in names}, f"select({printable(field)}=…)"
+            if isinstance(self.fields[field], Stack):
+                columns[field] = join(chosen, _common_dtype(chosen, step), step)[1]
+            elif isinstance(cols, str):
+                columns[field] = chosen[cols]
             else:
-                columns[field] = join({n: view.columns[n] for n in names}, FLOAT32, f"select({printable(field)}=…)")[1]
+                columns[field] = join(chosen, FLOAT32, step)[1]
         return Bound([], replace(view, columns=columns, retired={**view.retired, **view.columns}))
 
     def _check_overlap(self, field: str, matched: set[str]) -> None:
-        for other, cols in self.fields.items():
+        for other, cols in self._cols.items():
             for name in spelled_out(cols):
                 if other != field and name in matched:
                     raise StepError(
@@ -125,6 +134,18 @@ class Select(Step):
                         f"in field {quoted(other)}: a label would be fed to the model. Mark it with "
                         f".target({quoted(name)}), subtract it with - {quoted(name)}, or list it by name to keep it."
                     )
+
+
+def _common_dtype(columns: Mapping[str, Column], step: str) -> np.dtype[Any]:
+    """Columns that are not numbers are left for `join` to refuse."""
+    dtypes = {column.expr.type.dtype: name for name, column in columns.items() if column.kind in "biuf"}
+    common = np.result_type(np.bool_, *dtypes)
+    if common.kind == "f" and all(dtype.kind != "f" for dtype in dtypes):
+        raise StepError(
+            f"{step}: column {quoted(dtypes[np.dtype(np.uint64)])} is uint64 and others are signed, and no type holds "
+            'both exactly. Cast it to "int64" first.'
+        )
+    return common
 
 
 def join(columns: Mapping[str, Column], dtype: np.dtype[Any], step: str) -> tuple[Join, Column]:
@@ -135,6 +156,7 @@ def join(columns: Mapping[str, Column], dtype: np.dtype[Any], step: str) -> tupl
     *first_axes, _ = _joined_shape(columns[first])
     width = 0
     names: list[str] = []
+    cardinalities: list[int] = []
     scaled: list[tuple[int, int, tuple[Inverse, ...]]] = []
     for name, column in columns.items():
         check_kind(step, name, column, "biuf")
@@ -147,7 +169,9 @@ def join(columns: Mapping[str, Column], dtype: np.dtype[Any], step: str) -> tupl
             )
         if width + own_width <= _MAX_NAMES:
             names += [name] if column.is_scalar else column.names or [f"{name}[{at}]" for at in range(own_width)]
-        if column.inverses and all(isinstance(inverse, Unscale | Unjoin) for inverse in column.inverses):
+            if sizes := column.cardinalities:
+                cardinalities += sizes if len(sizes) == own_width else sizes * own_width
+        if column.inverses and all(isinstance(inverse, Unscale | Expm1 | Unjoin) for inverse in column.inverses):
             scaled.append((width, width + own_width, column.inverses))
         width += own_width
     expr = Join(tuple(column.expr for column in columns.values()), Field(dtype, (*first_axes, width)))
@@ -157,9 +181,13 @@ def join(columns: Mapping[str, Column], dtype: np.dtype[Any], step: str) -> tupl
     hidden = [column.hidden_by for column in columns.values() if column.hidden_by]
     if hidden and (is_target or len(hidden) == len(columns)):
         inverse = Irreversible(hidden[0])
+    holds_codes = dtype.kind in "iu" and len(cardinalities) == width > 0
     return expr, Column(
         expr,
         names=names if width <= _MAX_NAMES else None,
+        role="code" if holds_codes else "value",
+        largest_code=max(cardinalities) - 1 if holds_codes else None,
+        part_cardinalities=cardinalities if holds_codes else None,
         target=is_target,
         window_axes=min(column.window_axes for column in columns.values()),
         inverses=(inverse,),
@@ -172,11 +200,11 @@ def _joined_shape(column: Column) -> tuple[int, ...]:
 
 
 def _check_codes_fit(step: str, name: str, column: Column, dtype: np.dtype[Any]) -> None:
-    if (column.largest_code or 0) > exact_limit(dtype):
+    if dtype.kind == "f" and (column.largest_code or 0) > exact_limit(dtype):
         raise StepError(
             f"{step}: column {quoted(name)} holds codes up to {column.largest_code:,}, and {dtype} would change those "
-            f"above {exact_limit(dtype):,}. Give it a field of its own, as in select(x=[…], ids={quoted(name)}), which "
-            "keeps its type."
+            f"above {exact_limit(dtype):,}. Give it a field of its own, or join codes with dz.stack, which keeps their "
+            "type: select(x=dz.features() - dz.codes(), ids=dz.stack(dz.codes()))."
         )
 
 

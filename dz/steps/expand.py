@@ -235,6 +235,8 @@ class Expansion:
         # In pieces, since each column's strided write walks over all of `out`, which should stay in the cache.
         step = max(1024, (256 << 10) // max(1, out[:1].nbytes))
         columns = [plain(table[slot.name]).reshape(len(out), self.depth, width) for slot, _, width in self.dense]
+        if out.dtype.kind != "f":  # Whole numbers are served as floats where `impute` has filled some in.
+            columns = [np.rint(values) if values.dtype.kind == "f" else values for values in columns]
         offsets = list(itertools.accumulate((width for *_, width in self.dense), initial=0))
         with np.errstate(over="ignore"):  # `join_losses` reports that, by column.
             for start in range(0, len(out), step):

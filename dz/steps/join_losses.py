@@ -17,7 +17,10 @@ Loss: TypeAlias = Literal["nan", "infinity", "overflow", "rounding"]
 Losses: TypeAlias = Counter[tuple[Loss, str]]  # The number of values, by the kind of loss and the column.
 
 _MOST_COLUMNS = 50
-_SEPARATE = 'Give such a column a field of its own, as in select(x=[…], id="id"), which keeps its type'
+_SEPARATE = (
+    "Give such a column a field of its own, or join ids with dz.stack, which keeps their type, as in "
+    "select(x=[…], ids=dz.stack([…]))"
+)
 _MESSAGES: dict[Loss, str] = {
     "nan": "NaN was joined into a field from {}, and will spread through a model. Fill it with impute, or leave those "
     "rows out with filter.",
@@ -68,7 +71,8 @@ def joined_slots(exprs: Iterable[Expr]) -> list[JoinedSlot]:
 
     def walk(expr: Expr, dtype: np.dtype[Any] | None, degree: int) -> Iterator[JoinedSlot]:
         if isinstance(expr, Join):
-            narrowest = dtype if dtype is not None and dtype.itemsize < expr.type.dtype.itemsize else expr.type.dtype
+            floats = [each for each in (expr.type.dtype, dtype) if each is not None and each.kind == "f"]
+            narrowest = min(floats, key=lambda each: each.itemsize, default=None)
             for part in expr.parts:
                 yield from walk(part, narrowest, degree)
         elif isinstance(expr, Products):

@@ -49,7 +49,7 @@ class Selector:
             name
             for name, column in view.columns.items()
             if not (column.target or column.key or name in view.reserved)
-            and self.matches(name, column.kind, column.role)
+            and (column.holds_codes if self.rule == "codes" else self.matches(name, column.kind, column.role))
         ]
 
     def matches(self, name: str, kind: str, role: str) -> bool:
@@ -57,7 +57,7 @@ class Selector:
             return re.fullmatch(str(self.operands[0]), name) is not None
         if self.rule == "numeric":
             return kind in "iuf" and role == "value"
-        return self.rule == "features" or kind in {"categorical": "Ob", "temporal": "M"}[self.rule]
+        return self.rule == "features" or kind in {"categorical": "Ob", "temporal": "M", "codes": ""}[self.rule]
 
 
 Cols: TypeAlias = str | Selector | Sequence[str | Selector]
@@ -99,6 +99,18 @@ def temporal() -> Selector:
     return Selector("temporal")
 
 
+def codes() -> Selector:
+    """Select what `encode`, `hash_encode`, `bucketize` and `cross` made.
+
+    Examples
+    --------
+    >>> rows = dz.from_numpy({"age": [20], "city": ["Oslo"], "paid": [1]})
+    >>> list(rows.encode("city").drop(dz.codes()).head())
+    ['age', 'paid']
+    """
+    return Selector("codes")
+
+
 def features() -> Selector:
     """Select every column that is neither a target nor a `by` key.
 
@@ -133,6 +145,40 @@ def matching(regex: str) -> Selector:
     return Selector("matching", (regex if isinstance(regex, str) or not flags else f"(?{flags}){pattern.pattern}",))
 
 
+@dataclass(frozen=True, repr=False)
+class Stack:
+    """Columns that `select` joins in their common dtype. Get one from `dz.stack`.
+
+    Examples
+    --------
+    >>> dz.stack(["user", "item"])
+    dz.stack(['user', 'item'])
+    """
+
+    cols: Cols
+
+    def __repr__(self) -> str:
+        return f"dz.stack({list(self.cols) if isinstance(self.cols, tuple) else self.cols!r})"
+
+
+def stack(cols: Cols) -> Stack:
+    """For `select`: join columns on the last axis and keep their common dtype, where a list would give float32.
+
+    Parameters
+    ----------
+    cols
+        A name, a list of names, or a selector.
+
+    Examples
+    --------
+    >>> rows = dz.from_numpy({"user": ["bo", "ann"], "item": [7, 7]}).encode(["user", "item"])
+    >>> store = rows.select(ids=dz.stack(dz.codes())).write("ids.zarr")
+    >>> store["train"][:]["ids"].tolist(), store.fields["ids"].cardinalities
+    ([[1, 0], [0, 0]], [3, 2])
+    """
+    return Stack(frozen(cols))
+
+
 def frozen(cols: Cols) -> Cols:
     """A checked copy, which later changes to the caller's list do not reach."""
     if isinstance(cols, str | Selector):
@@ -143,6 +189,8 @@ def frozen(cols: Cols) -> Cols:
         items = (None,)  # type: ignore[assignment]
     if not all(isinstance(item, str | Selector) for item in items):
         hint = " Call the selector, as in dz.numeric()." if callable(cols) else ""
+        if any(isinstance(item, Stack) for item in (cols, *items)):
+            hint = " dz.stack is a whole field of select, as in select(ids=dz.stack(…))."
         raise ArgumentError(f"Expected a column's name, a list of names or a selector, found {cols!r}.{hint}")
     return tuple(item if isinstance(item, Selector) else str(item) for item in items)
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Literal
 
-from dz.core.schema import Field, Schema
+from dz.core.schema import Field, Labels, Schema
 from dz.errors import UnknownColumnError, quoted, suggest
 from dz.steps.expand import Expr, Slot
 from dz.steps.op import Inverse, Irreversible
@@ -17,12 +17,13 @@ class Column:
 
     expr: Expr
     names: list[str] | None = None
-    categories: list[Any] | None = None
+    categories: Labels | None = None
     role: Literal["value", "code", "one_hot"] = "value"
     target: bool = False
     key: bool = False  # Whether it is the `by` of a split or a window.
     window_axes: int = 0  # How many of its first axes `window` added.
     largest_code: int | None = None  # If it holds codes.
+    part_cardinalities: list[int] | None = None  # For each index of the last axis, if those codes were joined.
     inverses: tuple[Inverse, ...] = ()  # In the order to apply them.
     made_by: str | None = None  # The function step that made it, if any of that step's input was scaled or encoded.
     moments: list[Moment] | None = None  # Of its values in the fitted split, where an earlier step has left them known.
@@ -30,7 +31,16 @@ class Column:
 
     @property
     def field(self) -> Field:
-        return replace(self.expr.type, names=self.names, categories=self.categories)
+        return replace(self.expr.type, names=self.names, categories=self.categories, cardinalities=self.cardinalities)
+
+    @property
+    def cardinalities(self) -> list[int] | None:
+        """How many codes each column in it has."""
+        return None if self.largest_code is None else self.part_cardinalities or [self.largest_code + 1]
+
+    @property
+    def holds_codes(self) -> bool:
+        return self.role == "code" or self.largest_code is not None
 
     @property
     def is_scalar(self) -> bool:
