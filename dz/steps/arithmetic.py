@@ -1,5 +1,6 @@
 """clip and log1p, with their ops and inverses."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -67,6 +68,9 @@ class ClipOp(ColumnOp, kind="clip", stored="column source target low high", sinc
             high = None if self.high is None else np.array(min(self.high, greatest), dtype)
         return low, high
 
+    def fusion_key(self) -> Hashable:
+        return self.low, self.high
+
     def compute(self, values: Values) -> Values:
         numbers, dtype = plain(values), self.target.field.dtype
         low, high = self._bounds
@@ -94,6 +98,9 @@ class Log1pOp(ColumnOp, kind="log1p", stored="column source target", since_forma
     @property
     def may_refuse(self) -> bool:
         return self.source.type.dtype.kind in "if"
+
+    def fusion_key(self) -> Hashable:
+        return ()
 
     def compute(self, values: Values) -> Values:
         numbers = plain(values).astype(self.target.field.dtype, copy=False)

@@ -228,7 +228,7 @@ class Expansion:
 
     def _stack(self, table: Table, out: Array) -> None:
         matrix = as_matrix(table, self._scalar_names) if self._scalar_names else None
-        if matrix is not None:
+        if matrix is not None and np.can_cast(matrix.dtype, out.dtype, "same_kind"):
             with np.errstate(over="ignore"):
                 out[:, 0] = matrix.T
             return
