@@ -3,13 +3,16 @@ PYTHON312 ?= python3.12
 MINUTES ?= 15
 BIN := .venv/bin
 
-.PHONY: demo test fuzz lint benchmarks peers clean
+.PHONY: demo test test-buckets fuzz lint benchmarks peers clean
 
 demo: .venv/core
 	$(BIN)/python examples/demo.py
 
 test: .venv/test
 	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+
+test-buckets: .venv/test .venv-servers/ready
+	DZ_TEST_SERVERS=$(CURDIR)/.venv-servers $(BIN)/python -m pytest -n 2 --dist loadfile tests/services $(ARGS)
 
 fuzz: .venv/test
 	$(BIN)/python -m tests.fuzz --minutes $(MINUTES)
@@ -40,6 +43,10 @@ clean:
 	@# Only its schemas are read, to validate the Kubernetes manifest.
 	$(BIN)/pip install --quiet --no-deps dask-kubernetes==2026.3.0
 	touch $@ .venv/core
+
+.venv-servers/ready: tests/services/install.sh
+	tests/services/install.sh .venv-servers
+	touch $@
 
 .venv-peers/ready: benchmarks/peers/requirements.txt
 	$(PYTHON) -m venv .venv-peers
