@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from dz.plan.estimate import Plan
     from dz.plan.stages import Stage, StageKind
     from dz.sources.csv.detection import Detection
-    from dz.steps.selectors import Selector, categorical, features, matching, numeric, temporal
+    from dz.steps.selectors import Selector, Stack, categorical, codes, features, matching, numeric, stack, temporal
     from dz.steps.serving import Preprocessor
 
 sys.meta_path.append(MovedModuleFinder())
@@ -55,7 +55,7 @@ _HOMES = {
     "dz.plan.estimate": "Plan",
     "dz.plan.stages": "Stage StageKind",
     "dz.sources.csv.detection": "Detection",
-    "dz.steps.selectors": "Selector categorical features matching numeric temporal",
+    "dz.steps.selectors": "Selector Stack categorical codes features matching numeric stack temporal",
     "dz.steps.serving": "Preprocessor",
 }
 
@@ -77,6 +77,7 @@ __all__ = [
     "Ragged",
     "Selector",
     "SourceError",
+    "Stack",
     "Stage",
     "StageKind",
     "Stats",
@@ -86,6 +87,7 @@ __all__ = [
     "UnknownColumnError",
     "UnknownNameError",
     "categorical",
+    "codes",
     "detect_csv",
     "features",
     "from_dask",
@@ -103,6 +105,7 @@ __all__ = [
     "read_parquet",
     "read_pickle",
     "read_zarr",
+    "stack",
     "temporal",
     "zip",
 ]
