@@ -9,6 +9,7 @@ from dz.core import table as tables
 from dz.core.column_types import type_of
 from dz.core.schema import Array, Field, Schema, row_bytes
 from dz.core.table import Table
+from dz.core.units import ceil_div
 
 # Two hidden int64 columns give each row an identity. No user's column starts with NUL.
 ORIGIN = "\0origin"  # The source part's number, shifted by ORIGIN_BITS, plus the row's number in it.
@@ -17,6 +18,14 @@ ORIGIN_BITS = 40
 HIDDEN: Schema = dict.fromkeys((ORIGIN, IDENTITY), Field(np.dtype(np.int64)))
 
 SCAN_BYTES = 8 << 20
+# Each column of a table costs some microseconds, so a table of thousands of them may be larger.
+_COLUMNS_PER_SCAN, _MOST_SCANS = 1024, 4
+
+
+def rows_per_table(bytes_per_row: int, columns: int) -> int:
+    """How many rows of that size make a table of the usual size."""
+    table_bytes = SCAN_BYTES * min(_MOST_SCANS, ceil_div(max(1, columns), _COLUMNS_PER_SCAN))
+    return max(1, table_bytes // max(1, bytes_per_row))
 
 
 class Rows(ABC):
@@ -63,7 +72,7 @@ class Rows(ABC):
 
     def scan_rows(self, columns: Sequence[str]) -> int:
         """How many rows of these columns make a table of the usual size."""
-        return max(1, SCAN_BYTES // row_bytes(self.project(columns)))
+        return rows_per_table(row_bytes(self.project(columns)), len(columns))
 
 
 class RangeRows(Rows):

@@ -1,6 +1,7 @@
 """What is known of a column without its values."""
 
 import dataclasses
+import functools
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -179,7 +180,7 @@ class Field:
     def type_name(self) -> str:
         if self.is_sparse:
             return f"sparse {self.dtype}"
-        return "bytes" if self.is_bytes else "text" if self.is_text else str(self.dtype)
+        return "bytes" if self.is_bytes else "text" if self.is_text else _dtype_name(self.dtype)
 
     def to_json(self, *, lazy: bool = False) -> FieldRecord:
         """The field as a store keeps it. With `lazy`, long lists that have not been read stay so, for the manifest."""
@@ -197,6 +198,12 @@ class Field:
     def from_json(record: FieldRecord) -> "Field":
         labels = {key: record.get(key) for key in ("names", "categories", "cardinalities")}
         return field_named(record["dtype"], tuple(record["shape"]), **labels)
+
+
+@functools.cache
+def _dtype_name(dtype: np.dtype[Any]) -> str:
+    """NumPy takes tens of microseconds to spell one, and a wide table asks for each of its columns."""
+    return str(dtype)
 
 
 def field_named(type_name: str, shape: tuple[int | None, ...], **labels: Any) -> Field:

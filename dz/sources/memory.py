@@ -83,6 +83,9 @@ def _digest(table: Table) -> str:
 
 def _content(values: Values) -> Iterator[bytes | memoryview]:
     """A little at a time: the bytes of an array, or text as one JSON list."""
+    if isinstance(values, np.ndarray) and values.nbytes <= SCAN_BYTES:
+        yield values.tobytes()
+        return
     if tables.field_of(values).kind in "LSC":
         for table in tables.split_by_bytes({"": values}, SCAN_BYTES):
             for array in tables.contents(table[""]):
