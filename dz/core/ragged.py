@@ -1,5 +1,6 @@
 """Rows of varying length: `Ragged`, and sparse rows as two of them."""
 
+import importlib
 import operator
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, overload
@@ -353,7 +354,6 @@ def index_dtype(width: int) -> np.dtype[Any]:
 def scipy_sparse() -> Any:
     """The module `scipy.sparse`."""
     try:
-        import scipy.sparse
+        return importlib.import_module("scipy.sparse")
     except ImportError:
         raise DzError("Sparse columns need SciPy, which is dz's extra `sparse`. Run: pip install scipy") from None
-    return scipy.sparse

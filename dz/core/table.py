@@ -122,6 +122,8 @@ def _from_objects(array: Array) -> Values:
             return _from_rows(items)
         if stacked.dtype.kind == "S" and not any(isinstance(item, np.ndarray) for item in items):
             stacked = np.array(items, object)
+        if array.ndim == 1 and stacked.shape[1:] == (0,):
+            return _from_rows(items)
         if stacked.dtype.kind != "O" or all(isinstance(item, str | bytes) for item in stacked.flat):
             return as_values(stacked.reshape(array.shape + stacked.shape[1:]))
         if array.ndim == 1:

@@ -24,11 +24,15 @@ _EXPANDED_BYTES = 1 << 20
 
 
 class WrittenArray(msgspec.Struct, frozen=True):
-    """One array's shard: its size, and what its `ArrayRecord` keeps to recognise it by."""
+    """One array's shard: its size, and what its `ArrayRecord` keeps to recognise it by.
+
+    For a list, `items` is where its last row ends among the items of the array.
+    """
 
     nbytes: int
     digest: str
     partial: int | None
+    items: int | None = None
 
 
 def writer_for(spec: ArraySpec, expr: Expr, shard_rows: int, all_rows: int) -> "ArrayWriter":
@@ -123,7 +127,9 @@ class ListWriter(ArrayWriter):
 
     def spans(self, shard: int) -> Array:
         """Once it is finished: for each row and any padding, its start among the items of the array, and its length."""
-        return np.concatenate(self.chunk_spans) + np.array([shard * self.layout.items * self.layout.per_shard, 0])
+        spans: Array = np.concatenate(self.chunk_spans)
+        spans[:, 0] += shard * self.layout.items * self.layout.per_shard
+        return spans
 
     def finish(self) -> WrittenArray:
         written = super().finish()

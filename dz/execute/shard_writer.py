@@ -77,7 +77,9 @@ class ShardWriter:
         for slot, writer in writers.items():  # The spans of a list come after it.
             arrays.append(writer.finish())
             if isinstance(writer, ListWriter):
-                writers[spans_slot(slot)].add({spans_slot(slot): writer.spans(job.shard)[old_rows:position]})
+                spans = writer.spans(job.shard)[old_rows:position]
+                writers[spans_slot(slot)].add({spans_slot(slot): spans})
+                arrays[-1] = msgspec.structs.replace(arrays[-1], items=int(spans[-1].sum()))
         start_counts = [
             count
             for spec in layout.arrays

@@ -1,17 +1,22 @@
 """Arrow arrays as columns. What is missing is treated as in a CSV file."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from dz.core import ragged
 from dz.core import table as tables
-from dz.core.column_types import Array, DictionaryArray, Values, code_dtype, objects, type_of
+from dz.core.column_types import Array, BytesArray, DictionaryArray, Values, code_dtype, objects, type_of
+from dz.core.ragged import Ragged
 from dz.core.schema import TEXT, Field
 from dz.errors import DzWarning, SourceError, printable, quoted
-from dz.sources.columns import MAX_EXACT_INTEGER, InputTable, Missing, values_of
+from dz.sources.columns import MAX_EXACT_INTEGER, InputTable, Missing
+
+_LIST_TYPES = pa.ListType | pa.LargeListType | pa.FixedSizeListType | pa.ListViewType | pa.LargeListViewType
 
 
 class ConvertedColumn(NamedTuple):
@@ -34,15 +39,20 @@ def unusable(kind: object, name: str, place: object) -> SourceError:
 
 
 def from_arrow(array: Any, name: str, place: object) -> ConvertedColumn:
-    """An array that is not a struct. Lists of one length give an array column."""
+    """An array that is not a struct. Lists of one length give an array column, and others a list column."""
     column = _convert(array, name, place)
     return column._replace(missing=Missing.ALL) if 0 < len(array) == array.null_count else column
 
 
 def possible_fields(kind: Any) -> list[Field | None]:
     """What a column of this Arrow type may become, whatever its shape. None stands for what dz cannot hold."""
-    while hasattr(kind, "value_type"):
-        kind = kind.value_type
+    if is_list(kind):
+        items = possible_fields(kind.value_type)
+        return [*items, *(field and replace(field, shape=(None,)) for field in items)]
+    if hasattr(kind, "value_type"):
+        return possible_fields(kind.value_type)
+    if _is_binary(kind):
+        return [Field(TEXT), Field(TEXT, is_bytes=True)]
     try:
         field = tables.field_of(_convert(pa.nulls(0, kind), "", "").values)
     except SourceError:
@@ -73,9 +83,9 @@ def _convert(array: Any, name: str, place: object) -> ConvertedColumn:
         return _convert(array.dictionary_decode(), name, place)
     if _is_text(kind):
         return ConvertedColumn(_text(array.cast(pa.large_string()).dictionary_encode()))
-    if types.is_binary(kind) or types.is_large_binary(kind) or types.is_fixed_size_binary(kind):
-        return ConvertedColumn(values_of([item or b"" for item in array.to_pylist()], name, place))
-    if types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind):
+    if _is_binary(kind):
+        return _binary(array, name, place)
+    if is_list(kind):
         return _lists(array, name, place)
     if types.is_null(kind):
         return ConvertedColumn(np.full(len(array), np.nan))
@@ -107,6 +117,10 @@ def _is_text(kind: Any) -> bool:
     return kind in (pa.string(), pa.large_string(), pa.string_view())
 
 
+def _is_binary(kind: Any) -> bool:
+    return kind in (pa.binary(), pa.large_binary(), pa.binary_view()) or bool(pa.types.is_fixed_size_binary(kind))
+
+
 def _text(array: Any) -> DictionaryArray:
     dictionary = array.dictionary
     codes = to_numpy(array.indices.cast(pa.int64()).fill_null(len(dictionary)))
@@ -118,18 +132,37 @@ def _text(array: Any) -> DictionaryArray:
     return DictionaryArray(codes.astype(code_dtype(len(values))), values)
 
 
+def _binary(array: Any, name: str, place: object) -> ConvertedColumn:
+    array = array.cast(pa.large_binary())
+    try:
+        return _convert(array.cast(pa.large_string()), name, place)
+    except pa.ArrowInvalid:
+        return ConvertedColumn(BytesArray(to_numpy(array.fill_null(b""))))
+
+
+def is_list(kind: Any) -> bool:
+    """Whether it is any of Arrow's list types, other than a map."""
+    return isinstance(kind, _LIST_TYPES) and not pa.types.is_map(kind)
+
+
+def list_lengths(array: Any) -> Array:
+    """A missing list is empty."""
+    return to_numpy(pc.list_value_length(array).fill_null(0))
+
+
 def _lists(array: Any, name: str, place: object) -> ConvertedColumn:
     if array.null_count == len(array):
         return ConvertedColumn(np.full(len(array), np.nan))
-    lengths = pc.min_max(pc.list_value_length(array)).as_py()
-    if array.null_count or lengths["min"] != lengths["max"]:
-        found = "missing lists" if array.null_count else f"lists of {lengths['min']:,} to {lengths['max']:,} values"
-        raise SourceError(
-            f"{place}, column {quoted(name)}: expected lists of one length, found {found}. Pad them, or leave the "
-            "column out."
-        )
+    lengths = list_lengths(array)
     items, missing = _convert(array.flatten(), name, place)
-    shape = (len(array), lengths["max"], *items.shape[1:])
+    if isinstance(items, Ragged):
+        raise SourceError(
+            f"{place}, column {quoted(name)}: its lists hold lists that are missing or differ in length, and dz holds "
+            "only one such axis. Save it flattened, with the inner lengths in a second column, or leave it out."
+        )
+    if not len(items) or lengths.min() != lengths.max():
+        return ConvertedColumn(ragged.of_lengths(items, lengths), missing)
+    shape = (len(array), int(lengths[0]), *items.shape[1:])
     return ConvertedColumn(type_of(items).map_rows(items, lambda flat: flat.reshape(shape)), missing)
 
 
@@ -137,6 +170,10 @@ def _tensors(array: Any, name: str, place: object) -> ConvertedColumn:
     values, missing = _lists(array.storage, name, place)
     if 0 < len(array) == array.null_count:
         return ConvertedColumn(values)
+    if array.null_count:
+        raise SourceError(
+            f"{place}, column {quoted(name)}: some tensors are missing. Fill them, or leave the column out."
+        )
     shape = array.type.shape
     axes = [0, *(axis + 1 for axis in array.type.permutation or range(len(shape)))]
     arranged = type_of(values).map_rows(values, lambda flat: flat.reshape(len(array), *shape).transpose(axes))

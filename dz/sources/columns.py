@@ -14,6 +14,7 @@ import numpy as np
 
 from dz.core import table as tables
 from dz.core.column_types import Array, Values, objects
+from dz.core.ragged import Ragged
 from dz.core.schema import Schema
 from dz.core.table import Table
 from dz.errors import ArgumentError, DzWarning, SourceError, listed, quoted, suggest
@@ -33,7 +34,7 @@ _OBJECT_DTYPES: dict[str, tuple[type, ...]] = {
 class Missing(enum.Enum):
     """How missing values have hidden a column's own type."""
 
-    ALL = "all"  # Every value is missing, so these rows have no say in the type.
+    ALL = "all"  # Every value is missing, or every list empty, so these rows have no say in the type.
     AMONG_INTEGERS = "among integers"  # The rest are whole numbers: float64 here, or text if that would change one.
 
 
@@ -44,6 +45,10 @@ class InputTable:
     table: Table
     missing: Mapping[str, Missing] = field(default_factory=dict)
     warnings: Sequence[DzWarning] = ()
+
+    def __post_init__(self) -> None:
+        itemless = [name for name, rows in self.table.items() if isinstance(rows, Ragged) and not len(rows.values)]
+        object.__setattr__(self, "missing", {**self.missing, **dict.fromkeys(itemless, Missing.ALL)})
 
 
 def check_name_list(names: str | Sequence[str] | None, argument: str) -> tuple[str, ...] | None:
@@ -106,6 +111,7 @@ def values_of(data: Any, name: str, place: object) -> Values:
     """One column's values, or an error that says what it holds instead."""
     # Through an object array, since NumPy would turn a list of numbers and text into text.
     data = objects(data) if isinstance(data, list | tuple) else data
+    data = np.array(data, object) if isinstance(data, bytes) else data
     try:
         return tables.as_values(_from_objects(data) if isinstance(data, np.ndarray) and data.dtype == object else data)
     except (TypeError, ValueError, OverflowError, SystemError) as error:
@@ -132,6 +138,19 @@ def table_of(items: Iterable[tuple[str | None, Any]], place: object) -> Table:
     """Named arrays as columns. Their lengths are the caller's to check."""
     columns = by_column_name((pair for name, array in items for pair in split_members(name, array)), place)
     return {name: values_of(data, name, place) for name, data in columns.items()}
+
+
+def in_schema(table: Table, schema: Schema, place: object) -> Table:
+    """Some rows of an array whose types were settled before they were read."""
+    table = {name: tables.held_as(values, schema[name]) for name, values in table.items()}
+    for name, values in table.items():
+        found, expected = tables.field_of(values), schema[name]
+        if (found.dtype, found.column_type) != (expected.dtype, expected.column_type):
+            problem = "bytes that are not UTF-8 text" if found.is_bytes else f"{found} among {expected}"
+            raise SourceError(
+                f"{place}: the column {quoted(name)} holds {problem}. Save it as arrays of numbers, or leave it out."
+            )
+    return table
 
 
 def schema_for(name: str | None, dtype: np.dtype[Any], row_shape: tuple[int, ...], place: object) -> Schema:

@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dz.errors import DzWarning, SourceError, printable, quoted
-from dz.sources.arrow import ConvertedColumn, from_arrow, to_numpy
+from dz.sources.arrow import ConvertedColumn, from_arrow, is_list, list_lengths, to_numpy
 
 SPARK_VECTOR = pa.struct(
     {"type": pa.int8(), "size": pa.int32(), "indices": pa.list_(pa.int32()), "values": pa.list_(pa.float64())}
@@ -36,11 +36,21 @@ class ExtensionReader:
     unknown: dict[str, str] = field(default_factory=dict)  # The name of each column's type, if dz does not know it.
 
     def columns(self, name: str, declared: Any, array: Any) -> Iterator[tuple[str, Any]]:
-        """The arrays that one column gives: a struct gives one for each member, named `a.b`."""
+        """The arrays that one column gives: a struct gives one for each member, named `a.b`.
+
+        So a list of structs gives a list for each member, and a map the lists `a.key` and `a.value`.
+        """
         array = self._applied(name, declared, array)
+        if pa.types.is_map(array.type):
+            entries = [array.type.key_field.with_name("key"), array.type.item_field.with_name("value")]
+            array = array.cast(pa.list_(pa.struct(entries)))
         if pa.types.is_struct(array.type):
             for member, child in zip(array.type, array.flatten(), strict=True):
                 yield from self.columns(f"{name}.{member.name}", member, child)
+        elif is_list(array.type) and not _is_plain(array.type):
+            offsets = pa.array(np.concatenate([[0], list_lengths(array).cumsum(dtype=np.int64)]))
+            for member, items in self.columns(name, array.type.value_field, array.flatten()):
+                yield member, pa.LargeListArray.from_arrays(offsets, items, mask=array.is_null())
         else:
             yield name, array
 
@@ -65,14 +75,7 @@ class ExtensionReader:
 
     def convert(self, array: Any, name: str) -> ConvertedColumn:
         """One of the arrays from `columns`."""
-        try:
-            return from_arrow(array, name, self.place)
-        except SourceError as error:
-            if name.rpartition(".")[0] in self.undecoded:
-                raise SourceError(
-                    f"{error} To read Spark's vectors, pass decode=True.", hint={"decode": True}
-                ) from None
-            raise
+        return from_arrow(array, name, self.place)
 
     def _applied(self, name: str, declared: Any, array: Any) -> Any:
         if isinstance(array.type, pa.FixedShapeTensorType):
@@ -99,6 +102,13 @@ class ExtensionReader:
         elif extension and extension not in _PLAIN:
             self.unknown[name] = extension
         return array
+
+
+def _is_plain(kind: Any) -> bool:
+    """Whether a list's innermost items are neither structs, maps nor of an extension type."""
+    while is_list(kind):
+        kind = kind.value_type
+    return not (pa.types.is_nested(kind) or isinstance(kind, pa.BaseExtensionType))
 
 
 def is_spark_vector(kind: Any) -> bool:

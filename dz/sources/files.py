@@ -6,31 +6,32 @@ import itertools
 import logging
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, BinaryIO
 
 import msgspec
 import numpy as np
 
+from dz.core import ragged
 from dz.core import table as tables
-from dz.core.rows import SCAN_BYTES, Concat
+from dz.core.ragged import Ragged, SparseRows
+from dz.core.rows import SCAN_BYTES, InMemory
 from dz.core.schema import Array, Field, Schema
 from dz.core.table import Table
 from dz.errors import ArgumentError, SourceError, listed, printable, quoted
 from dz.sources import listing, pickles
 from dz.sources.archive import unpack
-from dz.sources.base import Description, Listing, OpenedSource, Part, Sample, SourceState, StageRunner
-from dz.sources.columns import by_column_name, name_items, respell, table_of
+from dz.sources.base import Description, Listing, OpenedSource, Part, Sample, SourceState, StageRunner, TaskOutput
+from dz.sources.columns import InputTable, by_column_name, name_items, respell, table_of
 from dz.sources.members import Inside
 from dz.sources.npy_header import read_header
 from dz.sources.paths import FileSource
-from dz.sources.staging import group_by_size
+from dz.sources.staging import StagedTables, group_by_size, read_segments, stage_tables
 from dz.sources.threads import map_ahead, reader_threads
-from dz.sources.unify import SAMPLE_BYTES, check_same_columns
+from dz.sources.unify import SAMPLE_BYTES, Segment, UnifyNotes, check_same_columns, unify
 from dz.sources.unpickle import load_all, load_array
 from dz.steps.identity import identify
 from dz.storage import File, Location
-from dz.storage.scratch import Frame, stage, staged
 
 logger = logging.getLogger(__name__)
 
@@ -122,7 +123,15 @@ class RowDecoder:
 def _arrays(items: Sequence[tuple[str | None, Any]], file: File) -> _Row:
     if all(type(array) is np.ndarray and array.dtype in _STORED_AS_THEY_ARE for _, array in items):
         return {"x" if name is None else name: array for name, array in items}
-    return {name: np.asarray(tables.plain(values), values.dtype) for name, values in table_of(items, file).items()}
+    row = {}
+    for name, values in table_of(items, file).items():
+        if isinstance(values, Ragged | SparseRows):
+            raise SourceError(
+                f"{file}: {quoted(name)} is sparse, or holds lists of different lengths, but a row must be an array. "
+                "Make it one with read=."
+            )
+        row[name] = np.asarray(tables.plain(values), values.dtype)
+    return row
 
 
 def _format_of(file: File) -> str:
@@ -138,8 +147,7 @@ def _format_of(file: File) -> str:
 
 
 class _StagedFiles(msgspec.Struct):
-    rows: int
-    frames: list[Frame]
+    tables: StagedTables
     skipped: list[tuple[int, str]]  # The number in the task of each file that was left out, and the reason.
 
 
@@ -190,19 +198,21 @@ class RowPerFileSource(FileSource):
         groups = group_by_size((file.size for file, _ in inputs), FILES_PER_TASK)
         logger.info("Reading %d files in %d tasks, with the types of %s", len(parts), len(groups), reader.owner)
         items = [(reader, inputs[group.start : group.stop]) for group in groups]
-        outputs = runner.run("Reading", _stage, items, lambda result: result.rows, returns=_StagedFiles)
+        outputs = runner.run("Reading", _stage, items, lambda result: result.tables.rows, returns=_StagedFiles)
         counts, skipped = [1] * len(parts), []
         for group, output in zip(groups, outputs, strict=True):
             for number, reason in output.result.skipped:
                 counts[group[number]] = 0
                 skipped.append({"file": parts[group[number]].name, "reason": reason})
-        rows = Concat(reader.schema, [staged(out, result.frames, reader.schema) for out, result in outputs])
+        (segments,) = read_segments([TaskOutput(out, result.tables) for out, result in outputs], ["a later file"])
+        segments.append(Segment(reader.owner, InMemory(tables.empty(reader.schema))))
+        rows, _ = unify(segments, state and SourceState(state.schema, UnifyNotes(digits=[])))
         return OpenedSource(rows, counts, skipped)
 
     def _reader(self, parts: Sequence[Part], state: SourceState | None) -> "_RowReader":
         skip = self.on_error == "skip"
         if state:
-            return _RowReader(self.decoder, state.schema, "the store", skip)
+            return _RowReader(self.decoder, state.schema, "the store", skip, lengths_may_differ=False)
         candidates: dict[frozenset[tuple[str, Field]], _RowReader] = {}
         votes: collections.Counter[frozenset[tuple[str, Field]]] = collections.Counter()
         first_error = None
@@ -218,15 +228,20 @@ class RowPerFileSource(FileSource):
                 continue
             schema = {name: Field(array.dtype, array.shape) for name, array in row.items()}
             key = frozenset(schema.items())
-            candidates.setdefault(key, _RowReader(self.decoder, schema, str(file), skip))
+            candidates.setdefault(key, _RowReader(self.decoder, schema, str(file), skip, lengths_may_differ=True))
             votes[key] += 1
             if votes[key] > VOTERS // 2 or votes.total() >= VOTERS:
                 break
         if not votes:
             message = f"None of the {len(parts):,} files can be read. The first: {first_error}"
             raise SourceError(message, hint=first_error.hint if first_error else None)
-        ((winner, _),) = votes.most_common(1)
-        return candidates[winner]
+        ((winner, count),) = votes.most_common(1)
+        if 2 * count <= votes.total():
+            # An empty list has no type of its own.
+            winner = max(votes, key=lambda key: (all(field.size for _, field in key), votes[key]))
+            return candidates[winner]
+        # Where most files have one shape, the others are among the faults that were to be skipped.
+        return replace(candidates[winner], lengths_may_differ=not skip)
 
 
 def _offering_skip(error: SourceError) -> SourceError:
@@ -240,12 +255,13 @@ def _inputs(parts: Sequence[Part]) -> list[_Input]:
 
 @dataclass(frozen=True)
 class _RowReader:
-    """Reads files that must all give `schema`, which was seen in `owner`."""
+    """Reads files that must give `schema`, as seen in `owner`; with `lengths_may_differ`, but for first axes."""
 
     decoder: RowDecoder
     schema: Schema
     owner: str
     skip: bool
+    lengths_may_differ: bool
 
     def rows(self, inputs: Sequence[_Input], skipped: dict[int, str]) -> Iterator[_Row]:
         # A failure to fetch a file says nothing about its content, so it is never skipped.
@@ -266,7 +282,12 @@ class _RowReader:
             check_same_columns(row, self.schema, file, self.owner)
         for name, field in self.schema.items():
             array = row[name]
-            if array.shape != field.shape or array.dtype != field.dtype:
+            if array.shape == field.shape and array.dtype == field.dtype:
+                continue
+            may_differ = field.is_list or (self.lengths_may_differ and field.shape)
+            if may_differ and array.shape == (0,):
+                row[name] = np.empty((0, *field.shape[1:]), field.dtype)
+            elif not (may_differ and array.ndim and array.shape[1:] == field.shape[1:] and array.dtype == field.dtype):
                 raise SourceError(
                     f"{file}, column {quoted(name)}: expected {field}, as in {self.owner}, found "
                     f"{Field(array.dtype, array.shape)}. Save it like the others."
@@ -287,12 +308,12 @@ def _fetched(files: Sequence[File]) -> Iterator[bytes]:
 
 def _stacked(rows: Iterable[_Row], schema: Schema, table_bytes: int) -> Iterator[Table]:
     """Rows as tables that measure about `table_bytes` each."""
-    fixed_bytes = sum(field.size * field.dtype.itemsize for field in schema.values())
-    varying = [name for name, field in schema.items() if not field.column_type.fixed_size]
+    of_objects = [name for name, field in schema.items() if field.dtype.hasobject]
     held, size = [], 0
     for row in rows:
         held.append(row)
-        size += fixed_bytes + sum(sys.getsizeof(item) for name in varying for item in row[name].flat)
+        size += sum(array.nbytes for array in row.values())
+        size += sum(sys.getsizeof(item) for name in of_objects for item in row[name].flat)
         if size >= table_bytes:
             yield _table_of_rows(held, schema)
             held, size = [], 0
@@ -303,6 +324,10 @@ def _stacked(rows: Iterable[_Row], schema: Schema, table_bytes: int) -> Iterator
 def _table_of_rows(rows: Sequence[_Row], schema: Schema) -> Table:
     table = {}
     for name, field in schema.items():
+        if field.shape[:1] == (0,) or any(row[name].shape != field.shape for row in rows):
+            lengths = [len(row[name]) for row in rows]
+            table[name] = tables.as_values(ragged.of_lengths(np.concatenate([row[name] for row in rows]), lengths))
+            continue
         array = np.empty((len(rows), *field.shape), field.dtype)
         for number, row in enumerate(rows):
             array[number, ...] = row[name]
@@ -313,5 +338,6 @@ def _table_of_rows(rows: Sequence[_Row], schema: Schema) -> Table:
 def _stage(item: tuple[_RowReader, Sequence[_Input]], out: Location) -> _StagedFiles:
     reader, inputs = item
     skipped: dict[int, str] = {}
-    frames = stage(out, _stacked(reader.rows(inputs, skipped), reader.schema, SCAN_BYTES // 2))
-    return _StagedFiles(len(inputs) - len(skipped), frames, [*skipped.items()])
+    stacked = _stacked(reader.rows(inputs, skipped), reader.schema, SCAN_BYTES // 2)
+    staged = stage_tables(out, ((0, InputTable(table)) for table in stacked))
+    return _StagedFiles(staged, [*skipped.items()])

@@ -11,13 +11,15 @@ from typing import Any
 import numpy as np
 
 from dz.core import table as tables
+from dz.core.rows import SCAN_BYTES
+from dz.core.schema import Field, Schema
 from dz.core.table import Table
 from dz.errors import DzWarning, SourceError, printable, quoted
 from dz.sources import listing
 from dz.sources.arrays import ArraySource, PartArrays, arrays_with_rows, describe_keyed
 from dz.sources.attributes import decode_values, meaningful_attributes, undecoded_warnings
 from dz.sources.base import Description, Listing, Part
-from dz.sources.columns import schema_for, select_names, table_of
+from dz.sources.columns import in_schema, schema_for, select_names, table_of
 from dz.sources.npy_header import mislabelled
 from dz.sources.raw import RawRows
 from dz.sources.tiles import Box, GridRows, InputArray
@@ -27,6 +29,7 @@ _SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5")
 _NETCDF_DIMENSION = "This is a netCDF dimension but not a netCDF variable"
 # An array that MATLAB did not chunk is read as if its chunks had this many rows, of one value each.
 _MATLAB_CHUNK_ROWS = 1 << 16
+_MOST_VLEN_ROWS = 1024  # That are read at once.
 
 
 @dataclass(frozen=True)
@@ -219,7 +222,7 @@ class Hdf5Array:
             self.shape = self.shape[::-1]
             self.chunks = dataset.chunks[::-1] if dataset.chunks else (_MATLAB_CHUNK_ROWS, *[1] * len(self.shape[1:]))
         if _h5py().check_vlen_dtype(dataset.dtype) not in (None, str, bytes) and len(dataset):
-            self.schema = tables.schema_of(table_of([(name, dataset[:1])], place))
+            self.schema = _vlen_schema(dataset, name, place)
         else:
             self.schema = schema_for(name, dtype, self.shape[1:], place)
 
@@ -234,6 +237,19 @@ class Hdf5Array:
                 raise
         decoded = decode_values(stored, self.attributes, self.place)
         table = table_of([(self.name, np.ascontiguousarray(decoded))], self.place)
-        if len(box) == 1 and tables.schema_of(table) != self.schema:
-            raise SourceError(f"{self.place} holds arrays of different shapes. Pad them to one shape.")
-        return table
+        return table if self.item_bytes else in_schema(table, self.schema, self.place)
+
+
+def _vlen_schema(dataset: Any, name: str | None, place: str) -> Schema:
+    """A list column, unless all the rows have one length. They are read only until two differ."""
+    ((column, first),) = table_of([(name, dataset[:1])], place).items()
+    most_rows = max(1, min(_MOST_VLEN_ROWS, SCAN_BYTES // max(1, first.nbytes)))
+    is_even, stop = bool(first.shape[-1]), 1
+    while is_even and stop < len(dataset):
+        start, stop = stop, stop + min(stop, most_rows)
+        is_even = table_of([(name, dataset[start:stop])], place)[column].shape[1:] == first.shape[1:]
+    if is_even:
+        return {column: tables.field_of(first)}
+    if dataset.ndim > 1:
+        raise SourceError(f"{place} holds several arrays of different shapes in a row. Give each its own dataset.")
+    return {column: Field(_h5py().check_vlen_dtype(dataset.dtype).newbyteorder("="), (None,))}

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dz.core import table as tables
 from dz.core.rows import InMemory, Rows, Zipped
 from dz.core.schema import Field, Schema
 from dz.errors import listed
@@ -65,7 +64,7 @@ class _UnreadColumns(NamedTuple):
         if not self.fields:
             return rows
         blanks = {
-            name: tables.as_values(np.zeros((1, *field.shape), str if field.is_text else field.dtype))
+            name: field.column_type.from_batch(field.column_type.blank_batch(field.dtype, (1, *field.shape)))
             for name, field in self.fields.items()
         }
         rows = Zipped([rows, RepeatedRows(blanks, np.array([len(rows)]))])

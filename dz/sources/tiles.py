@@ -9,13 +9,14 @@ import itertools
 import logging
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from dataclasses import replace
 from typing import NamedTuple, Protocol, TypeAlias, cast
 
 import numpy as np
 
 from dz.core import table as tables
 from dz.core.rows import SCAN_BYTES, Concat, RangeRows, Rows
-from dz.core.schema import Array, Field, Schema, row_bytes
+from dz.core.schema import Array, Schema, row_bytes
 from dz.core.table import Table
 from dz.sources.base import StageRunner
 from dz.sources.columns import InputTable
@@ -140,7 +141,7 @@ class Mosaic(RangeRows):
         for (box, _), table in zip(self.tiles, read, strict=True):
             for name, array in arrays.items():
                 array[:, *box] = tables.plain(table[name])
-        return {name: tables.as_values(array) for name, array in arrays.items()}
+        return {name: fields[name].column_type.from_batch(array) for name, array in arrays.items()}
 
     def slice(self, start: int, stop: int) -> Rows:
         return Mosaic(self.schema, [(box, rows.slice(start, stop)) for box, rows in self.tiles])
@@ -196,7 +197,8 @@ def _assemble(tiles: Sequence[tuple[Box, Rows]]) -> Rows:
     last_box, last_rows = tiles[-1]
     row_shape = tuple(side.stop for side in last_box[1:])
     schema = {
-        name: Field(field.dtype, row_shape + field.shape[len(row_shape) :]) for name, field in last_rows.schema.items()
+        name: replace(field, shape=row_shape + field.shape[len(row_shape) :])
+        for name, field in last_rows.schema.items()
     }
     bands = collections.defaultdict(list)
     for box, rows in tiles:

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dz.core import table as tables
-from dz.core.rows import RangeRows
-from dz.core.schema import Array, Field
+from dz.core.rows import SCAN_BYTES, RangeRows
+from dz.core.schema import Array
 from dz.core.table import Table
 from dz.errors import CorruptStoreError, IncompleteStoreError, SourceError, StoreError, listed
 from dz.loader.reader import StoreReader
@@ -151,7 +150,7 @@ class _StoreRows(RangeRows, InputArray):
     def __init__(self, reader: StoreReader, columns: dict[str, str]) -> None:
         self.reader, self.columns = reader, columns
         fields = {name: reader.fields[field] for name, field in columns.items()}
-        self.schema = {name: Field(field.dtype, field.shape) for name, field in fields.items()}
+        self.schema = {name: field.bare for name, field in fields.items()}
 
     def __len__(self) -> int:
         return len(self.reader)
@@ -159,9 +158,12 @@ class _StoreRows(RangeRows, InputArray):
     def band_rows(self) -> int:
         return min(array.chunk_rows for array in self.reader.layout.arrays)
 
+    def scan_rows(self, columns: Sequence[str]) -> int:
+        return max(1, SCAN_BYTES // self.reader.row_bytes(self.columns[name] for name in columns))
+
     def read(self, start: int, stop: int, columns: Sequence[str]) -> Table:
         return self.take(np.arange(start, stop), columns)
 
     def take(self, indices: Array, columns: Sequence[str]) -> Table:
         batch = self.reader.take(indices, [self.columns[name] for name in columns])
-        return {name: tables.as_values(batch[self.columns[name]]) for name in columns}
+        return {name: self.schema[name].column_type.from_batch(batch[self.columns[name]]) for name in columns}

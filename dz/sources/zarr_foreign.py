@@ -19,7 +19,7 @@ from dz.core.units import ceil_div
 from dz.errors import DzError, DzWarning, SourceError, StoreError, printable, quoted
 from dz.sources.arrays import PartArrays, arrays_with_rows
 from dz.sources.attributes import decode_values, meaningful_attributes, undecoded_warnings
-from dz.sources.columns import schema_for, select_names, table_of
+from dz.sources.columns import in_schema, schema_for, select_names, table_of
 from dz.sources.tiles import Box, GridRows
 from dz.storage import File, Location
 
@@ -140,7 +140,8 @@ class _Array:
             raise SourceError(f"{self.location} changed while it was being read. Run again once nothing writes to it.")
         with _failing(self.location):
             stored = array[box]
-        return table_of([(self.name, decode_values(stored, self.attributes, self.location))], self.location)
+        table = table_of([(self.name, decode_values(stored, self.attributes, self.location))], self.location)
+        return table if self.item_bytes else in_schema(table, self.schema, self.location)
 
 
 class _ReadOnlyStore(Store):  # type: ignore[misc]

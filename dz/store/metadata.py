@@ -38,13 +38,13 @@ def group_document(attributes: Document | None = None) -> Document:
     return {"zarr_format": 3, "node_type": "group", "attributes": attributes or {}}
 
 
-def array_document(spec: ArraySpec, rows: int, shard_rows: int) -> Document:
-    """For a list, it describes the items, of which each shard has a reserved range."""
+def array_document(spec: ArraySpec, rows: int, shard_rows: int, items: int | None = None) -> Document:
+    """For a list, it describes the `items` up to the end of its last row. Each shard has a reserved range of them."""
     field, chunk_rows, first_axis = spec.field.item, spec.chunk_rows, "row"
     if spec.blocks:
         chunk_rows, first_axis = spec.blocks.items, f"{spec.path}_item"
         reserved = spec.blocks.items * spec.blocks.per_shard
-        rows, shard_rows = ceil_div(rows, shard_rows) * reserved, reserved
+        rows, shard_rows = ceil_div(rows, shard_rows) * reserved if items is None else items, reserved
     codecs = [_to_bytes_codec(field)]
     if spec.codec != "raw":
         shuffle = "shuffle" if spec.codec == "shuffle-lz4" else "noshuffle"
