@@ -56,8 +56,10 @@ class TorchBatches(IterableDataset):  # type: ignore[misc]
         self._consumer = trainers.OWN_LOOP  # Of the workers that were started last.
         _alive.add(self)
 
-        # In a worker: where its pass began, how many batches it has yielded, and whether both came from a state.
+        # In a worker: where its pass began, the worker whose turn came first, how many batches it has yielded, and
+        # whether these came from a state.
         self._worker_start = Position()
+        self._first_worker = 0
         self._worker_batches = 0
         self._worker_resumes = False
 
@@ -140,7 +142,7 @@ class TorchBatches(IterableDataset):  # type: ignore[misc]
         """
         cursor = self._runner.cursor
         if get_worker_info() is not None:
-            return {**cursor.dump(self._worker_start), "given": self._worker_batches}
+            return {**cursor.dump(self._worker_start), "given": self._worker_batches, "first": self._first_worker}
         # With one batch to a step, accelerate asks before it reads ahead, and keeps the answer for the next step.
         asks_early = trainers.calling_dispatcher() is not None and self._world_size == 1
         return cursor.dump(cursor.position(None, with_held_back=asks_early))
@@ -164,6 +166,7 @@ class TorchBatches(IterableDataset):  # type: ignore[misc]
         else:
             self._worker_start = position
             self._worker_batches = state.get("given", 0)
+            self._first_worker = state.get("first", 0)
             self._worker_resumes = True
 
     @property
@@ -210,8 +213,12 @@ class TorchBatches(IterableDataset):  # type: ignore[misc]
         start = loaded
         if not (loaded and consumer.fit and consumer.fit.steps):  # Else each worker's own state says best.
             start = trainers.trainer_start(consumer, cursor, loaded or cursor.pending) or loaded
-        if start is None or start is not loaded:
+        if loaded is None:
+            self._worker_batches = self._first_worker = 0
+        elif consumer.fit and start is not loaded:
+            # Lightning has moved on to the next epoch, and StatefulDataLoader goes on asking its workers in turn.
             self._worker_batches = 0
+            self._first_worker = (self._first_worker + consumer.fit.saved_steps - loaded.steps) % workers
         guarded = cursor.guards(self._runner.ranks.share()) and not consumer.keeps_ranks_in_step
         self._worker_start = self._link().begin(worker, workers, guarded, start)
         # A persistent worker hears no more of the trainer, and counts the later epochs itself.
@@ -219,7 +226,7 @@ class TorchBatches(IterableDataset):  # type: ignore[misc]
 
     def _iterate_in_worker(self, worker: int, workers: int) -> Iterator[Any]:
         # A DataLoader asks its workers in turn, so this gives the batches in the order that they have without it.
-        turns = slice(worker + self._worker_batches * workers, None, workers)
+        turns = slice((worker - self._first_worker) % workers + self._worker_batches * workers, None, workers)
         start, selection = self._worker_start, self._selection
         parts = self._world_size if self._consumer.dispatches else 1
         if parts > 1 and worker == 0:

@@ -7,7 +7,7 @@ show on the call stack, whatever `DataLoader` lies between. No trainer is import
 import inspect
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -28,7 +28,9 @@ class FitProgress(NamedTuple):
     Attributes
     ----------
     steps, epoch_steps
-        The steps that are done of this epoch, and all of its steps; infinite until Lightning has counted them.
+        The steps that are done of this epoch, and all of its steps.
+    saved_steps
+        `steps` as a checkpoint has them, before Lightning moves on from an epoch's last batch to the next epoch.
     resumed
         Whether it started from a checkpoint.
     takes_each_batch
@@ -37,7 +39,8 @@ class FitProgress(NamedTuple):
 
     epoch: int
     steps: int
-    epoch_steps: float
+    epoch_steps: int
+    saved_steps: int
     resumed: bool
     takes_each_batch: bool
 
@@ -61,7 +64,7 @@ class Consumer(NamedTuple):
 OWN_LOOP = Consumer()
 
 
-def find_consumer(batches: object) -> Consumer:
+def find_consumer(batches: Sized) -> Consumer:
     """Who is asking `batches` for a pass, in this call."""
     if calling_dispatcher() is not None:
         return Consumer(keeps_ranks_in_step=True, dispatches=True)
@@ -74,9 +77,21 @@ def find_consumer(batches: object) -> Consumer:
         each is batches or (getattr(each, "dataset", None) is batches and each.batch_size in (None, 1))
         for each in combined.flattened
     )
+    return Consumer(keeps_ranks_in_step=True, fit=_fit_progress(trainer, len(batches), takes_each_batch))
+
+
+def _fit_progress(trainer: Any, length: int, takes_each_batch: bool) -> FitProgress:
+    epoch_steps, limit = trainer.num_training_batches, trainer.limit_train_batches
+    if epoch_steps == math.inf:  # Lightning has yet to count them, or cannot.
+        epoch_steps = min(length, limit) if isinstance(limit, int) else int(length * limit)
     epoch, steps = _fit_counters(trainer.fit_loop)
-    fit = FitProgress(epoch, steps, trainer.num_training_batches, trainer.ckpt_path is not None, takes_each_batch)
-    return Consumer(keeps_ranks_in_step=True, fit=fit)
+    counted = trainer.fit_loop.epoch_loop.batch_progress
+    whole_epochs, odd_steps = divmod(counted.total.processed - steps, max(1, epoch_steps))
+    if trainer.max_steps != -1 and not odd_steps:
+        # A run with `max_steps` that is resumed at an epoch's end counts one more epoch, in which it takes no step.
+        epoch = min(epoch, whole_epochs)
+    resumed = trainer.ckpt_path is not None
+    return FitProgress(epoch, steps, epoch_steps, counted.current.processed, resumed, takes_each_batch)
 
 
 def _fit_counters(loop: Any) -> tuple[int, int]:
@@ -105,17 +120,17 @@ def trainer_start(consumer: Consumer, cursor: Cursor, loaded: Position | None) -
     if not fit.takes_each_batch:
         return Position(fit.epoch) if loaded == Position() else None
     batching, length = cursor.batching, max(1, cursor.batches_from(Position()))
-    if length < fit.epoch_steps < math.inf:
+    if length < fit.epoch_steps:
         # Beside a longer loader, this one is passed over several times in each of Lightning's epochs.
         passes_done, steps = divmod(fit.steps, length)
-        start = Position(fit.epoch * ceil_div(int(fit.epoch_steps), length) + passes_done).after(batching, steps)
+        start = Position(fit.epoch * ceil_div(fit.epoch_steps, length) + passes_done).after(batching, steps)
     else:
         start = Position(fit.epoch).after(batching, min(fit.steps, length))
-    if fit.steps and loaded and (loaded.epoch, loaded.steps) == (fit.epoch, fit.steps):
+    if fit.steps and loaded and loaded.steps == fit.steps:
         start, batches_left = loaded, cursor.batches_from(loaded)
         if batches_left > length - fit.steps:
             warn(
-                f"The checkpoint was saved with more rows in a step, so epoch {fit.epoch} has {batches_left:,} batches "
+                f"The checkpoint was saved with fewer rows in a step, so its epoch has {batches_left:,} batches "
                 f"left, and Lightning takes only {max(0, length - fit.steps):,}. To see every row of it, keep "
                 "batch_size times the number of ranks as it was."
             )
