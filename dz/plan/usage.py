@@ -30,7 +30,7 @@ class StepUsage:
         return False
 
     def needs(self, column: str, field: Field | None) -> bool:
-        kind = field.dtype.kind if field else "V"
+        kind = field.kind if field else "V"
         for index, step in enumerate(self.steps):
             if isinstance(step, FunctionStep):
                 return True

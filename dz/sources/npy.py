@@ -11,6 +11,7 @@ from dz.sources.arrays import ArraySource, PartArrays, arrays_with_rows, describ
 from dz.sources.base import Description, Listing, OpenedSource, Part, SourceState, StageRunner
 from dz.sources.columns import check_row_counts
 from dz.sources.members import npy_array, npz_arrays, verify_stored_members
+from dz.sources.scipy_npz import SparseNpz
 from dz.sources.staging import group_by_size
 from dz.storage import File, Location
 
@@ -66,6 +67,8 @@ class NpzSource(ArraySource):
     def arrays(self, part: Part, appending: bool = False) -> PartArrays:
         (file,) = part.files
         found = npz_arrays(file, self.keys, self.trusted, self.verified)
+        if not self.keys and (sparse := SparseNpz.find(file, found)):
+            return PartArrays(str(file), [sparse])
         shapes = {key: array.header.shape for key, array in found.items()}
         kept, warnings = arrays_with_rows(shapes, file, self.keys, appending)
         warnings += [warning for key in kept for warning in found[key].warnings]

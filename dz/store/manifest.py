@@ -43,11 +43,14 @@ class ArrayRecord:
         The CRC32C of the rows in a last chunk that is not full. An append rewrites that chunk but keeps those rows.
     nbytes
         The size of all shards.
+    items
+        For a list: the length of the Zarr array of its items.
     """
 
     digests: str
     partial: int | None
     nbytes: int
+    items: int | None = None
 
     def digest(self, shard: int) -> str:
         return self.digests[shard * DIGEST_CHARS : (shard + 1) * DIGEST_CHARS]
@@ -57,6 +60,7 @@ class _StoredArrayRecord(TypedDict):
     digests: str
     partial: int | None
     nbytes: int
+    items: NotRequired[int]
 
 
 class _StoredSplitRecord(TypedDict):
@@ -95,11 +99,17 @@ class SplitRecord:
 
     def to_json(self) -> _StoredSplitRecord:
         arrays = [_StoredArrayRecord(digests=a.digests, partial=a.partial, nbytes=a.nbytes) for a in self.arrays]
+        for stored, array in zip(arrays, self.arrays, strict=True):
+            if array.items is not None:
+                stored["items"] = array.items
         return {"name": self.name, "path": self.path, "rows": self.rows, "arrays": arrays, "windows": self.start_counts}
 
     @staticmethod
     def from_json(record: _StoredSplitRecord) -> "SplitRecord":
-        arrays = tuple(ArrayRecord(array["digests"], array["partial"], array["nbytes"]) for array in record["arrays"])
+        arrays = tuple(
+            ArrayRecord(array["digests"], array["partial"], array["nbytes"], array.get("items"))
+            for array in record["arrays"]
+        )
         return SplitRecord(record["name"], record["path"], record["rows"], arrays, record["windows"])
 
 
