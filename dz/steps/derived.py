@@ -16,6 +16,7 @@ from dz.steps.columns import join
 from dz.steps.expand import FLOAT32, Products
 from dz.steps.op import ColumnOp, Irreversible
 from dz.steps.selectors import Cols, resolve
+from dz.steps.times import local_times, zone_named
 from dz.steps.values import missing
 from dz.steps.view import Column, View
 
@@ -59,18 +60,28 @@ class Polynomial(Step):
 @dataclass(frozen=True)
 class TimeFeatures(ColumnStep):
     parts: tuple[str, ...] = TIME_PARTS
+    zone: str | None = None
     kind = "time_features"
     kinds = "M"
 
     def __post_init__(self) -> None:
         for part in self.parts or [None]:
             check_choice(self.kind, "each of parts", part, TIME_PARTS)
+        if self.zone is not None:
+            zone_named(self.zone)
 
     def convert(self, view: View, name: str, column: Column, found: Any) -> tuple[ColumnOp, Column]:
         names = [f"{name}.{part}_{wave}" for part in self.parts for wave in ("sin", "cos")]
         target = view.new_slot(name, Field(FLOAT32, (*column.expr.type.shape, len(names))))
         result = replace(column, expr=target, names=names, inverses=(Irreversible(self.kind),))
-        return TimeFeaturesOp(name, column.expr, target, self.parts), result
+        if self.zone is None:
+            return TimeFeaturesOp(name, column.expr, target, self.parts), result
+        if np.datetime_data(column.expr.type.dtype)[0] in ("Y", "M", "W", "D"):
+            raise StepError(
+                f"time_features: column {quoted(name)} holds dates with no time of day, which a zone would only move "
+                "to the wrong day. Give it a time_features step without zone=."
+            )
+        return ZonedTimeFeaturesOp(name, column.expr, target, self.parts, self.zone), result
 
 
 @dataclass(frozen=True)
@@ -100,6 +111,16 @@ class TimeFeaturesOp(ColumnOp, kind="cycles", stored="column source target parts
             return months.view(np.int64) % 12 / 12
         first = months.astype("M8[D]")
         return np.asarray((days - first) / ((months + np.timedelta64(1, "M")).astype("M8[D]") - first))
+
+
+@dataclass(frozen=True)
+class ZonedTimeFeaturesOp(TimeFeaturesOp, kind="zoned_cycles", stored="column source target parts zone", since_format=2):
+    """The same of what the clocks in `zone` show at each time, which is in UTC."""
+
+    zone: str
+
+    def compute(self, values: Values) -> Values:
+        return super().compute(local_times(plain(values), zone_named(self.zone)))
 
 
 def as_dtype(dtype: Any) -> np.dtype[Any]:

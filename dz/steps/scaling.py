@@ -53,7 +53,7 @@ class Impute(ColumnStep):
     kinds = "biufOMm"
 
     def __post_init__(self) -> None:
-        check_choice(self.kind, "strategy", self.strategy, ("mean", "median", "most_frequent", "constant"))
+        check_choice(self.kind, "strategy", self.strategy, ("mean", "median", "most_frequent", "constant", "forward"))
         if (self.strategy == "constant") != (self.value is not None):
             raise StepArgumentError('impute: pass strategy="constant" and value= together, or neither.')
 

@@ -14,7 +14,7 @@ from dz.core.table import Table, plain
 from dz.errors import StepError, listed, quoted, warn
 from dz.steps.base import Bound, Findings, StepArgumentError, check_kind, check_names, check_step_int
 from dz.steps.columns import join
-from dz.steps.durations import nanoseconds
+from dz.steps.times import nanoseconds
 from dz.steps.expand import Slot
 from dz.steps.gathers import Gather, GatherCollector
 from dz.steps.ordering import sort_order
