@@ -1,5 +1,6 @@
 """The methods of `Pipeline` that order or multiply rows, and those that run a user's function on them."""
 
+import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self
@@ -12,12 +13,17 @@ from dz.errors import quoted
 from dz.steps import functions
 from dz.steps.apply import Apply
 from dz.steps.base import StepArgumentError
+from dz.steps.lags import MAX_LAGS, Lag, Rolling
 from dz.steps.selectors import Cols, frozen
 from dz.steps.serving import Preprocessor
 from dz.steps.splits import Shuffle
-from dz.steps.window import Window
+from dz.steps.window import MAX_HORIZONS, Window
 
 Row = dict[str, Any]
+
+
+def as_keys(by: str | Sequence[str] | None) -> tuple[str, ...]:
+    return () if by is None else as_names(by)
 
 
 class RowSteps(Chain):
@@ -48,8 +54,10 @@ class RowSteps(Chain):
         by: str | Sequence[str] | None = None,
         order: str | None = None,
         max_gap: Any = None,
-        target: str | None = None,
-        horizon: int = 1,
+        target: str | Sequence[str] | None = None,
+        horizon: int | Sequence[int] = 1,
+        pad: bool = False,
+        lookback: bool = False,
     ) -> Self:
         """Make a row of every few neighbouring rows. Rows come sorted by `by` and then `order`.
 
@@ -62,19 +70,89 @@ class RowSteps(Chain):
         by, order
             The columns that tell series apart, and the one that each is sorted by.
         max_gap
-            A window and its target never cross a group, a split, or a step in `order` above this: a number, a
-            duration, or text such as `"1h"`.
+            A window and its target never cross a group, or a step in `order` above this: a number, a duration, or text
+            such as `"1h"`.
         target, horizon
-            The column whose value, `horizon` rows after the window's last, becomes the new column `"target"`.
+            The column whose value, `horizon` rows after the window's last, becomes the new column `"target"`. That has
+            a first axis for a sequence of horizons, and a last one for a list of columns.
+        pad
+            Whether windows may begin before their group does. They are filled with zeros there, and the new column
+            `"window_mask"` is true for their real rows.
+        lookback
+            Whether, after `split_at`, windows may begin in an earlier split. Each belongs to the split that holds all
+            of its targets. By default no window crosses a split.
 
         Examples
         --------
-        >>> batch = dz.from_numpy({"sales": [3, 4, 5, 6]}).window("sales", 2, target="sales").head()
+        >>> sales = dz.from_numpy({"sales": [3, 4, 5, 6]})
+        >>> batch = sales.window("sales", 2, target="sales").head()
         >>> batch["sales"].tolist(), batch["target"].tolist()
         ([[3, 4], [4, 5]], [5, 6])
+        >>> batch = sales.window("sales", 2, target="sales", horizon=[1, 2], pad=True).head()
+        >>> batch["sales"].tolist(), batch["target"].tolist()
+        ([[0, 3], [3, 4]], [[4, 5], [5, 6]])
         """
-        groups = () if by is None else as_names(by)
-        return self._then(Window(frozen(cols), size, stride, groups, order, max_gap, target, horizon))
+        targets = target if target is None or isinstance(target, str) else as_names(target)
+        horizons = _as_numbers(horizon, MAX_HORIZONS) if _is_sequence(horizon) else horizon
+        step = Window(frozen(cols), size, stride, as_keys(by), order, max_gap, targets, horizons, pad, lookback)
+        return self._then(step)
+
+    def lag(
+        self, cols: Cols, steps: int | Sequence[int], *, by: str | Sequence[str] | None = None, order: str | None = None
+    ) -> Self:
+        """Add the column `<name>_lag<k>`, which holds the value from `k` rows earlier in the group.
+
+        It is missing at a group's start, so integers become floats. Rows come sorted by `by` and then `order`.
+
+        Parameters
+        ----------
+        cols
+            A name, a list of names, or a selector.
+        steps
+            Each `k`, from 1.
+        by, order
+            The columns that tell series apart, and the one that each is sorted by.
+
+        Examples
+        --------
+        >>> batch = dz.from_numpy({"shop": [1, 2, 1, 2], "sales": [3, 40, 5, 60]}).lag("sales", 1, by="shop").head()
+        >>> batch["sales"].tolist(), batch["sales_lag1"].tolist()
+        ([3, 5, 40, 60], [nan, 3.0, nan, 40.0])
+        """
+        lags = _as_numbers(steps if _is_sequence(steps) else [steps], MAX_LAGS)
+        return self._then(Lag(frozen(cols), lags, as_keys(by), order))
+
+    def rolling(
+        self,
+        cols: Cols,
+        size: int,
+        stat: str = "mean",
+        *,
+        by: str | Sequence[str] | None = None,
+        order: str | None = None,
+    ) -> Self:
+        """Add the column `<name>_<stat><size>`, a statistic of the row and those before it in the group.
+
+        It is NaN until there are `size` rows, and while one of them is NaN. Rows come sorted by `by` and then `order`.
+        Since it holds the row's own value, that of a target is a target too: for a feature, roll the target's `lag`.
+
+        Parameters
+        ----------
+        cols
+            A name, a list of names, or a selector.
+        size
+            The number of rows.
+        stat
+            `"mean"`, `"sum"`, `"min"`, `"max"`, or `"std"`, which divides by `size - 1` as pandas does.
+        by, order
+            The columns that tell series apart, and the one that each is sorted by.
+
+        Examples
+        --------
+        >>> dz.from_numpy({"sales": [3, 5, 9]}).rolling("sales", 2).head()["sales_mean2"].tolist()
+        [nan, 4.0, 7.0]
+        """
+        return self._then(Rolling(frozen(cols), size, stat, as_keys(by), order))
 
     def map(self, fn: Callable[[Batch], Batch], *, name: str | None = None, version: object = None) -> Self:
         """Replace each batch by what a function makes of it.
@@ -201,6 +279,15 @@ class RowSteps(Chain):
             return str(name)
         own_name = getattr(fn, "__name__", "")
         return _free_name(own_name if own_name.isidentifier() else kind, fn, taken)
+
+
+def _is_sequence(value: Any) -> bool:
+    return np.iterable(value) and not isinstance(value, str | bytes)
+
+
+def _as_numbers(numbers: Any, limit: int) -> Any:
+    """A tuple, cut just beyond the step's limit so that a huge range is refused at once."""
+    return tuple(itertools.islice(numbers, limit + 1))
 
 
 def _free_name(base: str, fn: Any, taken: Mapping[str, Any]) -> str:

@@ -290,7 +290,3 @@ class ConstantRows(RangeRows):
             return np.full(rows, self.values[name], field.dtype)
         blank: Values = field.column_type.from_batch(field.column_type.blank_batch(field.dtype, (1, *field.shape)))
         return blank.take(np.zeros(rows, np.intp), 0)
-
-
-def StartFlagRows(series: Series[GroupedMapping]) -> Rows:
-    return _StartFlagRows(GatheredRows(series, np.zeros(len(series.blocks) + 1, np.int64)))

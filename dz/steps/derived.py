@@ -114,7 +114,9 @@ class TimeFeaturesOp(ColumnOp, kind="cycles", stored="column source target parts
 
 
 @dataclass(frozen=True)
-class ZonedTimeFeaturesOp(TimeFeaturesOp, kind="zoned_cycles", stored="column source target parts zone", since_format=2):
+class ZonedTimeFeaturesOp(
+    TimeFeaturesOp, kind="zoned_cycles", stored="column source target parts zone", since_format=2
+):
     """The same of what the clocks in `zone` show at each time, which is in UTC."""
 
     zone: str

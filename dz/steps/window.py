@@ -14,13 +14,13 @@ from dz.core.table import Table, plain
 from dz.errors import StepError, listed, quoted, warn
 from dz.steps.base import Bound, Findings, StepArgumentError, check_kind, check_names, check_step_int
 from dz.steps.columns import join
-from dz.steps.times import nanoseconds
 from dz.steps.expand import Slot
 from dz.steps.gathers import Gather, GatherCollector
 from dz.steps.ordering import sort_order
 from dz.steps.scaling import Unscale
 from dz.steps.selectors import Cols, resolve
 from dz.steps.series import GroupedMapping, SeriesStep, segment_bounds
+from dz.steps.times import nanoseconds
 from dz.steps.view import Column, View
 
 MASK = "window_mask"

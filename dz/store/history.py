@@ -97,16 +97,3 @@ def verify(store: Location, history: HistoryRecord) -> None:
             'or build the store again with mode="overwrite".',
             hint={"mode": "overwrite"},
         )
-
-
-def read_bytes(location: Location, frames: Sequence[Frame]) -> Iterator[bytes]:
-    size = frames[-1].end
-    for start in range(0, size, _READ_BYTES):
-        yield location.read(start, min(start + _READ_BYTES, size))
-
-
-def checksum(location: Location, frames: Sequence[Frame]) -> int:
-    total = 0
-    for data in read_bytes(location, frames):
-        total = google_crc32c.extend(total, data)
-    return int(total)
