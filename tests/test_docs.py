@@ -23,7 +23,7 @@ def examples(page):
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
 def test_a_pages_examples_run_in_order(page, tmp_path):
     code = examples(page)
-    for framework in ("torch", "tensorflow", "jax", "keras"):
+    for framework in ("torch", "tensorflow", "jax", "keras", "xgboost"):
         if re.search(rf"import {framework}|\.{framework}\(", code) and not importlib.util.find_spec(framework):
             pytest.skip(f"{framework} is not installed")
     (tmp_path / "page.py").write_text(code)
