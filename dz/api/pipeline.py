@@ -52,6 +52,9 @@ class Pipeline(ColumnSteps, SplitSteps, RowSteps, Shown):
     def _used_source(self) -> Source:
         return self.source.for_usage(StepUsage(self.steps))
 
+    def _loaded_steps(self) -> tuple[Step, ...]:
+        return tuple(step.loaded() for step in self.steps)
+
     def head(self, n: int = 5) -> Head:
         """The first rows of `train`, at once. Steps are fitted on a sample, so widths may differ from a build's.
 
@@ -76,7 +79,8 @@ class Pipeline(ColumnSteps, SplitSteps, RowSteps, Shown):
         """
         from dz.execute import preview
 
-        return preview.head(self._used_source(), self.steps, check_step_int("head", "n", n, 0))
+        count = check_step_int("head", "n", n, 0)
+        return preview.head(self._used_source(), self._loaded_steps(), count)
 
     def plan(self, *, memory: int | str = MEMORY) -> "Plan":
         """The stages that `write` would run, and estimates of what they take, from a sample. Nothing is written.
@@ -100,7 +104,7 @@ class Pipeline(ColumnSteps, SplitSteps, RowSteps, Shown):
         from dz.execute import preview
 
         source, task_memory = self._used_source(), parse_bytes(memory, "memory")
-        return preview.plan(source, source.list(), self.steps, task_memory)
+        return preview.plan(source, source.list(), self._loaded_steps(), task_memory)
 
     def write(
         self,
@@ -158,7 +162,7 @@ class Pipeline(ColumnSteps, SplitSteps, RowSteps, Shown):
             raise ArgumentError(f'mode must be "create", "append" or "overwrite", not {mode!r}.')
         request = WriteRequest(
             source=self._used_source(),
-            steps=self.steps,
+            steps=self._loaded_steps(),
             store=Location.of(path, storage_options),
             mode=mode,
             compact=bool(compact),

@@ -112,13 +112,14 @@ class Store(Shown, Mapping[str, Dataset]):
         """
         verify(self.location, self.manifest)
 
-    def preprocessor(self, functions: Mapping[str, Callable[..., Any]] | None = None) -> Preprocessor:
+    def preprocessor(self, functions: Mapping[str, Any] | None = None) -> Preprocessor:
         """The fitted steps, for new rows. It reads none of the store's shards.
 
         Parameters
         ----------
         functions
-            The functions of `map` and `flat_map` steps, by the steps' names, since a store holds no code.
+            The functions of `map` and `flat_map` steps and the objects of `fit_map`, by the steps' names, since a store
+            holds no code.
 
         Returns
         -------
@@ -132,7 +133,7 @@ class Store(Shown, Mapping[str, Dataset]):
         {'city': array([1])}
         """
         functions = {} if functions is None else functions
-        if not isinstance(functions, Mapping) or not all(map(callable, functions.values())):
+        if not isinstance(functions, Mapping) or not all(map(_can_be_called, functions.values())):
             raise ArgumentError(f'functions: expected functions by name, as in {{"clean": clean}}, not {functions!r}.')
         program = self.manifest.fitted_program(functions)
         names = [function.name for function in program.functions]
@@ -163,3 +164,8 @@ class Store(Shown, Mapping[str, Dataset]):
         if manifest.skipped:
             rows.append(("skipped", f"{len(manifest.skipped):,}"))
         return f"dz.Store {self.path} ({kind}{format_bytes(self.nbytes)})", rows
+
+
+def _can_be_called(function: Any) -> bool:
+    """Whether it is a function, or an object for `fit_map`."""
+    return callable(function) or callable(getattr(function, "transform", None))

@@ -30,6 +30,7 @@ class StageKind(enum.Enum):
     MATERIALIZE = "the function's rows, in scratch"
     FIT = "statistics"
     SPLIT = "the rows of each split"
+    MATCH = "the rows that have a partner"
     REWRITE = "new rows, in scratch"
     SHUFFLE = "shuffled rows, in scratch"
     MAP_ROWS = "sorted rows, unless they are so already, and where groups lie"
@@ -42,13 +43,14 @@ _KINDS = {
     Effect.FIT: StageKind.FIT,
     Effect.SPLIT_BY_IDENTITY: StageKind.SPLIT,
     Effect.SPLIT_BY_VALUE: StageKind.SPLIT,
+    Effect.MATCH: StageKind.MATCH,
     Effect.SHUFFLE: StageKind.SHUFFLE,
     Effect.REWRITE: StageKind.REWRITE,
     Effect.MAP_ROWS: StageKind.MAP_ROWS,
 }
 _VERBS = {StageKind.TRIAL: "try ", StageKind.FIT: "fit "}
 # These read every row's values and leave no copy of them, so a function before them would run again later.
-_READS_VALUES = (Effect.FIT, Effect.SPLIT_BY_VALUE, Effect.MAP_ROWS)
+_READS_VALUES = (Effect.FIT, Effect.SPLIT_BY_VALUE, Effect.MATCH, Effect.MAP_ROWS)
 # A step is bound only once these have run for it.
 BEFORE_BINDING = (StageKind.TRIAL, StageKind.FIT)
 

@@ -59,6 +59,10 @@ class Step(ABC):
         """The user's functions that it calls, by name."""
         return {}
 
+    def loaded(self) -> "Step":
+        """The step with any input of its own read. Every run calls this first."""
+        return self
+
     def statistics(self, view: View) -> dict[str, Statistic]:
         """What must be measured on the fitted split, by column."""
         return {}

@@ -29,6 +29,7 @@ class Effect(enum.Enum):
     CALL = enum.auto()  # It calls a user's function whenever its rows are read.
     SPLIT_BY_IDENTITY = enum.auto()
     SPLIT_BY_VALUE = enum.auto()
+    MATCH = enum.auto()  # Its rows that find no partner in another table are counted, and may be left out.
     SHUFFLE = enum.auto()
     REWRITE = enum.auto()  # The number of its rows is known only once it has run.
     MAP_ROWS = enum.auto()  # It has a `SeriesOp`.
