@@ -20,6 +20,7 @@ from dz.sources.base import Sample
 
 _TABLE_ROWS = 50_000
 _ARRAY_ROWS = 100
+_CATEGORICAL = "Ob"  # The kinds of column that `dz.categorical()` selects.
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,8 @@ class RecipeOptions:
     as_is: bool = False
     stratify: str | None = None
     split_by: str | None = None
+    codes: bool = False
+    min_count: int | None = None
 
     @property
     def split_columns(self) -> dict[str, str | None]:
@@ -92,17 +95,24 @@ def steps(
     if target is not None and base is None:
         judged = features if is_usual else ()
         splits_blindly = bool(options.split) and options.stratify != target
-        survey = surveys.of_sample(sample, target, judged, keep, options.skip_labels, splits_blindly)
+        survey = surveys.of_sample(sample, target, judged, keep, options.skip_labels, splits_blindly, options.codes)
     for name, why in survey.left_out.items():
         if why:
-            note(f"Column {quoted(name)} {why}, so it is left out. --keep {shlex.quote(printable(name))} keeps it.")
+            as_code = " --codes keeps it as codes for an embedding table." if name in survey.text_ids else ""
+            keep_flag = f"--keep {shlex.quote(printable(name))}"
+            note(f"Column {quoted(name)} {why}, so it is left out. {keep_flag} keeps it.{as_code}")
     for message in survey.notes:
         note(message)
     dropped = [name for name in schema if name in drop or (name in survey.left_out and name not in keep)]
     dropped = [name for name in dropped if name != options.split_by]  # split_by drops it.
     if is_usual and set(features) <= set(dropped):
         raise ArgumentError("No column is left for x. Pass --keep for one, or --as-is to store columns as they are.")
-    return _calls(options, survey, dropped, is_usual)
+    kinds = {schema[name].kind for name in features if name not in dropped}
+    if options.codes and not (is_usual and kinds & set(_CATEGORICAL)):
+        raise ArgumentError(
+            "--codes is for a table with --target and text columns. For numbered ids, pass --types too."
+        )
+    return _calls(options, survey, dropped, is_usual, has_numbers=bool(kinds - set(_CATEGORICAL)))
 
 
 def _sample(read: PythonCall, options: RecipeOptions, rows: int) -> Sample:
@@ -114,7 +124,9 @@ def _sample(read: PythonCall, options: RecipeOptions, rows: int) -> Sample:
     return sample
 
 
-def _calls(options: RecipeOptions, survey: TableSurvey, dropped: list[str], is_usual: bool) -> list[PythonCall]:
+def _calls(
+    options: RecipeOptions, survey: TableSurvey, dropped: list[str], is_usual: bool, *, has_numbers: bool
+) -> list[PythonCall]:
     """The steps. They pick columns by selector, since only the whole input decides their types."""
     target, made = options.target, []
     if target is not None:
@@ -131,14 +143,18 @@ def _calls(options: RecipeOptions, survey: TableSurvey, dropped: list[str], is_u
         made.append(call("drop", dropped))
     if is_usual:
         made += [call("impute", dz.numeric()), call("standardize", dz.numeric())]
-        made.append(call("one_hot", dz.categorical(), max_categories=options.max_categories))
+        limits = {"max_categories": options.max_categories, "min_count": options.min_count}
+        made.append(call("encode" if options.codes else "one_hot", dz.categorical(), **limits))
         if survey.times:
             made += [call("impute", dz.temporal(), "median"), call("time_features", dz.temporal())]
     if survey.classes and not options.as_is:
         made.append(call("encode", target))
     if options.shuffle:
         made.append(call("shuffle", seed=options.seed))
-    if is_usual:
+    if is_usual and options.codes:
+        numbers = dz.features() - dz.codes() if has_numbers else None
+        made.append(call("select", x=numbers, ids=dz.stack(dz.codes()), y=target))
+    elif is_usual:
         made.append(call("select", x=dz.features(), y=target))
     return made
 

@@ -31,12 +31,15 @@ class TableSurvey:
     ----------
     left_out
         For each column that the usual recipe should not take, why, as the end of a sentence.
+    text_ids
+        Those of them that `--codes` would keep.
     classes, unlabelled, times
         Whether the target is text, whether some rows lack it, and whether any column may hold times.
     """
 
     schema: Schema
     left_out: dict[str, str] = field(default_factory=dict)
+    text_ids: set[str] = field(default_factory=set)
     classes: bool = False
     unlabelled: bool = False
     times: bool = False
@@ -44,7 +47,13 @@ class TableSurvey:
 
 
 def of_sample(
-    sample: Sample, target: str, judged: Collection[str], kept: Collection[str], skipped: Collection[str], split: bool
+    sample: Sample,
+    target: str,
+    judged: Collection[str],
+    kept: Collection[str],
+    skipped: Collection[str],
+    split: bool,
+    codes: bool,
 ) -> TableSurvey:
     """Look at the `target`, less its `skipped` labels, and at the `judged` columns, of which the `kept` always stay."""
     survey = TableSurvey(tables.schema_of(sample.table))
@@ -54,14 +63,18 @@ def of_sample(
         values = tables.plain(sample.table[name])
         present = _present(values)
         distinct = len(set(present.tolist())) if values.dtype.kind in "Oiu" and values.ndim == 1 else 0
-        if name not in kept and (why := _why_left_out(name, values, present, distinct, rows)):
+        why = None if name in kept else _why_left_out(name, values, present, distinct, rows)
+        is_text_id = bool(why) and distinct > 0 and values.dtype.kind == "O" and not _is_prose(present)
+        if why and not (is_text_id and codes):
             survey.left_out[name] = why
+            if is_text_id:
+                survey.text_ids.add(name)
             continue
         survey.times |= values.dtype.kind == "M" or not len(present)
-        if values.dtype.kind == "O" and distinct > _WIDE:
+        if values.dtype.kind == "O" and distinct > _WIDE and not codes:
             survey.notes.append(
                 f"Column {quoted(name)} has {distinct:,} different values in {rows}, and each becomes a column of x. "
-                "--max-categories limits that, and --drop leaves the column out."
+                "--codes makes it one code, --max-categories limits it, and --drop leaves the column out."
             )
     labels = tables.plain(sample.table[target])
     survey.classes = labels.dtype.kind == "O"
@@ -95,7 +108,8 @@ def _about_classes(target: str, counts: "collections.Counter[str]", rows: str, a
 
 def of_store(store: "dz.Store") -> TableSurvey:
     """What was decided when the store was created. An append must decide the same, whatever its files hold."""
-    steps = {step["step"]: step for step in store.manifest.recipe["steps"]}
+    all_steps = store.manifest.recipe["steps"]
+    steps = {step["step"]: step for step in all_steps}
     try:
         dropped = ast.literal_eval(steps["drop"]["cols"])
     except (KeyError, ValueError, SyntaxError):
@@ -103,7 +117,7 @@ def of_store(store: "dz.Store") -> TableSurvey:
     return TableSurvey(
         schema_from_json(store.manifest.program["schema"]),
         left_out=dict.fromkeys(dropped, ""),
-        classes="encode" in steps,
+        classes=any(step["step"] == "encode" and step["cols"] != repr(dz.categorical()) for step in all_steps),
         unlabelled=steps.get("filter", {}).get("version", "").startswith("[''"),
         times="time_features" in steps,
     )
@@ -113,6 +127,10 @@ def _present(values: Array) -> Array:
     """The values that are not missing."""
     absent = values == "" if values.dtype.kind == "O" else missing(values)
     return values.ravel() if absent is None else values[~absent]
+
+
+def _is_prose(texts: Array) -> bool:
+    return bool(np.mean([text.count(" ") for text in texts[:1000]]) >= 2)
 
 
 def _why_left_out(name: str, values: Array, present: Array, distinct: int, rows: str) -> str | None:
@@ -127,8 +145,7 @@ def _why_left_out(name: str, values: Array, present: Array, distinct: int, rows:
     if _ID_NAME.search(name) and (distinct > 5 * _FEW or distinct == count > 1):
         return f"looks like an id {counted}"
     if kind == "O" and distinct > min(MAX_CATEGORIES, max(_FEW, count / 2)):
-        prose = np.mean([value.count(" ") for value in present[:1000]]) >= 2
-        return f"looks like {'free text' if prose else 'an id'} {counted}"
+        return f"looks like {'free text' if _is_prose(present) else 'an id'} {counted}"
     if kind in "iu" and distinct == count > _FEW and present[0] in (0, 1) and (np.diff(present) == 1).all():
         return "looks like an id (it numbers the rows)"
     return None
