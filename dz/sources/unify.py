@@ -3,12 +3,14 @@
 import collections
 import logging
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 
 from dz.core import table as tables
 from dz.core.column_types import Values, objects
+from dz.core.ragged import Ragged, SparseRows
 from dz.core.rows import Concat, InMemory, Rows
 from dz.core.schema import TEXT, Array, Field, Schema
 from dz.core.table import Table
@@ -65,7 +67,8 @@ class UnifyNotes(TypedDict):
 
 def extreme_columns(table: Table) -> list[str]:
     """The columns that the usual wider type cannot hold: whole numbers beyond float64, times beyond nanoseconds."""
-    return [name for name, values in table.items() if isinstance(values, np.ndarray) and _is_extreme(values)]
+    items = {name: values.values if isinstance(values, Ragged) else values for name, values in table.items()}
+    return [name for name, values in items.items() if isinstance(values, np.ndarray) and _is_extreme(values)]
 
 
 def _is_extreme(values: Array) -> bool:
@@ -78,14 +81,18 @@ def _is_extreme(values: Array) -> bool:
     return bool(values.size and (np.fmin.reduce(values, None) < least or np.fmax.reduce(values, None) > most))
 
 
-def open_segments(parts: Sequence[Sequence[Segment]], state: SourceState | None) -> OpenedSource:
-    """The segments of each part as the rows of a source. Their warnings are issued."""
-    rows, digits = unify([segment for segments in parts for segment in segments], state)
+def open_segments(
+    parts: Sequence[Sequence[Segment]], state: SourceState | None, *, from_lists: bool = False
+) -> OpenedSource:
+    """The segments of each part as the rows of a source, by `unify`. Their warnings are issued."""
+    rows, digits = unify([segment for segments in parts for segment in segments], state, from_lists=from_lists)
     counts = [sum(len(segment.rows) for segment in segments) for segments in parts]
     return OpenedSource(rows, counts, notes=state.notes if state else UnifyNotes(digits=digits))
 
 
-def sample_parts(parts: Sequence[Part], rows: int, read_start: Callable[[Part], PartStart], *, staged: bool) -> Sample:
+def sample_parts(
+    parts: Sequence[Part], rows: int, read_start: Callable[[Part], PartStart], *, staged: bool, from_lists: bool = False
+) -> Sample:
     """Up to `rows` first rows, and about `SAMPLE_BYTES` at most. No more is read than it takes to get them."""
     heads: list[Segment] = []
     counts: list[int] = []
@@ -108,7 +115,7 @@ def sample_parts(parts: Sequence[Part], rows: int, read_start: Callable[[Part], 
             break
     sizes = [max(1, sum(file.size for file in part.files)) for part in parts]
     estimate = rows_in_started_parts * sum(sizes) // sum(sizes[: len(counts)])
-    joined, _ = unify(heads, None)
+    joined, _ = unify(heads, None, from_lists=from_lists)
     return Sample(joined.read(0, len(joined), list(joined.schema)), estimate, staged, counts)
 
 
@@ -122,10 +129,13 @@ def _first_rows(rows: Rows, most_rows: int, most_bytes: int) -> Table:
     return tables.concat(scanned[1:] or scanned)
 
 
-def unify(segments: Sequence[Segment], state: SourceState | None) -> tuple[Rows, list[str]]:
+def unify(
+    segments: Sequence[Segment], state: SourceState | None, *, from_lists: bool = False
+) -> tuple[Rows, list[str]]:
     """The segments end to end in the schema that holds them all, which in an append must be the stored one.
 
-    Returns those rows, and the columns of whole numbers that had to become text.
+    With `from_lists`, the input has no arrays but lists, so a first axis that differs between segments makes a list
+    column. Returns those rows, and the columns of whole numbers that had to become text.
     """
     # A segment with no rows may have any types: an empty list has none.
     filled = [segment for segment in segments if len(segment.rows)]
@@ -135,7 +145,7 @@ def unify(segments: Sequence[Segment], state: SourceState | None) -> tuple[Rows,
         filled = filled or [segments[0]]
         expected, owner = filled[0].rows.schema, filled[0].place
     filled = [_with_names(segment, expected, owner) for segment in filled]
-    schema = {name: _unify_column(name, filled, state) for name in expected}
+    schema = {name: _unify_column(name, filled, state, from_lists) for name in expected}
     text_columns = [name for name, field in schema.items() if field.is_text]
     digits = [name for name in text_columns if any(_holds_integers(segment, name) for segment in filled)]
     if digits and not state:
@@ -191,29 +201,38 @@ def _holds_integers(segment: Segment, name: str) -> bool:
     return segment.rows.schema[name].dtype.kind in "iu"
 
 
-def _unify_column(name: str, segments: Sequence[Segment], state: SourceState | None) -> Field:
+def _unify_column(name: str, segments: Sequence[Segment], state: SourceState | None, from_lists: bool) -> Field:
     present = [segment for segment in segments if segment.missing.get(name) is not Missing.ALL]
     has_missing = any(name in segment.missing for segment in segments)
     has_extreme = any(name in segment.extreme for segment in present)
+    found_fields = [segment.rows.schema[name] for segment in present]
+    if not state:
+        is_uneven = len({found.shape[:1] for found in found_fields}) > 1 or len(present) < len(segments)
+        is_list = any(found.is_list for found in found_fields) or (from_lists and is_uneven)
+        is_bytes = any(found.is_bytes for found in found_fields)
+    else:
+        is_list, is_bytes = state.schema[name].is_list, state.schema[name].is_bytes
+    if is_list and any(found.shape for found in found_fields):  # A missing list is empty, and changes no type.
+        has_missing = any(name in segment.missing for segment in present)
     if state:
         field, owner = state.schema[name], "the store"
         needs_text = name in state.notes["digits"]
         has_extreme = field.dtype == _MICROSECONDS
     else:
         first = (present or segments)[0]
-        field, owner = first.rows.schema[name], first.place
+        field, owner = _held_as(first.rows.schema[name], is_list, is_bytes), first.place
         needs_text = has_missing and (has_extreme or any(segment.rows.schema[name].is_text for segment in present))
     as_text = needs_text and all(_holds_integers(segment, name) for segment in present)
     for segment in present:
-        found = segment.rows.schema[name]
+        found = _held_as(segment.rows.schema[name], is_list, is_bytes)
         wider = TEXT if as_text else _wider(field.dtype, found.dtype)
         if wider == _NANOSECONDS and has_extreme:
             wider = _MICROSECONDS
-        if found.shape != field.shape or wider is None or (state and wider != field.dtype):
+        if replace(found.bare, dtype=field.dtype) != field.bare or wider is None or (state and wider != field.dtype):
             raise _mismatch(segment, name, str(found), f"{field}, as in {owner}")
         if wider != field.dtype:
-            field = Field(wider, field.shape)
-    can_be_missing = field.dtype.kind not in "biu" and not field.shape
+            field = replace(field.bare, dtype=wider)
+    can_be_missing = field.is_list or (field.dtype.kind not in "biu" and not field.shape)
     if has_missing and not can_be_missing:
         if not state and not field.shape:
             return Field(np.dtype(np.float64))
@@ -221,6 +240,13 @@ def _unify_column(name: str, segments: Sequence[Segment], state: SourceState | N
             if segment.missing.get(name) is Missing.ALL and (state or present):
                 raise _mismatch(segment, name, "only missing values", f"{field}, as in {owner}")
     return field
+
+
+def _held_as(field: Field, is_list: bool, is_bytes: bool) -> Field:
+    """The type of a segment whose lists have one length, or whose bytes read as text, though others' do not."""
+    if is_list and field.shape and not field.is_sparse:
+        field = replace(field, shape=(None, *field.shape[1:]))
+    return replace(field, is_bytes=True) if is_bytes and field.is_text else field
 
 
 def _wider(first: np.dtype[Any], second: np.dtype[Any]) -> np.dtype[Any] | None:
@@ -242,7 +268,10 @@ def _mismatch(segment: Segment, name: str, found: str, expected: str) -> SourceE
 
 
 def missing_values(field: Field, count: int) -> Values:
-    """A column of floats, times or text in which every value is missing."""
+    """A column of floats, times, text, bytes or lists in which every value is missing."""
+    if field.is_list or field.is_bytes:
+        blank: Values = field.column_type.from_batch(field.column_type.blank_batch(field.dtype, (count, *field.shape)))
+        return blank
     value = "" if field.is_text else "NaT" if field.dtype.kind in "mM" else np.nan
     return tables.as_values(np.full(count, value, field.dtype))
 
@@ -282,8 +311,17 @@ class CastRows(Rows):
         field = self.schema[name]
         if name in self.all_missing:
             return missing_values(field, len(values))
+        values = tables.held_as(values, field)
         if values.dtype == field.dtype:
             return values
+        if isinstance(values, SparseRows):
+            items = self._cast_items(name, values.values.values, field)
+            return SparseRows(values.indices, values.values.with_values(items), values.width)
+        if isinstance(values, Ragged):
+            return values.with_values(self._cast_items(name, values.values, field))
+        return self._cast_items(name, values, field)
+
+    def _cast_items(self, name: str, values: Values, field: Field) -> Values:
         numbers = tables.plain(values)
         if field.is_text:
             digits = [str(int(number)) if number == number else "" for number in numbers.ravel().tolist()]
