@@ -14,7 +14,7 @@ class RealBucket(Bucket):
     def __init__(self, name):
         import gcsfs
 
-        self.root = f"{name.removeprefix('gs://').rstrip('/')}/dz-test-{uuid.uuid4().hex}"
+        self.root = f"{name.rstrip('/')}/dz-test-{uuid.uuid4().hex}"
         self.url, self.options = f"gs://{self.root}", {}
         self.fs = gcsfs.GCSFileSystem(use_listings_cache=False)
 
@@ -48,7 +48,8 @@ class RealBucket(Bucket):
 @pytest.fixture(scope="session")
 def new_bucket():
     """A function that makes a bucket."""
-    if name := os.environ.get("DZ_TEST_BUCKET"):
+    name = os.environ.get("DZ_TEST_BUCKET", "").removeprefix("gs://")
+    if name and "://" not in name:  # The other services have their tests in `tests/services`.
         yield lambda: RealBucket(name)
     else:
         with serve() as make:

@@ -11,9 +11,11 @@ Buffer: TypeAlias = bytes | bytearray | memoryview
 # Flat byte buffers to fill, each with its offset in the file.
 Targets: TypeAlias = Sequence[tuple[int, memoryview]]
 
+ABSENT = "absent"  # The version that a conditional write names if the object must not exist yet.
+
 
 class Entry(NamedTuple):
-    """A file in a listing. `version` is its generation or its time of change."""
+    """A file in a listing. `version` is its generation, its ETag or its time of change."""
 
     url: str
     size: int
@@ -55,6 +57,10 @@ class StorageFailedError(OSError):
 
 class ChangedError(OSError):
     """A request named a version of a file that is no longer there."""
+
+
+class NoConditionsError(OSError):
+    """The server refuses every write that depends on a version."""
 
 
 class Backend(Protocol):

@@ -1,26 +1,26 @@
 """Google Cloud Storage, through gcsfs.
 
-Most requests go by `GCSFileSystem.call`, because its other methods fall short: `cat_file` accepts a short reply, `info`
-and `find` make a second request, `pipe_file` checks an upload only after it has replaced the old object, and `rm` takes
-names for globs.
+gcsfs supplies the credentials, the endpoint and the session. The requests are made here, because its methods fall
+short: `cat_file` accepts a short reply, `info` and `find` make a second request, `pipe_file` checks an upload only
+after it has replaced the old object, `rm` takes names for globs, and their retries cannot be shortened.
 """
 
+import asyncio
 import contextlib
 import json
 import re
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
-from typing import Any
-from urllib.parse import parse_qsl, quote, urlencode
+from collections.abc import AsyncIterator, Mapping
+from typing import Any, NamedTuple, NoReturn
+from urllib.parse import quote, urlencode
 
-import aiohttp
 from gcsfs.core import GCSFileSystem
 from gcsfs.retry import HttpError
 from google.auth.exceptions import TransportError
 
-from dz.storage.backend import Capabilities, ChangedError, Entry, StorageFailedError
-from dz.storage.http import TRANSIENT_STATUSES, HttpService, checked_range, range_header
+from dz.storage.backend import ABSENT, Capabilities, ChangedError, Entry, StorageFailedError
+from dz.storage.http import TRANSIENT_STATUSES, HttpService, checked_range, range_header, transient_failure
 from dz.storage.secrets import scrub
-from dz.storage.service import ListingPage, TransientError
+from dz.storage.service import ListingPage, NoBucketError, NotLoggedInError, TransientError
 from dz.storage.transfers import UploadSegment
 
 _UPLOAD_SECONDS = 600  # For one segment. aiohttp has no time limit of its own for a write that is stuck.
@@ -28,7 +28,7 @@ _LOST_UPLOAD = "the upload was damaged on its way, or GCS gave it up. Run again;
 _REQUESTER_PAYS = 'storage_options={"requester_pays": "PROJECT"}'
 
 
-class _NotLoggedInError(StorageFailedError):
+class _NoGoogleLoginError(NotLoggedInError):
     """GCS wants credentials, or other ones."""
 
     def __init__(self, problem: str) -> None:
@@ -39,30 +39,22 @@ class _NotLoggedInError(StorageFailedError):
         )
 
 
-class _RefreshFailedError(_NotLoggedInError):
+class _RefreshFailedError(_NoGoogleLoginError):
     """The credentials gave no new token: they were revoked, or what issues tokens is down for a moment."""
 
 
-class _BypassError(Exception):
-    """Carries a failure past gcsfs, whose own retries cannot be shortened, and which prints what it does not retry."""
-
-    def __init__(self, error: Exception | None = None, status: int = 0, body: bytes = b"") -> None:
-        self.error, self.status, self.body = error, status, body
+class _NotSentError(Exception):
+    """Ends the one call of gcsfs, whose only purpose is to make it open its session."""
 
 
-async def _bypass_retries(request: Any, send: Callable[[Any], Awaitable[Any]]) -> Any:
-    """An aiohttp middleware, through which gcsfs sees only the replies that succeeded."""
-    try:
-        reply = await send(request)
-        body = await reply.read()
-    except (aiohttp.ClientError, OSError) as error:
-        raise _BypassError(error) from None
-    is_read = request.method == "GET"
-    if reply.status == 308 and not is_read:
-        reply.status = 202  # GCS asks for the rest of an upload, which aiohttp would take for a redirect.
-    if reply.status >= (400 if is_read else 300):
-        raise _BypassError(status=reply.status, body=body)
-    return reply
+async def _send_nothing(request: Any, send: Any) -> NoReturn:
+    raise _NotSentError
+
+
+class _Reply(NamedTuple):
+    status: int
+    headers: Mapping[str, str]
+    body: bytes
 
 
 class GcsService(HttpService):
@@ -73,7 +65,8 @@ class GcsService(HttpService):
 
     def connect(self) -> None:
         session = dict(self.options.get("session_kwargs") or {})
-        session.update(auto_decompress=False, middlewares=[_bypass_retries, *session.get("middlewares", ())])
+        self.middlewares = session.get("middlewares", ())
+        session.update(auto_decompress=False, middlewares=[_send_nothing])
         own = {"loop": self.loop, "asynchronous": False, "skip_instance_cache": True, "session_kwargs": session}
         filesystem = GCSFileSystem(**{**self.options, **own})
         if hasattr(self, "filesystem"):
@@ -81,23 +74,19 @@ class GcsService(HttpService):
         else:
             self.filesystem = filesystem
 
-    @property
-    def session(self) -> Any:
-        return self.filesystem.session
-
     def is_transient(self, error: Exception, failures: int) -> bool:
         if isinstance(error, _RefreshFailedError):
             return failures < 3
         return isinstance(error, TransportError) or super().is_transient(error, failures)
 
     def needs_reconnect(self, error: Exception) -> bool:
-        return isinstance(error, _NotLoggedInError) and self.options.get("token") != "anon"
+        return super().needs_reconnect(error) and self.options.get("token") != "anon"
 
     def stat(self, url: str) -> Entry | None:
         bucket, name = _split(url)
         if not name:
             return None
-        entry = _entry(bucket, json.loads(self._call(url, "GET", _object_path(url))[1]))
+        entry = _entry(bucket, json.loads(self._call(url, "GET", _object_path(url)).body))
         # Some tools mark a folder with an empty object of the same name.
         is_folder = not entry.size and self.list_folder(url, None, None, maxResults=1).files
         return None if is_folder else entry
@@ -107,7 +96,7 @@ class GcsService(HttpService):
         query.update(prefix=prefix, pageToken=token, fields="items(name,size,generation),prefixes,nextPageToken")
         if depth is not None:
             query["delimiter"] = "/"  # Folder by folder, so that what lies deeper costs nothing.
-        page = json.loads(self._call(f"gs://{bucket}", "GET", _object_path(f"gs://{bucket}"), **query)[1])
+        page = json.loads(self._call(f"gs://{bucket}", "GET", _object_path(f"gs://{bucket}"), **query).body)
         files = [_entry(bucket, item) for item in page.get("items", ())]
         return ListingPage(
             files, [f"gs://{bucket}/{name}" for name in page.get("prefixes", ())], page.get("nextPageToken")
@@ -118,21 +107,19 @@ class GcsService(HttpService):
         wanted = {"Accept-Encoding": "gzip", **range_header(start, stop)}
         path = f"/download{_object_path(url)}"
         try:
-            headers, body = self._call(url, "GET", path, wanted, alt="media", ifGenerationMatch=version)
+            _, headers, body = self._call(url, "GET", path, wanted, alt="media", ifGenerationMatch=version)
         except EOFError:
             return b""
         if version not in (None, headers.get("X-Goog-Generation", version)):
             raise ChangedError
         return checked_range(headers, body, start, stop)
 
-    def put(self, url: str, segment: UploadSegment) -> None:
-        self._upload(url, segment, None)
+    def put(self, url: str, segment: UploadSegment, replacing: str | None) -> str:
+        headers = {"X-Goog-Hash": f"crc32c={segment.crc32c}"}
+        return self._confirm(url, segment, self._post_object(url, "media", replacing, headers, segment.data).body)
 
-    def put_if(self, url: str, segment: UploadSegment, version: str | None) -> str:
-        return self._upload(url, segment, version or "0")
-
-    def begin_upload(self, url: str) -> str:
-        return self._post_object(url, {}, uploadType="resumable")[0]["Location"]
+    def begin_upload(self, url: str, replacing: str | None) -> str:
+        return self._post_object(url, "resumable", replacing, {}).headers["Location"]
 
     def continue_upload(self, url: str, upload: str, segment: UploadSegment) -> None:
         """A second attempt sends the segment from its start: GCS ignores the bytes that it has already."""
@@ -142,13 +129,13 @@ class GcsService(HttpService):
             if segment.is_last:
                 headers["X-Goog-Hash"] = f"crc32c={segment.crc32c}"
             try:
-                reply, body = self._call(url, "POST", upload, headers, segment.data[start - segment.start :])
+                reply = self._call(url, "POST", upload, headers, segment.data[start - segment.start :])
             except FileNotFoundError:
                 raise StorageFailedError(_LOST_UPLOAD) from None
-            if segment.is_last and body.startswith(b"{"):
-                self._confirm(url, segment, body)
+            if reply.status != 308:
+                self._confirm(url, segment, reply.body)
                 return
-            received = int(reply.get("Range", "bytes=0--1").split("-", 1)[1]) + 1
+            received = int(reply.headers.get("Range", "bytes=0--1").split("-", 1)[1]) + 1
             if received <= start or (segment.is_last and received >= segment.stop):
                 raise TransientError("an upload that made no progress")
             start = received
@@ -157,8 +144,10 @@ class GcsService(HttpService):
         self._call(url, "DELETE", upload)
 
     def copy(self, url: str, target: str) -> None:
-        with self._calling_gcsfs(url):
-            self.filesystem.cp_file(url, target)
+        path = f"{_object_path(url)}/rewriteTo{_object_path(target).removeprefix('/storage/v1')}"
+        progress: dict[str, Any] = {}
+        while not progress.get("done"):
+            progress = json.loads(self._call(url, "POST", path, rewriteToken=progress.get("rewriteToken")).body)
 
     def delete_if(self, url: str, version: str) -> None:
         self._call(url, "DELETE", _object_path(url), ifGenerationMatch=version)
@@ -167,15 +156,14 @@ class GcsService(HttpService):
         if not more_urls:
             self._call(url, "DELETE", _object_path(url))
             return
-        payer = self.filesystem.requester_pays
-        query = "?" + urlencode({"userProject": self.filesystem.project if payer is True else payer}) if payer else ""
+        query = "?" + urlencode({"userProject": self._payer}) if self._payer else ""
         calls = [
             f"--dz\r\nContent-Type: application/http\r\nContent-ID: <{index}>\r\n\r\n"
             f"DELETE {_object_path(each)}{query} HTTP/1.1\r\nContent-Length: 0\r\n\r\n\r\n"
             for index, each in enumerate([url, *more_urls])
         ]
         headers, batch = {"Content-Type": "multipart/mixed; boundary=dz"}, "".join([*calls, "--dz--\r\n"]).encode()
-        body = self._call(f"gs://{_split(url)[0]}", "POST", "/batch/storage/v1", headers, memoryview(batch))[1]
+        body = self._call(f"gs://{_split(url)[0]}", "POST", "/batch/storage/v1", headers, memoryview(batch)).body
         statuses = [int(status) for status in re.findall(rb"^HTTP/[\d.]+ (\d+)", body, re.MULTILINE)]
         for status in statuses:
             if status not in (200, 204, 404):
@@ -183,10 +171,11 @@ class GcsService(HttpService):
         if len(statuses) != len(calls):
             raise TransientError("a reply that was cut short")
 
-    def _upload(self, url: str, segment: UploadSegment, generation: str | None) -> str:
-        headers = {"X-Goog-Hash": f"crc32c={segment.crc32c}"}
-        body = self._post_object(url, headers, segment.data, uploadType="media", ifGenerationMatch=generation)[1]
-        return self._confirm(url, segment, body)
+    @property
+    def _payer(self) -> str | None:
+        """The project that pays, in a bucket whose readers do."""
+        payer = self.filesystem.requester_pays
+        return (self.filesystem.project if payer is True else payer) or None
 
     def _confirm(self, url: str, last: UploadSegment, body: bytes) -> str:
         """The generation of an upload. GCS refuses a wrong checksum; this holds for a server that does not, too."""
@@ -198,11 +187,11 @@ class GcsService(HttpService):
         return str(stored["generation"])
 
     def _post_object(
-        self, url: str, headers: Mapping[str, str], data: memoryview | None = None, **query: Any
-    ) -> tuple[Mapping[str, str], bytes]:
+        self, url: str, kind: str, replacing: str | None, headers: Mapping[str, str], data: memoryview | None = None
+    ) -> _Reply:
         bucket, name = _split(url)
-        path = "/upload" + _object_path(f"gs://{bucket}")
-        return self._call(f"gs://{bucket}", "POST", path, headers, data, name=name, **query)
+        query = {"name": name, "uploadType": kind, "ifGenerationMatch": "0" if replacing == ABSENT else replacing}
+        return self._call(f"gs://{bucket}", "POST", "/upload" + _object_path(f"gs://{bucket}"), headers, data, **query)
 
     def _call(
         self,
@@ -212,30 +201,38 @@ class GcsService(HttpService):
         headers: Mapping[str, str] | None = None,
         data: memoryview | None = None,
         **query: Any,
-    ) -> tuple[Mapping[str, str], bytes]:
-        """The headers and body of one request about `url`, to a path on the endpoint or to a whole address."""
+    ) -> _Reply:
+        """One request about `url`, to a path on the endpoint or to a whole address."""
         if address.startswith("/"):
             address = self.filesystem.base.removesuffix("/storage/v1/") + address
-        # gcsfs logs the address but not the query, and that of an upload is a secret.
-        address, _, own_query = address.partition("?")
-        query.update(parse_qsl(own_query))
-        if data is not None:
-            headers = {"Content-Type": "application/octet-stream", "Content-Length": str(len(data)), **(headers or {})}
-            query.update(data=_stream(data) if data else None, timeout=_UPLOAD_SECONDS)
-        with self._calling_gcsfs(url):
-            reply: tuple[Mapping[str, str], bytes] = self.filesystem.call(method, address, headers=headers, **query)
-        return reply
-
-    @contextlib.contextmanager
-    def _calling_gcsfs(self, url: str) -> Iterator[None]:
-        """Refresh the token, here where that holds up no other request, and give failures their meaning."""
+        query = {name: value for name, value in {**query, "userProject": self._payer}.items() if value is not None}
+        signed = dict(headers or {})
         try:
-            self.filesystem.credentials.maybe_refresh()
-            yield
+            # This may refresh the token, here where that holds up no other request.
+            self.filesystem.credentials.apply(signed)
         except HttpError:
             raise _RefreshFailedError("the credentials have expired or were revoked (401)") from None
-        except _BypassError as bypass:
-            raise bypass.error or self._failure(url, bypass.status, bypass.body) from None
+        if self.session is None:
+            with contextlib.suppress(_NotSentError):
+                self.filesystem.call("GET", "")
+            self.session = self.filesystem.session
+        if data is None:
+            reply = self.run(self._send(method, address, params=query, headers=signed))
+        else:
+            signed = {"Content-Type": "application/octet-stream", "Content-Length": str(len(data)), **signed}
+            sending = self._send(method, address, params=query, headers=signed, data=_stream(data) if data else None)
+            reply = self.run(asyncio.wait_for(sending, _UPLOAD_SECONDS))
+        # With 308 GCS asks for the rest of an upload, and with 499 it confirms that one is cancelled.
+        if reply.status >= 300 and reply.status not in (308, 499):
+            raise self._failure(url, reply.status, reply.body)
+        return reply
+
+    async def _send(self, method: str, address: str, **options: Any) -> _Reply:
+        options.update(
+            timeout=self.filesystem.requests_timeout, middlewares=self.middlewares, allow_redirects=method == "GET"
+        )
+        async with self.session.request(method, address, **options) as reply:
+            return _Reply(reply.status, reply.headers, await reply.read())
 
     def _failure(self, url: str, status: int, body: bytes) -> Exception:
         message = body.decode(errors="replace")
@@ -245,15 +242,15 @@ class GcsService(HttpService):
         answer = f"{status}: {message}" if message else str(status)
         bucket, name = _split(url)
         if status in TRANSIENT_STATUSES or (status == 400 and "crc32c" in message.lower()):
-            return TransientError(f"status {answer}")
+            return transient_failure(status, answer)
         if status == 404 and (not name or "bucket does not exist" in message):
-            return StorageFailedError(f'the bucket "{bucket}" does not exist. Check its name, or create it first')
+            return NoBucketError(bucket)
         if status in (404, 410, 412, 416):
             return {404: FileNotFoundError(), 410: FileNotFoundError(), 412: ChangedError(), 416: EOFError()}[status]
         if status in (401, 403) and self.filesystem.credentials.credentials is None:
-            return _NotLoggedInError(f"access without credentials was refused ({answer}). {self._why_anonymous()}")
+            return _NoGoogleLoginError(f"access without credentials was refused ({answer}). {self._why_anonymous()}")
         if status == 401:
-            return _NotLoggedInError(f"the credentials were not accepted ({answer})")
+            return _NoGoogleLoginError(f"the credentials were not accepted ({answer})")
         if status == 403:
             return StorageFailedError(
                 f"permission was denied ({answer}). Check which account the credentials belong to, and that it has "

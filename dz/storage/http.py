@@ -7,12 +7,14 @@ import os
 import re
 import selectors
 import threading
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Coroutine, Mapping
+from typing import Any, TypeVar
 
 import aiohttp
 
-from dz.storage.service import Service, TransientError
+from dz.storage.service import Service, ThrottledError, TransientError
+
+Result = TypeVar("Result")
 
 TRANSIENT_STATUSES = frozenset({408, 429, 500, 502, 503, 504})
 _CONTENT_RANGE = re.compile(r"bytes (\d+)-\d+/(\d+)")
@@ -32,23 +34,40 @@ class HttpService(Service):
             self.loop.close()
             raise
         threading.Thread(target=self.loop.run_forever, name="dz-requests", daemon=True).start()
-        atexit.register(self._close, os.getpid())
+        atexit.register(self._at_exit, os.getpid())
 
     def is_transient(self, error: Exception, failures: int) -> bool:
         if isinstance(error, aiohttp.ClientConnectorCertificateError | aiohttp.InvalidURL | aiohttp.TooManyRedirects):
             return False
         return isinstance(error, aiohttp.ClientError) or super().is_transient(error, failures)
 
-    def _close(self, owner_pid: int) -> None:
-        if self.session is None:
-            return
+    def run(self, request: Coroutine[Any, Any, Result]) -> Result:
+        """Wait for a request on the loop."""
+        future = asyncio.run_coroutine_threadsafe(request, self.loop)
+        try:
+            return future.result()
+        except KeyboardInterrupt:
+            future.cancel()
+            raise
+
+    async def close(self) -> None:
+        if self.session is not None:
+            await self.session.close()
+
+    def _at_exit(self, owner_pid: int) -> None:
         if os.getpid() == owner_pid:
             with contextlib.suppress(TimeoutError):
-                asyncio.run_coroutine_threadsafe(self.session.close(), self.loop).result(1)
+                asyncio.run_coroutine_threadsafe(self.close(), self.loop).result(1)
         else:
             # The connections are the parent's to close, so aiohttp has nothing to complain of.
             self.loop.set_exception_handler(lambda loop, context: None)
-            self.session.detach()
+            if self.session is not None:
+                self.session.detach()
+
+
+def transient_failure(status: int, answer: str) -> TransientError:
+    """The error for one of `TRANSIENT_STATUSES`."""
+    return (ThrottledError if status in (429, 503) else TransientError)(f"status {answer}")
 
 
 def range_header(start: int, stop: int | None) -> dict[str, str]:
@@ -79,3 +98,8 @@ def checked_range(headers: Mapping[str, str], body: bytes, start: int, stop: int
         if wanted and (int(found[1]), len(body)) == (wanted.start, len(wanted)):
             return body
     raise TransientError("a reply that was cut short, or held another range")
+
+
+def quoted_etag(etag: str) -> str:
+    """An ETag in the one form that stores keep. Listings and headers differ in whether they quote it."""
+    return '"' + etag.strip('"') + '"'

@@ -15,11 +15,12 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from dz.errors import StoreError
-from dz.storage.backend import ChangedError
+from dz.storage.backend import ABSENT, ChangedError, NoConditionsError
 from dz.storage.location import Location
 from dz.storage.remote import RemoteBackend
 
 LEASE_NAME = ".dz/lock"
+_NO_SUCH_VERSION = '"0123456789abcdef0123456789abcdef"'
 
 
 class _LeaseRecord(NamedTuple):
@@ -31,12 +32,10 @@ class _LeaseRecord(NamedTuple):
 
 
 @contextlib.contextmanager
-def leased(store: Location, backend: RemoteBackend, on_wait: Callable[[], None]) -> Iterator["Lease"]:
-    """Wait for the lease of `store`, and renew it in a thread until the block ends."""
-    lease, pid, done = Lease(store, backend), os.getpid(), threading.Event()
+def renewed(lease: "Lease") -> Iterator["Lease"]:
+    """Renew a lease that is held, in a thread, and release it when the block ends."""
+    pid, done = os.getpid(), threading.Event()
     heartbeat = threading.Thread(target=lease.renew_until, args=(done,), name="dz-lease", daemon=True)
-    with store.failing("lock"):
-        lease.acquire(on_wait)
     try:
         heartbeat.start()
         yield lease
@@ -56,14 +55,17 @@ class Lease:
         self.renewed = (0.0, 0.0)  # When the last renewal began, by the monotonic and the wall clock.
         self.writing = threading.Lock()
 
-    def acquire(self, on_wait: Callable[[], None]) -> None:
+    def acquire(self, on_wait: Callable[[], None], is_needless: Callable[[], bool]) -> bool:
+        """False if `is_needless()` once another writer has let go. It may raise `NoConditionsError`."""
         watched, since = None, 0.0
-        held = self._write(None)
+        held = self._write(ABSENT)
         while not held:
             asked = time.monotonic()
             claim = self._read()
             if claim is None:
-                held = self._write(None)
+                if is_needless():
+                    return False
+                held = self._write(ABSENT)
             elif claim.version == watched and asked - since >= claim.seconds:
                 held = self._write(claim.version)
             else:
@@ -71,6 +73,17 @@ class Lease:
                     watched, since = claim.version, time.monotonic()
                 on_wait()
                 time.sleep(min(1.0, self.seconds / 10))
+        if self.backend.service.may_ignore_conditions:
+            self._check_conditions_count()
+        return True
+
+    def _check_conditions_count(self) -> None:
+        """Try the two writes that a second writer would make, and that a server must refuse."""
+        for replacing in (ABSENT, _NO_SUCH_VERSION):
+            with contextlib.suppress(ChangedError):
+                self.backend.put_if(self.url, self._record(), replacing)
+                self.backend.delete([self.url])
+                raise NoConditionsError
 
     def renew_until(self, done: threading.Event) -> None:
         while not done.wait(self.seconds / 6):
@@ -92,6 +105,8 @@ class Lease:
     def release(self) -> None:
         # A lease that cannot be deleted lapses, and must not hide the build's own result.
         with contextlib.suppress(OSError), self.writing:
+            if not self._is_fresh():
+                self._renew()  # Some servers that honour conditional puts delete whatever version is there.
             version, self.version = self.version, None
             if version is not None:
                 self.backend.delete_if(self.url, version)
@@ -105,11 +120,14 @@ class Lease:
         if self.version is not None and not self._write(self.version):
             self.version = None
 
-    def _write(self, replacing: str | None) -> bool:
+    def _record(self) -> bytes:
+        # On S3 a version is a hash of the content, so every renewal must differ from the last.
+        return json.dumps({"writer": self.writer, "seconds": self.seconds, "renewal": uuid.uuid4().hex}).encode()
+
+    def _write(self, replacing: str) -> bool:
         began = time.monotonic(), time.time()
-        data = json.dumps({"writer": self.writer, "seconds": self.seconds}).encode()
         try:
-            self.version = self.backend.put_if(self.url, data, replacing)
+            self.version = self.backend.put_if(self.url, self._record(), replacing)
         except ChangedError:
             # After a lost reply, the write that is in the way is this writer's own, of an unknown age.
             claim = self._read()

@@ -4,7 +4,7 @@ import contextlib
 import errno
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -14,7 +14,7 @@ from dz.errors import ArgumentError, StoreError, printable
 from dz.storage import urls
 from dz.storage.backend import Backend, Buffer, Capabilities, ChangedError, Entry, Targets
 from dz.storage.local import LocalBackend
-from dz.storage.remote import backend_for
+from dz.storage.remote import RemoteBackend, backend_for
 from dz.storage.secrets import public
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -145,10 +145,13 @@ class Location:
         except OSError as error:
             raise self._failure("read", error) from None
 
-    def put(self, data: Buffer | Iterable[Buffer], *, sync: bool = True) -> None:
+    def put(
+        self, data: Buffer | Iterable[Buffer], *, sync: bool = True, check_fence: Callable[[], None] | None = None
+    ) -> None:
         """Write the whole object or nothing. With `sync`, it survives a power cut once this returns.
 
-        What the iterator `data` raises comes out as it is.
+        What the iterator `data` raises comes out as it is. `check_fence` is a `Fence.check`; with it, all of the
+        buffers must stay valid until this returns.
         """
         raised: list[OSError] = []
 
@@ -158,9 +161,16 @@ class Location:
             except OSError as error:
                 raised.append(error)
                 raise
+            if check_fence and self.is_local:
+                # The partial file exists by now, so a later build deletes it before it can take the object's name.
+                check_fence()
 
         try:
-            self.backend.put(self.url, buffers(), sync)
+            backend = self.backend
+            if check_fence and isinstance(backend, RemoteBackend):
+                backend.put_fenced(self.url, list(buffers()), check_fence)
+            else:
+                backend.put(self.url, buffers(), sync)
         except OSError as error:
             if error in raised:
                 raise

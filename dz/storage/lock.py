@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterator
 from typing import Protocol
 
 from dz.errors import StoreError, warn
-from dz.storage.lease import leased
+from dz.storage.backend import NoConditionsError
+from dz.storage.lease import Lease, renewed
 from dz.storage.local import make_folders
 from dz.storage.location import Location
 from dz.storage.remote import RemoteBackend
@@ -26,20 +27,30 @@ class Hold(Protocol):
 
 
 @contextlib.contextmanager
-def exclusive(store: Location, on_wait: Callable[[], None]) -> Iterator[Hold]:
-    """Wait until no other writer holds `store`, and hold it. `on_wait` is called once, if there is a wait."""
+def exclusive(
+    store: Location, on_wait: Callable[[], None], is_needless: Callable[[], bool] = lambda: False
+) -> Iterator[Hold | None]:
+    """Wait until no other writer holds `store`, and hold it. `on_wait` is called once, if there is a wait.
+
+    A lease changes hands slowly, so after a wait for one `is_needless` is asked. If it agrees, the hold is None.
+    """
     on_wait = functools.cache(on_wait)
     with store.failing("lock"):
         backend = store.backend
     if store.is_local:
         with _locked_folder(store, on_wait) as folder:
             yield folder
-    elif isinstance(backend, RemoteBackend) and backend.capabilities.conditional_puts:
-        with leased(store, backend, on_wait) as lease:
-            yield lease
-    else:
+        return
+    holding: contextlib.AbstractContextManager[Hold | None] | None = None
+    if isinstance(backend, RemoteBackend) and backend.capabilities.conditional_puts:
+        lease = Lease(store, backend)
+        with store.failing("lock"), contextlib.suppress(NoConditionsError):
+            holding = renewed(lease) if lease.acquire(on_wait, is_needless) else contextlib.nullcontext()
+    if holding is None:
         _warn_unguarded(store, "has no atomic create")
-        yield _Unguarded()
+        holding = contextlib.nullcontext(_Unguarded())
+    with holding as hold:
+        yield hold
 
 
 def _warn_unguarded(store: Location, reason: str) -> None:

@@ -1,6 +1,7 @@
 """The backend of every URL: retries, requests at once, uploads in segments, and errors that hold no secret."""
 
 import contextlib
+import importlib.util
 import itertools
 import logging
 import os
@@ -12,10 +13,11 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
 from dz.storage import urls
-from dz.storage.backend import Buffer, ChangedError, Entry, StorageFailedError, Targets
+from dz.storage.backend import ABSENT, Buffer, ChangedError, Entry, NoConditionsError, StorageFailedError, Targets
 from dz.storage.secrets import public, scrub
-from dz.storage.service import ArchiveService, ListingPage, Service, TransientError
+from dz.storage.service import ArchiveService, ListingPage, Service, ThrottledError, TransientError
 from dz.storage.settings import split_options
+from dz.storage.throttle import Throttle
 from dz.storage.transfers import CoalescedRange, coalesce, segments_of
 
 Item = TypeVar("Item")
@@ -26,6 +28,8 @@ logger = logging.getLogger(__name__)
 _REQUESTS_PER_CALL = 16  # Each holds a reply in memory.
 _REQUESTS_PER_PROCESS = 100  # As many as aiohttp keeps connections.
 _MAX_DEPTH = 32  # Of folders that are listed one by one. Only links that lead in a circle get this far.
+_MAX_CONFLICTS = 16
+_FORGIVEN_PER_ATTEMPT = 8  # Refusals of a busy server that cost no attempt, as long as other requests get through.
 
 
 def service_for(url: str) -> type[Service]:
@@ -34,11 +38,30 @@ def service_for(url: str) -> type[Service]:
         from dz.storage.gcs import GcsService
 
         return GcsService
+    is_in_archive = bool(urls.split_archive(url)[1])
+    if url.startswith(("s3://", "s3a://")) and not is_in_archive:
+        _check_installed("s3fs", extra="s3")
+        from dz.storage.s3 import S3Service
+
+        return S3Service
+    if url.startswith(("az://", "abfs://", "abfss://")) and not is_in_archive:
+        _check_installed("adlfs", extra="azure")
+        from dz.storage.azure import AzureService
+
+        return AzureService
     if url.startswith(("http://", "https://")):
         from dz.storage.web import WebService
 
         return WebService
-    return ArchiveService if urls.split_archive(url)[1] else Service
+    return ArchiveService if is_in_archive else Service
+
+
+def _check_installed(package: str, extra: str) -> None:
+    if importlib.util.find_spec(package) is None:
+        raise StorageFailedError(
+            f"that takes {package}, which the extra `{extra}` of dz installs. Run `pip install {package}`; on a "
+            "cluster, every worker needs it too"
+        )
 
 
 class RemoteBackend:
@@ -46,9 +69,9 @@ class RemoteBackend:
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         self.settings, self.options = split_options(options)
-        problem = None
+        service, problem = service_for(url), None
         try:
-            self.service = service_for(url)(url, self.options)
+            self.service = service(url, self.options)
         except Exception as error:
             problem = self._describe(error, url)
         if problem:
@@ -56,6 +79,8 @@ class RemoteBackend:
                 f"its filesystem does not open ({problem}). Check the URL, the credentials and storage_options"
             )
         self.capabilities = self.service.capabilities
+        self.throttle = Throttle(self.settings.retry_delay)
+        self._connecting, self._connections = threading.Lock(), 1
         self.threads = ThreadPoolExecutor(_REQUESTS_PER_PROCESS, thread_name_prefix="dz-storage")
         logger.debug("Opened the filesystem of %s: %s", public(url), self.capabilities)
 
@@ -83,12 +108,38 @@ class RemoteBackend:
         self._concurrently(fetch, coalesce(targets))
 
     def put(self, url: str, buffers: Iterable[Buffer], sync: bool) -> None:
+        self._upload(url, buffers, None)
+
+    def put_fenced(self, url: str, buffers: Sequence[Buffer], check_fence: Callable[[], None]) -> None:
+        """Write an object, but never over one that was written after `check_fence` began to raise.
+
+        Creating an object replaces nothing. Otherwise the write names a version that was seen before the check passed.
+        """
+        with contextlib.suppress(NoConditionsError):
+            if self.capabilities.conditional_puts:
+                self._replace_seen_version(url, buffers, check_fence)
+                return
+        check_fence()
+        self._upload(url, buffers, None)
+
+    def _replace_seen_version(self, url: str, buffers: Sequence[Buffer], check_fence: Callable[[], None]) -> None:
+        replacing = ABSENT
+        for _ in range(_MAX_CONFLICTS):
+            with contextlib.suppress(ChangedError):
+                self._upload(url, buffers, replacing)
+                return
+            entry = self.stat(url)
+            replacing = entry.version if entry else ABSENT
+            check_fence()
+        raise StorageFailedError("something else keeps writing to it. Stop that, and run again")
+
+    def _upload(self, url: str, buffers: Iterable[Buffer], replacing: str | None) -> None:
         segments = segments_of(buffers)
         first = next(segments)
         if first.is_last:
-            self._request(self.service.put, url, first)
+            self._request(self.service.put, url, first, replacing)
             return
-        upload = self._request(self.service.begin_upload, url)
+        upload = self._request(self.service.begin_upload, url, replacing)
         try:
             for segment in itertools.chain([first], segments):
                 self._request(self.service.continue_upload, url, upload, segment)
@@ -97,10 +148,13 @@ class RemoteBackend:
                 self.service.cancel_upload(url, upload)
             raise
 
-    def put_if(self, url: str, data: bytes, version: str | None) -> str:
-        """Replace `version`, or create the object if that is None. Return the new version, or raise `ChangedError`."""
+    def put_if(self, url: str, data: bytes, replacing: str) -> str:
+        """Write a lease over that version or `ABSENT`, and return the new version, or raise `ChangedError`.
+
+        It does not queue for the throttle, where the lease could lapse.
+        """
         (segment,) = segments_of([data])
-        return self._request(self.service.put_if, url, segment, version)
+        return self._request(self.service.put, url, segment, replacing, is_urgent=True)
 
     def delete_if(self, url: str, version: str) -> None:
         """Remove an object if it is still at `version`."""
@@ -143,39 +197,58 @@ class RemoteBackend:
                 listed = zip(requests, pages, strict=True)
                 requests = [(folder, page.next_token) for (folder, _), page in listed if page.next_token]
 
-    def _request(self, request: Callable[..., Result], url: str, *arguments: Any) -> Result:
+    def _request(self, request: Callable[..., Result], url: str, *arguments: Any, is_urgent: bool = False) -> Result:
         """Make a request of the service, again and again while its failures may pass."""
-        pauses = self.settings.pauses()
-        failures = 0
-        reconnects = has_reconnected = False
+        failures = attempts = 0
+        successes = self.throttle.successes
+        refused_connection, has_reconnected = 0, False
         while True:
+            began = time.monotonic() if is_urgent else self.throttle.wait()
+            connection = self._connections
             try:
-                if reconnects:
+                if refused_connection:
                     has_reconnected = True
-                    self.service.connect()
-                return request(url, *arguments)
+                    self._reconnect(refused_connection)
+                result = request(url, *arguments)
             except Exception as caught:
                 # What is raised outside this block does not carry the original, which may quote a secret.
                 error = caught
-            reconnects = not has_reconnected and self.service.needs_reconnect(error)
-            if reconnects:
+            else:
+                self.throttle.speed_up()
+                return result
+            refused_connection = connection if not has_reconnected and self.service.needs_reconnect(error) else 0
+            if refused_connection:
                 logger.debug("Connecting again for %s", public(url))
                 continue
             failures += 1
             if not self.service.is_transient(error, failures):
                 raise self._without_secrets(error, url)
             problem = self._describe(error, url)
-            pause = next(pauses, None)
-            if pause is None:
+            is_forgiven = False
+            if isinstance(error, ThrottledError):
+                self.throttle.slow_down(began)
+                is_forgiven = failures > 1 and self.throttle.successes > successes
+                successes = self.throttle.successes
+            if not is_forgiven or failures > _FORGIVEN_PER_ATTEMPT * self.settings.retry_attempts:
+                attempts += 1
+            if attempts >= self.settings.retry_attempts:
                 raise StorageFailedError(
                     f"{failures} attempts failed, the last with: {problem}. Check the connection, and run again"
                 )
+            pause = self.settings.pause(failures)
             logger.debug("Trying %s again in %.1f s, after %s", public(url), pause, problem)
             time.sleep(pause)
 
+    def _reconnect(self, refused_connection: int) -> None:
+        """Once for all the threads that were refused together."""
+        with self._connecting:
+            if self._connections == refused_connection:
+                self.service.connect()
+                self._connections += 1
+
     def _without_secrets(self, error: Exception, url: str) -> OSError:
-        if isinstance(error, ChangedError):
-            return ChangedError()
+        if isinstance(error, ChangedError | NoConditionsError):
+            return type(error)()
         if isinstance(error, FileNotFoundError):
             return FileNotFoundError()
         if isinstance(error, StorageFailedError):

@@ -10,6 +10,7 @@ _USER = re.compile(r"(?<=://)[^/]*@")
 _URL = re.compile(r"\b[a-z][a-z0-9+.-]*://[^\s'\"]+")
 # Parameters that sign a URL rather than say what it names. They change whenever it is signed anew.
 _SIGNING = re.compile(r"x-(goog|amz)-.*|.*(token|signature|accessid|key-?(pair-)?id)|expires|policy|sig|s[eprtv]|sk\w+")
+_IN_CONNECTION_STRING = re.compile(r"(?:AccountKey|sig)=([^;&]+)")  # As Azure writes keys and signatures.
 _HARMLESS = {"project", "endpoint_url", "access", "anon", "cloud", "cache", "google_default"}
 
 
@@ -47,6 +48,7 @@ def _strings(value: object) -> Iterator[str]:
     if isinstance(value, str):
         if value not in _HARMLESS:
             yield value
+            yield from _IN_CONNECTION_STRING.findall(value)
     elif isinstance(value, bytes):
         yield value.decode(errors="replace")
     elif isinstance(value, Mapping):

@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from dz.storage import urls
-from dz.storage.backend import Capabilities, ChangedError, Entry
+from dz.storage.backend import Capabilities, ChangedError, Entry, StorageFailedError
 from dz.storage.transfers import UploadSegment
 
 # Where filesystems put what tells one version of a file from the next: tags of its content first, then times.
@@ -22,6 +22,21 @@ _TIME_KEYS = ("mtime", "LastModified", "last_modified", "modify", "created")
 
 class TransientError(Exception):
     """A failure that another attempt may not meet."""
+
+
+class ThrottledError(TransientError):
+    """The server asks for fewer requests."""
+
+
+class NotLoggedInError(StorageFailedError):
+    """The service wants credentials, or other ones. They are looked for once more before this is final."""
+
+
+class NoBucketError(StorageFailedError):
+    """The bucket itself is missing, which must not pass for a missing object."""
+
+    def __init__(self, bucket: str, noun: str = "bucket") -> None:
+        super().__init__(f'the {noun} "{bucket}" does not exist. Check its name, or create it first')
 
 
 class ListingPage(NamedTuple):
@@ -37,6 +52,7 @@ class Service:
 
     capabilities = Capabilities()
     deletes_per_request = 1
+    may_ignore_conditions = False  # Whether other makers' servers speak its protocol, some without conditional puts.
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         self.url, self.options = url, options
@@ -57,7 +73,7 @@ class Service:
 
     def needs_reconnect(self, error: Exception) -> bool:
         """Whether the request may succeed after `connect`."""
-        return False
+        return isinstance(error, NotLoggedInError)
 
     def stat(self, url: str) -> Entry | None:
         info = _info(self.filesystem, url)
@@ -89,11 +105,15 @@ class Service:
                 raise TransientError("a reply that was cut short")
         return data
 
-    def put(self, url: str, segment: UploadSegment) -> None:
-        """Write an object of one segment."""
-        self._pipe(url, bytes(segment.data))
+    def put(self, url: str, segment: UploadSegment, replacing: str | None) -> str:
+        """Write an object of one segment, and return its version.
 
-    def begin_upload(self, url: str) -> Any:
+        With `conditional_puts`, `replacing` may name the version that must be there, or `ABSENT`. Any other state of
+        the object raises `ChangedError`.
+        """
+        return self._pipe(url, bytes(segment.data))
+
+    def begin_upload(self, url: str, replacing: str | None) -> Any:
         """Begin an object of several segments, and return what the next two methods need to go on with it."""
         # In memory, because an fsspec file that is open for writing is committed even if its writer fails.
         return io.BytesIO()
@@ -116,21 +136,16 @@ class Service:
         """Remove up to `deletes_per_request` objects."""
         self.filesystem.rm_file(_path(url))
 
-    def put_if(self, url: str, segment: UploadSegment, version: str | None) -> str:
-        """For `conditional_puts`: replace `version`, or create the object if that is None, and return the new version.
-
-        It raises `ChangedError` if the object is at any other version.
-        """
-        raise NotImplementedError
-
     def delete_if(self, url: str, version: str) -> None:
         """For `conditional_puts`: remove `version` of an object, or raise `ChangedError`."""
         raise NotImplementedError
 
-    def _pipe(self, url: str, data: bytes) -> None:
+    def _pipe(self, url: str, data: bytes) -> str:
         self._write(url, lambda path: self.filesystem.pipe_file(path, data))
-        if _info(self.filesystem, url)["size"] != len(data):
+        entry = _entry(url, _info(self.filesystem, url))
+        if entry.size != len(data):
             raise TransientError("an upload that was cut short")
+        return entry.version
 
     def _write(self, url: str, write: Callable[[str], None]) -> None:
         """Folders are made only where they turn out to be needed: in a bucket that would cost requests."""

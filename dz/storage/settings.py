@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -20,11 +20,9 @@ class StorageSettings:
     retry_delay: float = 0.5
     lease_seconds: float = 30.0
 
-    def pauses(self) -> Iterator[float]:
-        """The pause before each further attempt, spread so that workers which failed together do not retry together."""
-        spread = random.Random()
-        for attempt in range(self.retry_attempts - 1):
-            yield self.retry_delay * 2 ** min(attempt, 5) * spread.uniform(0.75, 1.25)
+    def pause(self, failures: int) -> float:
+        """The seconds before the next attempt, spread so that workers which failed together do not retry together."""
+        return self.retry_delay * 2.0 ** min(failures - 1, 5) * random.Random().uniform(0.75, 1.25)
 
 
 def split_options(options: Mapping[str, Any]) -> tuple[StorageSettings, dict[str, Any]]:

@@ -1,6 +1,7 @@
 """How reads and uploads are divided into requests."""
 
 import base64
+import hashlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -61,6 +62,10 @@ class UploadSegment:
     @property
     def stop(self) -> int:
         return self.start + len(self.data)
+
+    def md5(self) -> str:
+        """Of this segment alone, in base64: the one checksum that every server of S3's protocol knows."""
+        return base64.b64encode(hashlib.md5(self.data, usedforsecurity=False).digest()).decode()
 
 
 def segments_of(buffers: Iterable[Buffer]) -> Iterator[UploadSegment]:

@@ -17,13 +17,12 @@ from typing import Any, NoReturn
 from urllib.parse import urljoin, urlsplit
 
 import aiohttp
-from fsspec.asyn import sync
 from fsspec.implementations.http import HTTPFileSystem
 
 from dz.storage.backend import Capabilities, ChangedError, Entry, StorageFailedError
-from dz.storage.http import TRANSIENT_STATUSES, HttpService, checked_range, object_size, range_header
+from dz.storage.http import TRANSIENT_STATUSES, HttpService, checked_range, object_size, range_header, transient_failure
 from dz.storage.local import pread
-from dz.storage.service import ListingPage, TransientError
+from dz.storage.service import ListingPage
 
 _LINK = re.compile(r"""<a\s[^>]*?href=["']([^"'?#]+)["']""", re.IGNORECASE)
 _BY_CONTENT = "sha256:"
@@ -78,18 +77,17 @@ class WebService(HttpService):
 
     def stat(self, url: str) -> Entry | None:
         try:
-            entry: Entry | None = sync(self.loop, self._stat, url)
+            return self.run(self._stat(url))
         except FileNotFoundError:
             if "=" in url.partition("?")[2]:
                 raise StorageFailedError("the server has no such file (404). Check the URL") from None
             raise
-        return entry
 
     def list_folder(self, url: str, depth: int | None, token: str | None) -> ListingPage:
         """What the folder's index page links to."""
         folder = url.rstrip("/") + "/"
         here = urlsplit(folder)
-        page = sync(self.loop, self._index_page, folder)
+        page = self.run(self._index_page(folder))
         links = (urlsplit(urljoin(folder, html.unescape(link))) for link in _LINK.findall(page))
         paths = {link.path for link in links if link.hostname == here.hostname and link.path.startswith(here.path)}
         names = sorted(path.removeprefix(here.path) for path in paths)
@@ -97,9 +95,7 @@ class WebService(HttpService):
         return ListingPage(files, [folder + name for name in names if re.fullmatch("[^/]+/", name)])
 
     def read(self, url: str, start: int, stop: int | None, version: str | None) -> bytes:
-        found: bytes | _Download = self.downloads.get((url, version)) or sync(
-            self.loop, self._read, url, start, stop, version
-        )
+        found = self.downloads.get((url, version)) or self.run(self._read(url, start, stop, version))
         return found.read(start, stop) if isinstance(found, _Download) else found
 
     def _refuse(self, *arguments: Any, **keywords: Any) -> NoReturn:
@@ -162,7 +158,7 @@ class WebService(HttpService):
         async with self.session.get(self.filesystem.encode_url(url), **options) as reply:
             self.has_answered = True
             if reply.status in TRANSIENT_STATUSES:
-                raise TransientError(f"status {reply.status}")
+                raise transient_failure(reply.status, str(reply.status))
             if reply.status in (404, 410):
                 raise FileNotFoundError
             if reply.status in (401, 403):
