@@ -17,6 +17,7 @@ from dz.errors import CorruptStoreError, DzError, StoreError, quoted
 from dz.execute import clearing
 from dz.execute.recipe import Inputs
 from dz.storage import Location
+from dz.storage.fence import Fence
 from dz.storage.lease import LEASE_NAME
 from dz.storage.local import PARTIAL
 from dz.store.layout import ROOT, WORK
@@ -27,6 +28,7 @@ _log = logging.getLogger(__name__)
 
 FINDINGS = f"{WORK}/notes"
 _NOTE = f"{WORK}/build.json"
+_FENCE = f"{WORK}/run"
 _LITTER = (".DS_Store", "Thumbs.db", PARTIAL)
 
 
@@ -57,6 +59,14 @@ class TargetContents:
     note: BuildNote | None
     owned: list[str]
     damaged: bool = False  # Whether there is a store whose manifest cannot be read.
+
+
+def find_store_at_rest(store: Location) -> Manifest | None:
+    """The store, if it is sound and no build has begun beside it. `inspect_target` explains anything else."""
+    with contextlib.suppress(ForeignError, CorruptStoreError):
+        if (manifest := find_manifest(store)) and not (store / _NOTE).stat():
+            return manifest
+    return None
 
 
 def inspect_target(store: Location, mode: str) -> TargetContents:
@@ -151,6 +161,10 @@ class BuildState:
         """Note these folders before anything is written to them, so that a later build knows what it may delete."""
         self.note.owned = sorted({*self.owned, *arrays})
         self._save()
+
+    def shut_out_earlier_runs(self) -> Fence:
+        """From now on no task of an earlier run replaces a shard. This run's tasks show the fence that is returned."""
+        return Fence.move_to_new_run(self.store / _FENCE)
 
     def fail(self) -> None:
         """Let another recipe replace this build. The error that is on its way matters more than one from here."""

@@ -1,9 +1,10 @@
 """`Pipeline.write`: decide what the mode asks for, given what is at the target, and see the build through."""
 
-import contextlib
-import gc
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
 
+from dz.core.garbage import without_garbage_collection
 from dz.errors import StoreError, warn
 from dz.execute import build_state, recipe
 from dz.execute.build import Build
@@ -15,41 +16,78 @@ from dz.execute.request import WriteRequest
 from dz.sources.base import Listing
 from dz.storage.lock import exclusive
 from dz.storage.scratch import LostScratchError
-from dz.store.manifest import Manifest
+from dz.store.manifest import Manifest, Recipe
 
 
 def write(request: WriteRequest) -> Manifest:
     store = request.store
-    with _without_garbage_collection():
+    with without_garbage_collection():
         listing = request.source.list()
         recipe.check_not_own_source(store, listing.parts)
     if store.stat():
         raise StoreError(f"{store} is a file, and a store is a folder. Nothing was changed: write to another path.")
     warnings: list[str] = []
-    with exclusive(store, lambda: request.progress.say(f"Waiting for another writer of {store}.")) as hold:
-        manifest = _write_locked(request, listing, hold.check, warnings)
+    manifest = _finished_store(request, listing, warnings)
+    say_waiting = functools.partial(request.progress.say, f"Waiting for another writer of {store}.")
+    while manifest is None:
+        with exclusive(store, say_waiting, lambda: _finished_store(request, listing, []) is not None) as hold:
+            if hold:
+                manifest = _write_locked(request, listing, hold.check, warnings)
+            else:
+                manifest = _finished_store(request, listing, warnings)
     for message in warnings:
         warn(message)
     return manifest
 
 
-def _write_locked(request: WriteRequest, listing: Listing, check: Callable[[], None], warnings: list[str]) -> Manifest:
-    store, mode = request.store, request.mode
+class _Work(NamedTuple):
+    """What a call asks for, given the store that is there. `base` is the store that it appends to."""
+
+    recipe: Recipe
+    listing: Listing
+    inputs: recipe.Inputs
+    base: Manifest | None
+    is_done: bool
+    warnings: list[str]
+
+
+def _work_for(request: WriteRequest, listing: Listing, manifest: Manifest | None) -> _Work:
+    """Raises if the mode does not allow this recipe and these files beside that store."""
+    store, mode, warnings = request.store, request.mode, []
     wanted = recipe.describe(request.source, request.steps, request.compact)
-    found = build_state.inspect_target(store, mode)
-    base = found.manifest if mode == "append" else None
+    base = manifest if mode == "append" else None
     if base:
         wanted["compact"] |= base.recipe["compact"]
-    if found.manifest and mode != "overwrite":
-        warnings += recipe.check_same_recipe(store, "a store", found.manifest.recipe, wanted)
-    with _without_garbage_collection():
+    if manifest and mode != "overwrite":
+        warnings += recipe.check_same_recipe(store, "a store", manifest.recipe, wanted)
+    with without_garbage_collection():
         if base:
             listing, about_parts = find_new_parts(store, base.sources, listing)
             warnings += about_parts
         inputs = recipe.inputs_of(listing)
-    if found.manifest and (mode == "create" or not listing.parts):
-        if not base:
-            recipe.check_same_inputs(store, "a store", found.manifest.sources, inputs)
+    is_done = manifest is not None and (mode == "create" or not listing.parts)
+    if manifest and is_done and not base:
+        recipe.check_same_inputs(store, "a store", manifest.sources, inputs)
+    return _Work(wanted, listing, inputs, base, is_done, warnings)
+
+
+def _finished_store(request: WriteRequest, listing: Listing, warnings: list[str]) -> Manifest | None:
+    """The store, if it is what the call asks for already. This only reads, so any number of ranks may ask at once."""
+    if request.mode == "overwrite" or not (manifest := build_state.find_store_at_rest(request.store)):
+        return None
+    work = _work_for(request, listing, manifest)
+    if not work.is_done:
+        return None
+    warnings += work.warnings
+    return manifest
+
+
+def _write_locked(request: WriteRequest, listing: Listing, check: Callable[[], None], warnings: list[str]) -> Manifest:
+    store, mode = request.store, request.mode
+    found = build_state.inspect_target(store, mode)
+    wanted, listing, inputs, base, is_done, about_inputs = _work_for(request, listing, found.manifest)
+    warnings += about_inputs
+    if found.manifest and is_done:
         build_state.abandon(store, found)
         return found.manifest
     if found.note and not (found.manifest or found.note.failed or mode == "overwrite"):
@@ -81,15 +119,3 @@ def _run(new_build: Callable[[], Build], state: BuildState) -> Build:
             raise
         (build := new_build()).run()
     return build
-
-
-@contextlib.contextmanager
-def _without_garbage_collection() -> Iterator[None]:
-    """A listing is many small objects with no cycles. Searching them for some would take a third of its time."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
