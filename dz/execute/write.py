@@ -175,7 +175,8 @@ def _extended(
         digests = before.arrays[index].digests[: kept_shards * DIGEST_CHARS] if kept_shards else ""
         digests += "".join(array.digest for array in written)
         nbytes = sum(sizes.get(shard_key(before.path, spec, shard), 0) for shard in range(kept_shards))
-        arrays.append(ArrayRecord(digests, written[-1].partial, nbytes + sum(array.nbytes for array in written)))
+        nbytes += sum(array.nbytes for array in written)
+        arrays.append(ArrayRecord(digests, written[-1].partial, nbytes, written[-1].items))
         if spec.slot == ROW_STARTS:
             start_counts = [0] * (kept_shards * layout.shard_rows // spec.chunk_rows)
             start_counts += [count for shard in new for count in shard.start_counts]
