@@ -89,6 +89,7 @@ class CheckpointedRunner:
         self.runner, self.scratch, self.findings, self.task_bytes = runner, scratch, findings, task_bytes
         self.progress, self.resuming, self.check = progress, resuming, check
         self._earlier_findings = read_checkpoints(findings, Any) if findings and resuming else {}
+        self.final_checks: list[Callable[[], None]] = []
         self._stage, self._passes = 0, 0
         self._freeable: list[Location] = []
 
