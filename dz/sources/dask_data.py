@@ -91,7 +91,7 @@ class _DaskFrameSource(_DaskSource):
             return PartStart([Segment.of(head, partition.name)], length)
 
         numbered = [Part(_partition_name(number), (), number) for number in range(len(partitions))]
-        sample = sample_parts(numbered, rows, read_start, staged=True)
+        sample = sample_parts(numbered, rows, read_start, staged=True, from_lists=True)
         return sample._replace(counts=[sum(sample.counts)])
 
     def open(self, parts: Sequence[Part], runner: StageRunner, state: SourceState | None = None) -> OpenedSource:
@@ -99,7 +99,7 @@ class _DaskFrameSource(_DaskSource):
         items = [dask.delayed(_tuple)(number, frame, self.decode) for number, frame in enumerate(partitions)]
         outputs = runner.compute("Computing", _stage_frame, items, returns=StagedTables)
         by_partition = read_segments(outputs, [_partition_name(number) for number in range(len(items))])
-        return open_segments([[segment for segments in by_partition for segment in segments]], state)
+        return open_segments([[segment for segments in by_partition for segment in segments]], state, from_lists=True)
 
 
 def _tuple(*items: Any) -> tuple[Any, ...]:

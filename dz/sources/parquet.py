@@ -117,7 +117,7 @@ class ParquetSource(FileSource):
             segments = (Segment.of(table, str(reader.file)) for table in reader.read(first_rows=max(1, rows)))
             return PartStart(segments, reader.metadata.num_rows)
 
-        sample = sample_parts(parts, rows, read_start, staged=True)
+        sample = sample_parts(parts, rows, read_start, staged=True, from_lists=True)
         completed = unread.added_to(InMemory(sample.table))
         return sample._replace(table=completed.read(0, len(completed), [*completed.schema]))
 
@@ -134,7 +134,7 @@ class ParquetSource(FileSource):
         outputs = runner.run("Reading", _stage, items, count_rows, returns=StagedTables)
         if state:
             state = replace(state, schema={n: f for n, f in state.schema.items() if n not in unread.fields})
-        opened = open_segments(read_segments(outputs, [str(file) for file in files]), state)
+        opened = open_segments(read_segments(outputs, [str(file) for file in files]), state, from_lists=True)
         return replace(opened, rows=unread.added_to(opened.rows))
 
     def _unread_columns(self, parts: Sequence[Part], state: SourceState | None) -> _UnreadColumns:
