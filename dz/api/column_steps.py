@@ -6,7 +6,8 @@ from typing import Any, Self
 import numpy as np
 
 from dz.api.chain import Chain, as_names, own_copy
-from dz.steps import arithmetic, categories, columns, cross, derived, scaling
+from dz.api.row_steps import as_keys
+from dz.steps import arithmetic, categories, columns, cross, derived, lags, scaling
 from dz.steps.base import StepArgumentError
 from dz.steps.selectors import Cols, Stack, frozen
 
@@ -30,23 +31,40 @@ class ColumnSteps(Chain):
         """
         return self._then(columns.Target(tuple(name for each in names for name in as_names(each))))
 
-    def impute(self, cols: Cols, strategy: str = "mean", *, value: Any = None) -> Self:
-        """Fill in missing values, from the train split. The dtype stays.
+    def impute(
+        self,
+        cols: Cols,
+        strategy: str = "mean",
+        *,
+        value: Any = None,
+        by: str | Sequence[str] | None = None,
+        order: str | None = None,
+    ) -> Self:
+        """Fill in missing values, from the train split or from earlier rows. The dtype stays.
 
         Parameters
         ----------
         cols
             A name, a list of names, or a selector.
         strategy
-            The `"mean"`, the exact `"median"`, the `"most_frequent"` value, or a `"constant"`.
+            The `"mean"`, the exact `"median"`, the `"most_frequent"` value, a `"constant"`; or `"forward"`, the last
+            known value of the row's group. That leaves the rows sorted, and missing where no value is known yet.
         value
             The constant.
+        by, order
+            For `"forward"`: the columns that tell series apart, and the one that each is sorted by.
 
         Examples
         --------
         >>> dz.from_numpy({"age": [20, np.nan, 40]}).impute("age").head()
         {'age': array([20., 30., 40.])}
+        >>> dz.from_numpy({"age": [20, np.nan, 40]}).impute("age", "forward").head()["age"].tolist()
+        [20.0, 20.0, 40.0]
         """
+        if isinstance(strategy, str) and strategy == "forward" and value is None:
+            return self._then(lags.ImputeForward(frozen(cols), strategy, as_keys(by), order))
+        if by is not None or order is not None:
+            raise StepArgumentError('impute: by= and order= go with strategy="forward", which takes no value=.')
         return self._then(scaling.Impute(frozen(cols), strategy, value))
 
     def standardize(self, cols: Cols, *, channel_axis: int | None = None) -> Self:
@@ -237,7 +255,7 @@ class ColumnSteps(Chain):
         """
         return self._then(derived.Polynomial(frozen(cols), degree))
 
-    def time_features(self, cols: Cols, *, parts: str | Sequence[str] | None = None) -> Self:
+    def time_features(self, cols: Cols, *, parts: str | Sequence[str] | None = None, zone: str | None = None) -> Self:
         """Replace each time by the sine and cosine of how far it is through the day, week, month and year.
 
         Parameters
@@ -246,6 +264,8 @@ class ColumnSteps(Chain):
             A name, a list of names, or a selector.
         parts
             Some of `"hour"`, `"weekday"`, `"day"` and `"month"`. By default all.
+        zone
+            A time zone, such as `"Europe/Oslo"`, by whose clock to go. The times themselves are in UTC.
 
         Examples
         --------
@@ -253,7 +273,8 @@ class ColumnSteps(Chain):
         >>> dz.from_numpy({"at": times}).time_features("at", parts="hour").head()["at"].round().tolist()
         [[1.0, 0.0]]
         """
-        return self._then(derived.TimeFeatures(frozen(cols), derived.TIME_PARTS if parts is None else as_names(parts)))
+        chosen = derived.TIME_PARTS if parts is None else as_names(parts)
+        return self._then(derived.TimeFeatures(frozen(cols), chosen, zone))
 
     def cast(self, cols: Cols, dtype: Any) -> Self:
         """Change the type, as `astype` does. A value that the new one cannot hold raises.

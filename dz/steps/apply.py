@@ -100,7 +100,7 @@ class Apply(Step):
             return data
         if data.keys() == {"function"}:
             return {"function": self.new_names.get(data["function"], data["function"])}
-        key = {"slot": "name", "gather": "source"}.get(data.get("kind", ""))
+        key = {"slot": "name", "gather": "source"}.get(data.get("kind", "").partition("_")[0])
         data = {name: self._renamed(value, suffix, widened) for name, value in data.items()}
         if key and data[key] not in HIDDEN:
             if key == "name" and data[key] in widened:
