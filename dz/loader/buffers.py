@@ -18,12 +18,12 @@ from dz.core.schema import Array, Batch, Schema
 from dz.core.units import ceil_div
 
 ALIGNMENT = 64
-_WORTH_KEEPING = 128 << 10
+_WORTH_KEEPING = 16 << 10
 _HUGE_PAGE = 2 << 20
 
 
 def address(array: Array) -> int:
-    return int(array.__array_interface__["data"][0])
+    return array.ctypes.data
 
 
 def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
@@ -59,13 +59,20 @@ def _new_memory(size: int) -> memoryview:
     return memoryview(memory)
 
 
+def _size_class(nbytes: int) -> int:
+    """Rounded up, by an eighth at most, so that arrays of nearly one size can use each other's memory."""
+    step = 1 << max(0, nbytes.bit_length() - 4)
+    return ceil_div(nbytes, step) * step
+
+
 class BufferPool:
     """Keeps at most `limit` bytes that are not in use. Safe to share between threads."""
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
-        self._free: list[memoryview] = []
-        self._lent: dict[int, tuple[weakref.ref[Array], memoryview]] = {}
+        self._free: dict[int, list[memoryview]] = {}  # By size class, with the class that was freed last at the end.
+        self._idle_bytes = 0
+        self._lent: dict[int, tuple[weakref.ref[Array], int, memoryview]] = {}
         # An array may die in any thread, even while that thread holds the lock, so it only leaves a note.
         self._dead: deque[weakref.ref[Array]] = deque()
         self._lock = threading.Lock()
@@ -74,29 +81,37 @@ class BufferPool:
         count = math.prod(shape)
         if dtype.hasobject or count * dtype.itemsize < _WORTH_KEEPING:
             return empty(shape, dtype)
+        size = _size_class(count * dtype.itemsize)
         with self._lock:
-            memory = self._take(count * dtype.itemsize)
+            memory = self._take(size)
             # NumPy makes this array the base of every view of it, so it lives as long as any of them.
             flat = np.frombuffer(memory, dtype, count)
             watch = weakref.ref(flat, self._dead.append)
-            self._lent[id(watch)] = watch, memory
+            self._lent[id(watch)] = watch, size, memory
         return flat.reshape(shape)
 
     def clear(self) -> None:
         with self._lock:
-            self._free, self._lent = [], {}
+            self._free, self._idle_bytes, self._lent = {}, 0, {}
             self._dead = deque()
 
     def _take(self, size: int) -> memoryview:
         while self._dead:
-            self._free.append(self._lent.pop(id(self._dead.popleft()))[1])
+            _, freed_size, freed = self._lent.pop(id(self._dead.popleft()))
+            self._free[freed_size] = stack = self._free.pop(freed_size, [])
+            stack.append(freed)
+            self._idle_bytes += freed_size
         # The one that was freed last is the likeliest to be in the processor's cache.
-        most = size + size // 8 + (_HUGE_PAGE if size >= _HUGE_PAGE * 31 // 32 else 0)
-        fit = next((i for i in reversed(range(len(self._free))) if size <= len(self._free[i]) <= most), None)
-        memory = None if fit is None else self._free.pop(fit)
-        idle = sum(map(len, self._free))
+        memory = self._pop(size, -1) if size in self._free else None
         # New memory takes the place of what lies idle, so that odd sizes do not pile up.
-        room = min(self.limit, idle - size if memory is None else idle)
-        while self._free and idle > room:
-            idle -= len(self._free.pop(0))
-        return _new_memory(size + size // 64) if memory is None else memory
+        room = min(self.limit, self._idle_bytes - size if memory is None else self._idle_bytes)
+        while self._free and self._idle_bytes > room:
+            self._pop(next(iter(self._free)), 0)
+        return _new_memory(size) if memory is None else memory
+
+    def _pop(self, size: int, place: int) -> memoryview:
+        memory = self._free[size].pop(place)
+        self._idle_bytes -= size
+        if not self._free[size]:
+            del self._free[size]
+        return memory

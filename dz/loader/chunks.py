@@ -12,9 +12,8 @@ from dz.core import table as tables
 from dz.core.column_types import DictionaryArray
 from dz.core.rows import Rows
 from dz.core.schema import Array, Batch
-from dz.core.table import Table
-from dz.loader import decode, list_rows, requests
-from dz.loader.buffers import allocate
+from dz.loader import decode, kernels, list_rows, local, requests
+from dz.loader.buffers import aligned, allocate
 from dz.loader.cache import CacheSection
 from dz.loader.collate import Collator, cut
 from dz.loader.fetch import MeteredArray, Prefetcher, Reply, ReplyCache, fetch_source_rows
@@ -24,6 +23,7 @@ from dz.loader.sampler.grid import Grid, row_bytes_in_memory
 from dz.loader.stats import Meter
 from dz.loader.workers import ThreadPool, map_at_once
 from dz.store import ranges
+from dz.store.array import IndexCache
 
 # For each slot: the requests that a task needs, each with the stretch of its rows that it serves.
 TaskRequests: TypeAlias = dict[str, list[tuple[ReadRequest, int, int]]]
@@ -33,6 +33,7 @@ _INDEXING_REQUEST_BYTES = 4 << 20
 _INDEXING_TASK_BYTES = 128 << 20
 _SCAN_CHUNKS = 4  # A range of more chunks than this is a scan, which would push out what is worth keeping.
 _SOURCE_TASK_BYTES = 1 << 20
+_ARRAYS_FOR_EACH_CHUNK = 32  # A task's calls grow with its arrays, so with many of them it takes more chunks.
 
 
 class FillPlan(NamedTuple):
@@ -108,7 +109,12 @@ class StoreChunks(ChunkSource):
     """From a split of a store."""
 
     def __init__(
-        self, collator: Collator, grid: Grid, arrays: Sequence[MeteredArray], starts: RowStarts | None
+        self,
+        collator: Collator,
+        grid: Grid,
+        arrays: Sequence[MeteredArray],
+        starts: RowStarts | None,
+        indexes: IndexCache,
     ) -> None:
         self.collator, self._grid, self._starts = collator, grid, starts
         self._arrays = {array.spec.slot: array for array in arrays}
@@ -123,6 +129,9 @@ class StoreChunks(ChunkSource):
         shards = self._widest.layout.shards(self._widest.split.rows)
         self.index_bytes = shards * sum(array.index_bytes for array in arrays)
         self.index_bytes += starts.index_bytes if starts else 0
+        local_arrays = list(filter(local.can_read, arrays))
+        self._local = local.LocalChunks(local_arrays, indexes) if local_arrays else None
+        self.index_bytes += shards * self._local.index_bytes if self._local else 0
 
     def buffer_bytes(self, rows_drawn_from: int) -> int:
         if self._starts:
@@ -141,14 +150,20 @@ class StoreChunks(ChunkSource):
         prefetcher = Prefetcher(budget.fetch_threads, budget.fetch_bytes - cache_bytes)
         decoded_bytes = self._chunk_rows * sum(costs.row_bytes for costs in self._costs)
         task_chunks = max(1, budget.task_bytes // max(1, decoded_bytes))
+        others = [array.costs for array in self._arrays.values() if not local.can_read(array)]
 
         def plan(rows: Array, is_batch: bool) -> FillPlan:
             rows, places = self._stored_rows(rows)
-            slices = requests.task_slices(rows, self._chunk_rows, task_chunks)
-            wanted = [self._aligned_requests(rows[each], sizes) for each in slices]
             middle_chunk = rows.item(len(rows) // 2) // self._widest.spec.chunk_rows
             # Reads from the page cache are copies, which are fastest in the thread that decodes them.
             waits = not self._widest.is_in_page_cache(middle_chunk)
+            by_request, chunks = self._costs, task_chunks
+            if self._local and not waits and kernels.loaded():
+                by_request = others
+                if self.collator.buffer_keys:  # Then such a task holds nothing.
+                    chunks = max(chunks, len(self._local.slots) // _ARRAYS_FOR_EACH_CHUNK)
+            slices = requests.task_slices(rows, self._chunk_rows, chunks)
+            wanted = [_aligned_requests(by_request, rows[each], sizes) for each in slices]
             tasks: list[Callable[[Batch], None]] = []
             for each, (replies, new) in zip(slices, self._replies(wanted, cache, decode_all=False), strict=True):
                 release = prefetcher.add(new) if waits and new else None
@@ -189,15 +204,6 @@ class StoreChunks(ChunkSource):
             return self._starts.stored_rows(rows, map if self._is_local else map_at_once)
         return rows, None
 
-    def _aligned_requests(self, rows: Array, sizes: Mapping[str, int]) -> TaskRequests:
-        blocks = functools.cache(functools.partial(requests.blocks, rows))  # Many arrays are cut alike.
-        return {
-            costs.slot: requests.aligned_requests(
-                costs, blocks(sizes[costs.slot] * costs.chunk_rows), sizes[costs.slot]
-            )
-            for costs in self._costs
-        }
-
     def _replies(
         self, tasks: Sequence[TaskRequests], cache: ReplyCache, decode_all: bool
     ) -> Iterator[tuple[TaskReplies, list[Reply]]]:
@@ -207,8 +213,9 @@ class StoreChunks(ChunkSource):
         for task in tasks:
             replies: TaskReplies = {slot: [] for slot in task}
             new = []
-            for slot, array in self._arrays.items():
-                for request, start, stop in task[slot]:
+            for slot, wanted in task.items():
+                array = self._arrays[slot]
+                for request, start, stop in wanted:
                     held = reply = known[request]
                     if reply is None:
                         reply = known[request] = Reply(array, request, decode_all or array.costs.decode_early)
@@ -220,21 +227,43 @@ class StoreChunks(ChunkSource):
     def _fill(
         self, rows: Array, stretch: slice, replies: TaskReplies, release: Callable[[], None] | None, buffer: Batch
     ) -> None:
-        """A task. It empties `replies` as it goes, so that each is freed as soon as it can be."""
+        """A task. It empties `replies` as it goes, so that each is freed as soon as it can be.
+
+        The arrays that have no replies are those of `_local`.
+        """
         began, stalled = time.perf_counter(), 0.0
         rows, out, keys = rows[stretch], cut(buffer, stretch), self.collator.buffer_keys
-        rising = ranges.is_rising(rows)
-        table: Table = {}
-        for slot, array in self._arrays.items():
-            field = list_rows.held_field(array.spec.field)
-            table[slot] = target = out[keys[slot]] if keys else np.empty((len(rows), *field.shape), field.dtype)
+        targets = {slot: out[key] for slot, key in keys.items()} if keys else self._new_table(len(rows))
+        if self._local and self._local.slots[0] not in replies:
+            slots = self._local.slots
+            if not self._local.read(rows, [targets[slot] for slot in slots]):
+                wanted = {slot: requests.exact_requests(self._arrays[slot].costs, rows, 1) for slot in slots}
+                replies |= next(self._replies([wanted], ReplyCache(0), decode_all=False))[0]
+        rising = bool(replies) and ranges.is_rising(rows)
+        for slot in list(replies):
+            array = self._arrays[slot]
             in_place = array.can_fetch_into and release is None  # What is prefetched would be read twice.
-            stalled += _fill_array(array, replies.pop(slot), rows, rising, in_place, target)
+            stalled += _fill_array(array, replies.pop(slot), rows, rising, in_place, targets[slot])
         if release:
             release()
         if not keys:
-            self.collator.write_buffer(table, out)
+            self.collator.write_buffer(dict(targets), out)
         self._meter.count_work(time.perf_counter() - began, stalled)
+
+    def _new_table(self, rows: int) -> Batch:
+        fields = {slot: list_rows.held_field(array.spec.field) for slot, array in self._arrays.items()}
+        return {slot: np.empty((rows, *field.shape), field.dtype) for slot, field in fields.items()}
+
+
+def _aligned_requests(arrays: Sequence[requests.ArrayCosts], rows: Array, sizes: Mapping[str, int]) -> TaskRequests:
+    blocks: dict[int, list[tuple[int, int, int]]] = {}  # By their rows, since many arrays are cut alike.
+    wanted = {}
+    for costs in arrays:
+        block_rows = sizes[costs.slot] * costs.chunk_rows
+        if block_rows not in blocks:
+            blocks[block_rows] = requests.blocks(rows, block_rows)
+        wanted[costs.slot] = requests.aligned_requests(costs, blocks[block_rows], sizes[costs.slot])
+    return wanted
 
 
 def _fill_array(
@@ -242,6 +271,15 @@ def _fill_array(
 ) -> float:
     """Write these rows of one array to `out`, and return the seconds that were spent on storage."""
     spec, stalled = array.spec, 0.0
+    if array.costs.decode_early and not out.dtype.hasobject and (compiled := kernels.loaded()):
+        began = time.perf_counter()
+        for reply, _, _ in replies:
+            if reply.value is None:
+                reply.chunks()
+        stalled = time.perf_counter() - began
+        edges = [0, *[stop for _, _, stop in replies]]
+        compiled.place_rows([reply.origin for reply, _, _ in replies], rows, edges, out)
+        return stalled
     replies.reverse()
     while replies:
         reply, start, stop = replies.pop()
@@ -297,9 +335,12 @@ class SourceChunks(ChunkSource):
     def _plan(self, rows: Array, is_batch: bool) -> FillPlan:
         if is_batch and self._chunk_rows == 1 and self._cache is None and not self.collator.list_keys:
             # The arrays that the source reads large rows into can be the batch, which saves a copy.
-            return FillPlan(None, None, [lambda buffer: buffer.update(self.take(rows))], waits=False)
+            return FillPlan(None, None, [functools.partial(self._take_as_buffer, rows)], waits=False)
         slices = requests.task_slices(rows, self._chunk_rows, max(1, 2 * _SOURCE_TASK_BYTES // self.chunk_bytes))
         return FillPlan(len(rows), None, [functools.partial(self._fill, rows, each) for each in slices], waits=False)
+
+    def _take_as_buffer(self, rows: Array, buffer: Batch) -> None:
+        buffer.update({key: aligned(values) for key, values in self.take(rows).items()})
 
     def _fill(self, rows: Array, stretch: slice, buffer: Batch) -> None:
         began, stalled = time.perf_counter(), 0.0

@@ -15,7 +15,7 @@ from dz.core.ragged import Ragged, SparseRows, index_dtype
 from dz.core.schema import Array, Batch, Field, Schema
 from dz.core.table import Table, as_values, plain
 from dz.errors import ArgumentError, quoted
-from dz.loader import buffers, list_rows
+from dz.loader import buffers, kernels, list_rows
 from dz.steps.csr import Csr
 from dz.steps.expand import Expanded, Expansion, Slot
 from dz.steps.op import prune, run_ops
@@ -130,14 +130,23 @@ class Collator:
         if self._mapping:
             self.write_buffer(self._mapping.gather(dict(buffer), picks, self._op_slots), out)
             return
+        compiled, numbers = kernels.loaded(), []
         for key, target in out.items():
-            if key in buffer:
+            if key in buffer and target.dtype.hasobject:
                 buffer[key].take(picks, 0, target, "clip")  # Any other mode goes through a copy.
-            elif key in self._expansions:
-                packed = {part: buffer[packed_key(key, part)].take(picks, 0) for part in self._packed_schemas[key]}
-                self._expansions[key].fill(packed, target)
+            elif key in buffer:
+                numbers.append((buffer[key], target))
+            elif expansion := self._expansions.get(key):
+                packed = {part: buffer[packed_key(key, part)] for part in self._packed_schemas[key]}
+                if not (compiled and compiled.expand(expansion, packed, picks, target)):
+                    expansion.fill({part: values.take(picks, 0) for part, values in packed.items()}, target)
             else:
-                sparse.inflate(buffer[packed_key(key, "records")], picks, target)
+                records = buffer[packed_key(key, "records")]
+                if not (compiled and compiled.inflate(records, picks, target)):
+                    sparse.inflate(records, picks, target)
+        if numbers and not (compiled and compiled.gather(numbers, picks)):
+            for source, target in numbers:
+                source.take(picks, 0, target, "clip")
 
     def finish_batch(self, arrays: Batch) -> Batch:
         """Arrays of `batch_schema` as users get them: a list is a `Ragged`, and a sparse field a `csr_array`."""
@@ -214,10 +223,15 @@ def cut(batch: Batch, rows: slice) -> Batch:
 
 
 def split_group(group: Batch, sizes: Sequence[int]) -> Iterator[Batch]:
-    """The batches of a group: views of its arrays, where those are aligned."""
+    """The batches of a group whose arrays are aligned: views of those, where the views are aligned too."""
     start = 0
     for size in sizes:
-        yield {key: buffers.aligned(values[start : start + size]) for key, values in group.items()}
+        batch = cut(group, slice(start, start + size))
+        if start % buffers.ALIGNMENT:
+            for key, values in batch.items():
+                if isinstance(values, np.ndarray) and start * values.strides[0] % buffers.ALIGNMENT:
+                    batch[key] = buffers.aligned(values)
+        yield batch
         start += size
 
 

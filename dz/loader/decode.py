@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from dz.core.schema import Array
-from dz.loader import list_rows
+from dz.loader import kernels, list_rows
+from dz.loader.kernels.calls import coding_table
 from dz.loader.requests import blocks
 from dz.store import shard as shards
 from dz.store import sparse
@@ -22,6 +23,10 @@ _SHORT_COPY_BYTES = 64 << 10
 def decode_chunks(spec: ArraySpec, chunks: Sequence[memoryview]) -> Array:
     """All rows of neighbouring chunks, as the shuffle buffer holds them: those in `row-lz4` as their records."""
     if spec.record_bytes:
+        if compiled := kernels.loaded():
+            records = np.empty((len(chunks) * spec.chunk_rows, spec.record_bytes), np.uint8)
+            if compiled.decode_chunks(chunks, coding_table([spec]), records):
+                return records
         return sparse.spread(chunks, spec.chunk_rows, spec.record_bytes).reshape(-1, spec.record_bytes)
     if len(chunks) == 1:
         return _decode(chunks[0], spec)

@@ -11,26 +11,29 @@ import os
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from dz.core.schema import Array, Batch
+from dz.core.schema import Array, Batch, Schema
 from dz.core.units import ceil_div
 from dz.errors import DzError
-from dz.loader import collate
+from dz.loader import collate, kernels
 from dz.loader.buffers import BufferPool, allocate
 from dz.loader.chunks import ChunkSource, FillPlan, ReadBudget
 from dz.loader.memory import MemoryBudget
 from dz.loader.rare import RareRows
 from dz.loader.sampler.plans import BufferPlan, Portion, ReaderDraws
 from dz.loader.stats import Meter
-from dz.loader.workers import ReadAhead, ThreadPool, join
+from dz.loader.workers import Pending, ReadAhead, ThreadPool, join
+from dz.store.memo import Once
 
 T = TypeVar("T")
 
 _PATIENCE_SECONDS = 1.0  # A thread that is stuck in a request for longer ends by itself.
+# Reads wait for storage if they take so many times their processor time, and so much longer than that.
+_WAITING_RATIO, _LEAST_WAIT_SECONDS = 3, 0.005
+COMPILED_BYTES = 32 << 20  # A loader that has made less than this has no need of kernels.
 
 
 class EpochInput(NamedTuple):
@@ -61,11 +64,14 @@ class _RequestedBuffer(NamedTuple):
 
 
 class _ShuffleBuffer(NamedTuple):
-    """It has some arrays for each filling, which hold their rows once the `tasks` are done."""
+    """It has some arrays for each filling, which hold their rows once the `tasks` are done.
+
+    They are allocated by the first task that runs, which so gets the memory that was let go of last.
+    """
 
     requested: _RequestedBuffer
-    arrays: list[Batch]
-    tasks: list[Future[None]]
+    arrays: list[Once[Batch]]
+    tasks: list[Pending[None]]
 
 
 class Epoch(Generic[T]):
@@ -78,6 +84,7 @@ class Epoch(Generic[T]):
         self._collators = [each.source.collator for each in inputs]
         self._decoders = ThreadPool(budget.decode_threads, "dz-decode")
         self._fetchers = ThreadPool(budget.fetch_threads, "dz-read")
+        self._requesters, self._excess_wait = ThreadPool(budget.decode_threads, "dz-read"), 0.0  # For sources.
         self._pool = BufferPool(budget.idle_bytes)
         self._stages: list[ReadAhead[Any]] = []
         self._stopped, self._pid = False, os.getpid()
@@ -104,11 +111,14 @@ class Epoch(Generic[T]):
             raise DzError("This epoch began before a fork, and its threads stayed behind. Call iter(loader) again.")
         if self._stopped:
             raise DzError("The loader was stopped, since the interpreter is exiting.")
-        groups: ReadAhead[Future[list[T]]] = self._stages[-1]
+        groups: ReadAhead[Pending[list[T]]] = self._stages[-1]
         if (group := groups.take()) is None:
             return None
         made = group.result()
         groups.done_with(group)
+        self._meter.batch_bytes += self._budget.group_bytes
+        if self._meter.batch_bytes > COMPILED_BYTES:
+            kernels.load_in_background()
         return made
 
     def _close(self, patience: float) -> None:
@@ -116,7 +126,7 @@ class Epoch(Generic[T]):
             return
         self._stopped = True
         atexit.unregister(self._close)
-        workers: list[ReadAhead[Any] | ThreadPool] = [*self._stages, self._decoders, self._fetchers]
+        workers: list[ReadAhead[Any] | ThreadPool] = [*self._stages, self._decoders, self._fetchers, self._requesters]
         for each in workers:
             each.stop()
         join([thread for each in workers for thread in each.threads], patience)
@@ -153,11 +163,11 @@ class Epoch(Generic[T]):
         for plan in plans:
             yield _RequestedBuffer([filling(draws) for draws in plan.draws], plan.portions)
 
-    def _schedule(self, requested: ReadAhead[_RequestedBuffer]) -> Iterator[Future[list[T]]]:
+    def _schedule(self, requested: ReadAhead[_RequestedBuffer]) -> Iterator[Pending[list[T]]]:
         """Submit the tasks, and yield the one that finishes each group of batches."""
         most_buffers = self._budget.shuffle_buffers
-        collating: deque[list[Future[Any]]] = deque(maxlen=most_buffers)  # For each buffer that may be in use.
-        exchanges: list[Future[None]] = []
+        collating: deque[list[Pending[Any]]] = deque(maxlen=most_buffers)  # For each buffer that may be in use.
+        exchanges: list[Pending[None]] = []
 
         def start_buffer() -> _ShuffleBuffer | None:
             if (wanted := requested.take()) is None:
@@ -169,7 +179,7 @@ class Epoch(Generic[T]):
             return self._decode(wanted, exchanges)
 
         group: Batch = {}
-        earlier: list[Future[Any]] = []
+        earlier: list[Pending[Any]] = []
         buffer = start_buffer()
         while buffer is not None:
             following, submitted = None, collating[-1]
@@ -188,32 +198,52 @@ class Epoch(Generic[T]):
             del buffer
             buffer = following or start_buffer()
 
-    def _decode(self, requested: _RequestedBuffer, exchanges: list[Future[None]]) -> _ShuffleBuffer:
+    def _decode(self, requested: _RequestedBuffer, exchanges: list[Pending[None]]) -> _ShuffleBuffer:
         buffer = _ShuffleBuffer(requested, [], [])
         for reader, plan, exchange, _, _ in requested.fillings:
-            schema = self._collators[reader].buffer_schema
-            arrays = {} if plan.rows is None else allocate(schema, plan.rows, self._pool.empty)
-            threads = self._fetchers if self._inputs[reader].source.makes_requests else self._decoders
-            tasks = [threads.submit(task, arrays) for task in plan.tasks]
+            arrays: Once[Batch] = Once()
+            schema = {} if plan.rows is None else self._collators[reader].buffer_schema
+            fill = functools.partial(self._fill, arrays, schema, plan.rows or 0)
+            if self._inputs[reader].source.makes_requests:
+                tasks = [self._requesters.submit(self._watch_requests, fill, task) for task in plan.tasks]
+            else:
+                tasks = [self._decoders.submit(fill, task) for task in plan.tasks]
             if exchange:
-                tasks = [self._decoders.submit(_after, tasks + exchanges, functools.partial(exchange, arrays))]
+                tasks = [self._decoders.submit(_after, tasks + exchanges, functools.partial(fill, exchange))]
                 exchanges[:] = tasks
             buffer.arrays.append(arrays)
             buffer.tasks.extend(tasks)
         return buffer
 
-    def _collate(self, buffer: _ShuffleBuffer, portion: Portion, group: Batch, earlier: list[Future[Any]]) -> list[T]:
+    def _fill(self, arrays: Once[Batch], schema: Schema, rows: int, task: Callable[[Batch], None]) -> None:
+        task(arrays.get(allocate, schema, rows, self._pool.empty))
+
+    def _watch_requests(self, fill: Callable[[Callable[[Batch], None]], None], task: Callable[[Batch], None]) -> None:
+        """Run a source's task, and add threads if those mostly wait. Otherwise more would only take memory."""
+        began, worked = time.perf_counter(), time.thread_time()
+        fill(task)
+        worked = time.thread_time() - worked
+        self._excess_wait += time.perf_counter() - began - _WAITING_RATIO * worked
+        if self._excess_wait > _LEAST_WAIT_SECONDS:
+            self._requesters.grow(self._budget.fetch_threads)
+
+    def _collate(self, buffer: _ShuffleBuffer, portion: Portion, group: Batch, earlier: list[Pending[Any]]) -> list[T]:
         """Write one portion to its `group`. If it is the last, give the batches, last first."""
         _wait(buffer.tasks + earlier)
         began, fillings = time.perf_counter(), buffer.requested.fillings
         if fillings and self._is_batch(fillings[0].reader, fillings[0].picks, fillings[0].positions):
-            group.update(buffer.arrays[0])
+            group.update(buffer.arrays[0].get(dict))
         else:
             if not group:
                 group.update(allocate(self._collators[0].batch_schema, portion.group.rows, self._pool.empty))
-            out = collate.cut(group, slice(portion.offset, portion.offset + portion.stop - portion.start))
+            rows = portion.stop - portion.start
+            out = (
+                group
+                if rows == portion.group.rows
+                else collate.cut(group, slice(portion.offset, portion.offset + rows))
+            )
             for filling, arrays in zip(fillings, buffer.arrays, strict=True):
-                self._gather(filling, arrays, portion, out)
+                self._gather(filling, arrays.get(dict), portion, out)
         made: list[T] = []
         if portion.ends_group:
             joined = map(self._collators[0].finish_batch, collate.split_group(group, portion.group.sizes))
@@ -242,11 +272,11 @@ class Epoch(Generic[T]):
         return picks is None and positions is None and self._collators[reader].buffer_is_batch
 
 
-def _wait(futures: Iterable[Future[Any]]) -> None:
+def _wait(futures: Iterable[Pending[Any]]) -> None:
     for future in futures:
         future.result()
 
 
-def _after(futures: Iterable[Future[Any]], function: Callable[[], None]) -> None:
+def _after(futures: Iterable[Pending[Any]], function: Callable[[], None]) -> None:
     _wait(futures)
     function()

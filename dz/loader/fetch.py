@@ -15,8 +15,10 @@ from dz.core.ragged import SparseRows
 from dz.core.rows import Rows
 from dz.core.schema import Array, Field
 from dz.core.table import Table
+from dz.loader import kernels
 from dz.loader.cache import CacheSection
 from dz.loader.decode import decode_chunks
+from dz.loader.kernels.calls import address, chunk_table
 from dz.loader.page_cache import is_in_page_cache
 from dz.loader.requests import ArrayCosts, ReadRequest
 from dz.loader.stats import Meter
@@ -31,6 +33,8 @@ from dz.store.shard import CHECKSUM_BYTES, ShardIndex
 
 # What a request gives: its checked chunks or, if they are decoded early, one array of all their rows.
 Chunks: TypeAlias = list[memoryview] | Array
+
+_LONG_CHECK_BYTES = 128 << 10  # A shorter check holds the GIL no longer than the call of a kernel does.
 
 
 class MeteredArray(StoredArray):
@@ -90,6 +94,16 @@ class MeteredArray(StoredArray):
                 found.append(self._read(shard, start, stop))
         return found[0] if len(found) == 1 else b"".join(found)
 
+    def check_chunks(self, index: ShardIndex, data: Buffer, first: int, last: int) -> list[memoryview]:
+        if len(data) >= _LONG_CHECK_BYTES and (compiled := kernels.loaded()):
+            table = chunk_table(
+                index.ranges[first:last] - (index.ranges[first, 0], np.uint64(0)), index.checksums[first:last]
+            )
+            if compiled.check_chunks(np.frombuffer(data, np.uint8), table):
+                view = memoryview(data)
+                return [view[offset : offset + length] for offset, length, _, _ in table.tolist()]
+        return super().check_chunks(index, data, first, last)
+
     def is_in_page_cache(self, chunk: int) -> bool:
         shard, slot = divmod(chunk, self.slots)
         chunks_in_shard = min(self.slots, self.chunks - shard * self.slots)
@@ -106,13 +120,15 @@ class Reply(Once[Chunks]):
     """The chunks of one request, which the first thread that needs them fetches.
 
     They are freed with the last task that refers to them, so the next read finds their memory in the processor's cache.
+    Once they are decoded to numbers, `origin` is the address at which the array's row 0 would lie.
     """
 
-    __slots__ = ("array", "decode_early", "nbytes", "request", "rows_left")
+    __slots__ = ("array", "decode_early", "nbytes", "origin", "request", "rows_left")
 
     def __init__(self, array: MeteredArray, request: ReadRequest, decode_early: bool) -> None:
         super().__init__()
         self.array, self.request, self.decode_early = array, request, decode_early
+        self.origin = 0
         costs = array.costs
         self.nbytes = (request.last - request.first) * costs.reply_bytes(decode_early)
         # For `ReplyCache` to count down.
@@ -123,7 +139,12 @@ class Reply(Once[Chunks]):
 
     def _fetch(self) -> Chunks:
         chunks = self.array.fetch(self.request.first, self.request.last)
-        return decode_chunks(self.array.spec, chunks) if self.decode_early else chunks
+        if not self.decode_early:
+            return chunks
+        rows = decode_chunks(self.array.spec, chunks)
+        if not rows.dtype.hasobject:
+            self.origin = address(rows) - self.request.first * self.array.spec.chunk_rows * (rows.nbytes // len(rows))
+        return rows
 
 
 class ReplyCache(LruCache[Reply]):

@@ -69,8 +69,8 @@ class MemoryBudget:
 
     Attributes
     ----------
-    group_batches, groups_ahead
-        The batches that are collated as one group, and the groups that may wait for the caller.
+    group_batches, group_bytes, groups_ahead
+        The batches that are collated as one group, what that takes, and the groups that may wait for the caller.
     buffer_rows, shuffle_buffers
         The most rows that a buffer is filled with, or None if each group is read by itself; and the buffers in use.
     task_bytes
@@ -84,6 +84,7 @@ class MemoryBudget:
     decode_threads: int
     fetch_threads: int
     group_batches: int
+    group_bytes: int
     groups_ahead: int
     buffer_rows: int | None
     shuffle_buffers: int
@@ -171,6 +172,7 @@ def _divide(memory: int, threads: int, readers: int, needs: MemoryNeeds) -> Memo
         decode_threads=threads,
         fetch_threads=fetch_threads,
         group_batches=group_batches,
+        group_bytes=group_bytes,
         groups_ahead=groups_ahead,
         buffer_rows=None if by_group else buffer_rows,
         shuffle_buffers=groups_ahead + 1 if by_group else shuffle_buffers,

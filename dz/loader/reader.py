@@ -192,7 +192,7 @@ class StoreReader(Reader):
             return MeteredArray(self.store, self.layout, self.split, indexes, all_costs[slot], meter, section)
 
         starts = RowStarts(array(ROW_STARTS), self.split.start_counts or [], mapping.span, indexes) if mapping else None
-        return StoreChunks(collator, grid, [array(slot) for slot in collator.slots], starts)
+        return StoreChunks(collator, grid, [array(slot) for slot in collator.slots], starts, indexes)
 
     def _sizes(self) -> tuple[Grid, dict[str, ArrayCosts], dict[str, int]]:
         """What holds for any choice of fields, and takes a pass over all the arrays."""

@@ -43,9 +43,11 @@ class ArrayCosts:
         Of a row in a shuffle buffer; where rows vary, of the longest that the layout allows for.
     stored_bytes
         Of a chunk in storage.
+    is_shared
+        Whether a chunk serves several shuffle buffers, since it is longer than the shortest array's.
     decode_early
-        Whether chunks are decoded as they arrive, and held so: those that serve several shuffle buffers, since they
-        are longer than the shortest array's; and those in `row-lz4`, whose rows stay compressed one by one.
+        Whether chunks are decoded as they arrive, and held so: those that are shared, and those in `row-lz4`, whose
+        rows stay compressed one by one.
     block_chunks
         The chunks in a request if memory is ample, and in an entry of the disk cache. A power of two.
     """
@@ -56,6 +58,7 @@ class ArrayCosts:
     chunk_rows: int
     row_bytes: int
     stored_bytes: int
+    is_shared: bool
     decode_early: bool
     block_chunks: int
 
@@ -89,10 +92,19 @@ def array_costs(layout: Layout, split: SplitRecord, grid: Grid) -> Iterator[Arra
             row_bytes = max(row_bytes, grids.row_bytes_in_memory(spec.field, chunk_bytes // spec.chunk_rows))
             row_bytes += list_rows.ROW_OVERHEAD_BYTES if spec.field.is_list else 0
         stored_bytes = record.nbytes // max(1, ceil_div(split.rows, spec.chunk_rows))
-        decode_early = spec.chunk_rows > shortest or bool(spec.record_bytes)
+        is_shared = spec.chunk_rows > shortest
+        decode_early = is_shared or bool(spec.record_bytes)
         extent_chunks = max(1, shortest * grid.extent_chunks // spec.chunk_rows)
         costs = ArrayCosts(
-            number, spec.slot, split.rows, spec.chunk_rows, row_bytes, stored_bytes, decode_early, extent_chunks
+            number,
+            spec.slot,
+            split.rows,
+            spec.chunk_rows,
+            row_bytes,
+            stored_bytes,
+            is_shared,
+            decode_early,
+            extent_chunks,
         )
         # Requests need not stop where extents do if all of the array can be kept, as a label beside wide features
         # can, or if all of it is needed at once, since the store is a single pool.

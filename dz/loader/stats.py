@@ -51,6 +51,7 @@ class Meter:
     def __init__(self) -> None:
         self._stats = Stats()
         self._lock = threading.Lock()
+        self.batch_bytes = 0  # Of what has been collated. Only the caller's thread adds to it.
 
     def snapshot(self) -> Stats:
         return replace(self._stats)

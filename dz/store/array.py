@@ -79,6 +79,17 @@ class StoredArray:
             return False
         return bool(shards.crc(body) == int.from_bytes(trailer, "little") == index.checksums.item(slot))
 
+    def trusted_index(self, shard: int) -> ShardIndex:
+        """A shard's index as it is now, not kept. Any chunk that has the checksum given there is right.
+
+        Raises `DamageError` or `FileNotFoundError` where `fetch` would explain.
+        """
+        index = self._checked_index(shard, fresh=False)
+        if self._full_chunks < self.chunks and shard == self._full_chunks // self.slots:
+            last_slot = self._full_chunks % self.slots
+            self._checked(shard, index, last_slot, last_slot + 1, fresh=False)
+        return index
+
     def verify_shard(self, shard: int) -> None:
         """Check every byte of a shard, holding little of it at a time."""
         step = max(1, _VERIFY_BYTES * self.chunks // max(1, self.record.nbytes))
@@ -108,9 +119,15 @@ class StoredArray:
         """The bytes of some slots of a shard, as for `read_index`."""
         return self.location(shard).read(*index.byte_range(first, last))
 
+    def check_chunks(self, index: ShardIndex, data: Buffer, first: int, last: int) -> list[memoryview]:
+        """Cut what `read_chunks` gave into chunks, and check each."""
+        return index.checked_chunks(data, first, last)
+
     def _fetch(self, shard: int, first: int, last: int, fresh: bool) -> list[memoryview]:
-        index = self._index(shard, fresh)
-        chunks = index.checked_chunks(self.read_chunks(shard, index, first, last, fresh), first, last)
+        return self._checked(shard, self._index(shard, fresh), first, last, fresh)
+
+    def _checked(self, shard: int, index: ShardIndex, first: int, last: int, fresh: bool) -> list[memoryview]:
+        chunks = self.check_chunks(index, self.read_chunks(shard, index, first, last, fresh), first, last)
         if shard * self.slots + last > self._full_chunks:
             shards.check_last_chunk(chunks[-1], self.spec, self.split.rows % self.spec.chunk_rows, self.record.partial)
         return chunks

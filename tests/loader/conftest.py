@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import dz
+from dz.loader import kernels
 from dz.loader.sampler import grid
 from dz.store import layout
 from tests.loader.stores import numbered
@@ -52,3 +53,18 @@ def noise(tmp_path):
     x = np.random.default_rng(0).random((6000, 1000), "f4")
     dz.from_numpy({"x": x, "id": np.arange(6000)}).write(tmp_path / "noise")
     return tmp_path / "noise"
+
+
+@pytest.fixture(scope="session")
+def compiled():
+    """The loader's kernels."""
+    loaded = kernels.load()
+    assert loaded
+    return loaded
+
+
+@pytest.fixture(params=["numpy", "kernels"])
+def either_loops(request, monkeypatch):
+    """Once with the NumPy twins alone, and once with the kernels."""
+    chosen = request.getfixturevalue("compiled") if request.param == "kernels" else None
+    monkeypatch.setattr(kernels, "loaded", lambda: chosen)

@@ -10,6 +10,7 @@ from tests.loader.stores import ids
 
 
 @pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.usefixtures("either_loops")
 def test_the_caller_owns_its_batches(tmp_path, shuffle):
     x = np.arange(4000 * 512, dtype="f4").reshape(4000, 512)
     dataset = dz.from_numpy({"id": np.arange(4000), "x": x}).write(tmp_path / "s")["train"]

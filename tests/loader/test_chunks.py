@@ -10,6 +10,7 @@ from tests.support import assert_same_batch
 ALL = list(range(3001))
 
 
+@pytest.mark.usefixtures("either_loops")
 def test_text_times_and_many_narrow_fields_come_through(small, build):
     count = 2500
     columns = {f"c{n}": (np.arange(count) * n).astype(["i2", "f8", "u1", "c8"][n % 4]) for n in range(40)}
@@ -25,6 +26,7 @@ def test_text_times_and_many_narrow_fields_come_through(small, build):
 
 
 @pytest.mark.parametrize("direct", [False, True])
+@pytest.mark.usefixtures("either_loops")
 def test_large_rows_are_read_straight_into_batches(tmp_path, direct):
     x = np.random.default_rng(0).random((41, 125_000), "f4")
     np.save(tmp_path / "a.npy", x)
@@ -64,6 +66,7 @@ def test_a_source_is_loaded_with_its_steps_and_no_store(small, tmp_path, kind):
 
 
 @pytest.mark.parametrize("width", [16, 70_000])
+@pytest.mark.usefixtures("either_loops")
 def test_raw_chunks_that_are_read_in_place_are_checked_too(tmp_path, width):
     x = np.random.default_rng(0).random((1_400_000 // width, width), dtype="f4")
     x[:, 0] = np.arange(len(x))
@@ -83,6 +86,7 @@ def test_raw_chunks_that_are_read_in_place_are_checked_too(tmp_path, width):
             list(loader)
 
 
+@pytest.mark.usefixtures("either_loops")
 def test_an_open_loader_keeps_its_rows_through_an_append(small, tmp_path):
     for name, values in source(700).items():
         np.save(tmp_path / f"p1_{name}.npy", values)

@@ -9,6 +9,7 @@ from tests.support import assert_same_batch, everything
 
 
 @pytest.mark.parametrize("pipeline", [table(3000), series(3000), series(3000, stride=5), series(3000, stride=40)])
+@pytest.mark.usefixtures("either_loops")
 def test_a_compact_store_gives_the_rows_of_the_dense_one(small, build, pipeline):
     dense, compact = everything(build(pipeline)["train"]), build(pipeline, compact=True)["train"]
     assert_same_batch(everything(compact), dense)

@@ -31,6 +31,7 @@ def test_an_error_in_a_transform_arrives_after_the_batches_before_it(numbers, er
 
 @pytest.mark.parametrize("damage", ["flip", "lose", "cut"])
 @pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.usefixtures("either_loops")
 def test_a_damaged_shard_reaches_the_loop_as_its_own_error(small, tmp_path, damage, shuffle):
     dataset = numbered(tmp_path / "s", 3001)
     shard = tmp_path / "s/train/x/c/3/0"

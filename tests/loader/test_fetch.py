@@ -46,6 +46,7 @@ def test_transient_faults_are_retried_and_lasting_ones_reach_the_loop(bucket, no
     assert not loader_threads()
 
 
+@pytest.mark.usefixtures("either_loops")
 def test_a_store_that_is_replaced_in_mid_epoch_raises(small, tmp_path):
     batches = iter(numbered(tmp_path / "s", 3001).loader(10, shuffle=True, memory="120kB"))
     next(batches)
@@ -54,6 +55,7 @@ def test_a_store_that_is_replaced_in_mid_epoch_raises(small, tmp_path):
         list(batches)
 
 
+@pytest.mark.usefixtures("either_loops")
 @pytest.mark.parametrize("memory", ["12MB", "512MB"])
 def test_a_disk_is_read_ahead_only_past_the_page_cache_and_no_byte_twice(noise, monkeypatch, memory):
     x = dz.open(noise)["train"][:]["x"]

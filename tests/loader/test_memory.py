@@ -9,6 +9,7 @@ import pytest
 
 import dz
 from dz.errors import ArgumentError
+from dz.loader.local import _ShardChunks
 from dz.store import layout
 from dz.store.shard import ShardIndex
 from tests.loader.stores import checked_ids, ids, least_memory
@@ -53,10 +54,11 @@ def test_long_text_that_begins_late_is_loaded_within_memory(build, monkeypatch, 
     assert peak < 8e6
 
 
+@pytest.mark.usefixtures("either_loops")
 def test_the_indexes_of_many_shards_are_not_all_kept(small, build, monkeypatch):
     def indexes_alive():
         gc.collect()
-        return sum(type(item) is ShardIndex for item in gc.get_objects())
+        return sum(type(item) in (ShardIndex, _ShardChunks) for item in gc.get_objects())
 
     monkeypatch.setattr(layout, "CHUNK_BYTES", 32)
     monkeypatch.setattr(layout, "SHARD_BYTES", 64)

@@ -1,0 +1,162 @@
+"""Passing arrays to the kernels, which see only addresses. Sizes and strides are checked here."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from dz.core.schema import Array, Batch
+from dz.loader.kernels.records import BLOSC, CHUNK, CODING, DONE, RAW, ROW_LZ4, SLACK_BYTES, TRANSFER
+from dz.steps.expand import Expansion
+from dz.store.layout import ArraySpec
+
+
+def address(array: Array) -> int:
+    """Of a contiguous array of numbers."""
+    if not array.flags.c_contiguous or array.dtype.hasobject:
+        raise ValueError("A kernel takes only contiguous arrays of numbers.")
+    return array.ctypes.data
+
+
+def coding_table(specs: Sequence[ArraySpec]) -> Array:
+    """How the chunks of some arrays of fixed size are coded."""
+
+    def coding(spec: ArraySpec) -> tuple[int, int, int]:
+        if spec.record_bytes:
+            return ROW_LZ4, spec.chunk_rows, spec.record_bytes
+        return RAW if spec.codec == "raw" else BLOSC, spec.chunk_rows, spec.field.row_bytes
+
+    return np.array(list(map(coding, specs)), CODING)
+
+
+def chunk_table(ranges: Array, checksums: Array) -> Array:
+    """Some entries of a `ShardIndex` as `CHUNK`s."""
+    table = np.zeros(checksums.shape, CHUNK)
+    table["offset"], table["length"], table["checksum"] = ranges[..., 0], ranges[..., 1], checksums
+    return table
+
+
+class Stretches(NamedTuple):
+    """Row numbers, cut wherever they pass to another block.
+
+    Attributes
+    ----------
+    edges
+        Where each stretch starts among `rows`, and where the last one stops.
+    blocks
+        The number of each stretch's block.
+    """
+
+    rows: Array
+    edges: Array
+    blocks: Array
+
+    @staticmethod
+    def of(rows: Array, block_rows: int) -> "Stretches":
+        """`block_rows` is a power of two, and there is at least one row."""
+        rows = np.ascontiguousarray(rows, np.int64)
+        blocks = rows >> (block_rows.bit_length() - 1)
+        is_edge = np.ones(len(rows) + 1, bool)
+        np.not_equal(blocks[1:], blocks[:-1], out=is_edge[1:-1])
+        (edges,) = is_edge.nonzero()
+        return Stretches(rows, edges, blocks[edges[:-1]])
+
+
+class _ExpansionConstants(NamedTuple):
+    runs: Array
+    one: Array
+    runs_address: int
+    one_address: int
+
+
+@functools.lru_cache(maxsize=256)
+def _constants(expansion: Expansion) -> _ExpansionConstants:
+    item_bytes = expansion.type.dtype.itemsize
+    runs = np.array([tuple(item_bytes * number for number in run) for run in expansion.runs], TRANSFER)
+    one = np.ones(1, expansion.type.dtype)
+    return _ExpansionConstants(runs, one, address(runs), address(one))
+
+
+class Kernels:
+    """The loaded kernels. A method that returns False has declined, and may have written anything to its target."""
+
+    def __init__(self, find: Callable[[str, int], Callable[..., int]]) -> None:
+        self._read_rows = find("read_rows", 9)
+        self._check_chunks = find("check_chunks", 4)
+        self._decode_chunks = find("decode_chunks", 6)
+        self._place_rows = find("place_rows", 6)
+        self._gather = find("gather", 5)
+        self._inflate = find("inflate", 7)
+        self._expand = find("expand", 15)
+
+    def read_rows(
+        self, codings: Array, targets: Sequence[Array], chunk_tables: Array, stretches: Stretches, chunk_bytes: int
+    ) -> int | None:
+        """Read, check, decode and place rows of local arrays. Gives the bytes that were read, or None.
+
+        There is a target for each of `codings`, and an address in `chunk_tables` for each stretch. No chunk takes more
+        than `chunk_bytes`.
+        """
+        scratch = np.empty(3 * chunk_bytes + SLACK_BYTES, np.uint8)
+        if [target.nbytes for target in targets] != (codings["row_bytes"] * len(stretches.rows)).tolist():
+            return None
+        addresses = np.array(list(map(address, targets)), np.int64)
+        arrays = address(codings), address(addresses), len(codings)
+        rows = address(chunk_tables), address(stretches.rows), address(stretches.edges), len(chunk_tables)
+        nbytes = self._read_rows(*arrays, *rows, address(scratch), chunk_bytes)
+        return nbytes if nbytes >= 0 else None
+
+    def check_chunks(self, data: Array, chunks: Array) -> bool:
+        """As `ShardIndex.checked_chunks` checks those of a `chunk_table`."""
+        return self._check_chunks(address(data), len(data), address(chunks), len(chunks)) == DONE
+
+    def decode_chunks(self, chunks: Sequence[memoryview], coding: Array, out: Array) -> bool:
+        """As `decode.decode_chunks`."""
+        _, chunk_rows, row_bytes = coding.item()
+        if out.nbytes != len(chunks) * chunk_rows * row_bytes:
+            return False
+        scratch = np.empty(chunk_rows * row_bytes, np.uint8)
+        data, lengths = np.frombuffer(b"".join(chunks), np.uint8), np.array(list(map(len, chunks)), np.int64)
+        where = address(data), address(lengths), len(chunks)
+        return self._decode_chunks(*where, address(coding), address(out), address(scratch)) == DONE
+
+    def place_rows(self, origins: Sequence[int], rows: Array, edges: Sequence[int], out: Array) -> None:
+        """As `decode.gather_into` for each stretch of `rows`. Its origin is the address at which row 0 would lie."""
+        rows, table = np.ascontiguousarray(rows, np.int64), np.array([*origins, *edges], np.int64)
+        first = address(table)
+        stretches = address(rows), first + table.itemsize * len(origins), len(origins)
+        self._place_rows(first, *stretches, address(out), out.nbytes // len(rows))
+
+    def gather(self, pairs: Sequence[tuple[Array, Array]], picks: Array) -> bool:
+        """`source.take(picks, 0, target)` for each pair. The sources are of one length."""
+        picks = np.ascontiguousarray(picks, np.int64)
+        rows, count = len(pairs[0][0]), len(picks)
+        entries = []
+        for source, target in pairs:
+            if source.nbytes * count != target.nbytes * rows or len(source) != rows or not rows:
+                return False
+            entries.append((address(target), address(source), source.nbytes // rows))
+        table = np.array(entries, TRANSFER)
+        return self._gather(address(table), len(table), rows, address(picks), count) == DONE
+
+    def inflate(self, records: Array, picks: Array, out: Array) -> bool:
+        """As `sparse.inflate`."""
+        picks = np.ascontiguousarray(picks, np.int64)
+        rows, record_bytes = records.shape
+        if len(out) != len(picks) or not len(out):
+            return False
+        target = address(out), out.nbytes // len(out)
+        return self._inflate(address(records), record_bytes, rows, address(picks), len(picks), *target) == DONE
+
+    def expand(self, expansion: Expansion, packed: Batch, picks: Array, out: Array) -> bool:
+        """As `expansion.fill` of the picked rows. Products are left to that."""
+        if expansion.products or out.nbytes != len(picks) * expansion.type.row_bytes:
+            return False
+        picks = np.ascontiguousarray(picks, np.int64)
+        constants, hot, item_bytes = _constants(expansion), packed["hot"], out.itemsize
+        dense = address(packed["dense"]) if expansion.runs else 0
+        plain_values = dense, expansion.dense_width * item_bytes, constants.runs_address, len(constants.runs)
+        ones = address(hot), hot.shape[-1], hot.itemsize, constants.one_address, item_bytes
+        rows = len(hot), address(picks), len(picks)
+        return self._expand(*plain_values, *ones, *rows, address(out), expansion.depth, expansion.width) == DONE
