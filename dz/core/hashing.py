@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from dz.core.schema import LazyList
+
 
 def mix(values: NDArray[Any], salt: int = 0) -> NDArray[np.uint64]:
     """Scramble 64-bit integers one to one (the SplitMix64 finaliser), differently for each salt."""
@@ -26,5 +28,12 @@ def hash_text(text: str) -> int:
 
 
 def digest(value: Any) -> str:
-    """A 128-bit fingerprint, in hex, of anything that JSON can hold."""
-    return hashlib.blake2b(json.dumps(value, sort_keys=True).encode(), digest_size=16).hexdigest()
+    """A 128-bit fingerprint, in hex, of anything that JSON can hold. A `LazyList` counts by its reference."""
+    text = json.dumps(value, sort_keys=True, default=_reference_of)
+    return hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
+
+
+def _reference_of(value: Any) -> Any:
+    if not isinstance(value, LazyList):
+        raise TypeError(f"JSON cannot hold a {type(value).__name__}")
+    return value.reference()

@@ -60,15 +60,19 @@ class KeyArray:
 
     @staticmethod
     def from_text(text: TextArray) -> "KeyArray":
-        lengths = text.lengths
-        padded = np.concatenate([text.data, np.zeros(_WORD_BYTES, np.uint8)])
-        word_at = np.ndarray(len(text.data) + 1, WORD, padded, strides=(1,))
+        return KeyArray.from_spans(text.data, text.offsets[:-1], text.lengths)
+
+    @staticmethod
+    def from_spans(data: NDArray[np.uint8], starts: NDArray[np.int64], lengths: NDArray[np.int64]) -> "KeyArray":
+        """The keys that lie at these places of `data`."""
+        padded = np.concatenate([data, np.zeros(_WORD_BYTES, np.uint8)])
+        word_at = np.ndarray(len(data) + 1, WORD, padded, strides=(1,))
         if lengths.max(initial=0) <= _WORD_BYTES:
-            words = word_at[text.offsets[:-1]]
+            words = word_at[starts]
             words &= _LOW_BYTES.take(lengths)
         else:
             counts = _word_counts(lengths)
-            words = word_at[run_indices(text.offsets[:-1], counts, _WORD_BYTES)]
+            words = word_at[run_indices(starts, counts, _WORD_BYTES)]
             words[np.cumsum(counts) - 1] &= _LOW_BYTES.take(lengths - _WORD_BYTES * (counts - 1))
         return KeyArray(words, lengths.astype(np.uint32))
 

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from types import GenericAlias
 from typing import Any, NamedTuple
 
 from dz.core import table as tables
@@ -15,12 +16,14 @@ from dz.execute import tasks
 from dz.execute.checkpoints import CheckpointedRunner
 from dz.execute.derived import scan_sized
 from dz.execute.origin import locating_errors
+from dz.steps import codec
 from dz.steps.base import Step
 from dz.steps.functions import TRIAL_ROWS, FunctionStep
 from dz.steps.selectors import resolve
-from dz.steps.statistics import Statistic
+from dz.steps.statistics import PACKED, Statistic
 from dz.steps.trial import Trial
 from dz.steps.view import View
+from dz.store.side_arrays import SideArrays, SideArrayWriter
 
 _WAITING_SUMMARIES = 8  # For each thread. A summary may be large, so few may wait for their turn.
 _SUMMED_ROWS = 32_768
@@ -29,6 +32,26 @@ _SUMMED_ROWS = 32_768
 class _TaskSummaries(NamedTuple):
     rows: int
     summaries: list[Any]
+
+
+def fit_once(runner: CheckpointedRunner, name: str, rows: Rows, statistics: Sequence[Statistic]) -> list[Any]:
+    """The statistics' results, from this run or an earlier one. Long lists lie in side arrays beside the checkpoint."""
+    findings = runner.findings
+    if findings is None:
+        return list(fit(runner, rows, statistics))
+    are_packed = [statistic.result_type is PACKED for statistic in statistics]
+
+    def work() -> list[Any]:
+        writer = SideArrayWriter(findings)
+        results = zip(fit(runner, rows, statistics), are_packed, strict=True)
+        kept = [writer.referenced(codec.dump(result)) if is_packed else result for result, is_packed in results]
+        writer.put_chunks(findings)
+        return kept
+
+    types = tuple(Any if statistic.result_type is PACKED else statistic.result_type for statistic in statistics)
+    kept = zip(runner.remember(name, work, GenericAlias(tuple, types)), are_packed, strict=True)
+    side_arrays = SideArrays(findings)
+    return [codec.load(side_arrays.dereferenced(result)) if is_packed else result for result, is_packed in kept]
 
 
 def fit(runner: CheckpointedRunner, rows: Rows, statistics: Sequence[Statistic]) -> tuple[Any, ...]:
@@ -76,12 +99,12 @@ def _summarise(statistics: Sequence[Statistic], rows: Rows) -> _TaskSummaries:
 
     def add(some: Iterable[Statistic], table: Table) -> None:
         for statistic in some:
-            summary = statistic.summarise(statistic.expr.evaluate(table))
+            summary = statistic.summarise_table(table)
             summaries[statistic] = statistic.merge(summaries[statistic], summary) if statistic in summaries else summary
 
     rounding = [statistic for statistic in statistics if statistic.depends_on_cuts]
-    rounding_slots = {name: field for statistic in rounding for name, field in statistic.expr.slots().items()}
-    columns = list({name: None for statistic in statistics for name in statistic.expr.slots()})
+    rounding_slots = {name: field for statistic in rounding for name, field in statistic.slots().items()}
+    columns = list({name: None for statistic in statistics for name in statistic.slots()})
     float64_bytes = max(statistic.expr.type.size * 8 for statistic in statistics)
 
     def scan() -> Iterator[Table]:

@@ -9,14 +9,17 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from dz.core.column_types import DictionaryArray, Values
-from dz.core.schema import Array
-from dz.core.table import plain
+from dz.core.schema import Array, Schema
+from dz.core.table import Table, plain
 from dz.errors import Hint, StepError, quoted
 from dz.steps.expand import Expr
 from dz.steps.values import missing
 
 MAX_DISTINCT = 5_000_000
 _SIGN = np.uint64(1 << 63)
+
+# The `result_type` of a statistic whose result is anything that `codec.dump` takes, with `PackedList`s in it.
+PACKED = object()
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,14 @@ class Statistic(ABC):
 
     result_type: ClassVar[Any]  # What `finalise` gives, which a checkpoint keeps.
     depends_on_cuts: ClassVar[bool] = False  # Whether its last bits depend on where tables end.
+
+    def slots(self) -> Schema:
+        """The slots that `summarise_table` reads."""
+        return self.expr.slots()
+
+    def summarise_table(self, table: Table) -> Any:
+        """A statistic of more than one column overrides this, and `slots`."""
+        return self.summarise(self.expr.evaluate(table))
 
     @abstractmethod
     def summarise(self, values: Values) -> Any: ...

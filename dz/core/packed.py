@@ -1,0 +1,142 @@
+"""Long lists of text or numbers in arrays: what vocabularies and lookup tables are made of."""
+
+import hashlib
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from dz.core.column_types import Array, DictionaryArray
+from dz.core.keys import WORD, KeyArray, KeyIndex
+from dz.core.schema import LazyList
+from dz.core.text import TextArray, utf8
+
+Items: TypeAlias = Array | KeyArray  # Flat numbers, or text as UTF-8.
+
+_FEW_VALUES = 16  # Up to here, whole-array arithmetic costs more than it saves.
+_SEARCHED_NUMBERS = 1 << 14  # Up to here, a binary search is as fast as a hash table.
+
+
+class Contents:
+    """What the copies of one `PackedList` in a process share. Each part is made once, by the first thread to ask."""
+
+    def __init__(self, items: Items | None = None) -> None:
+        self._parts: dict[str, Any] = {} if items is None else {"items": items}
+        self._lock = threading.RLock()
+
+    def get(self, name: str, make: Callable[[], Any]) -> Any:
+        if name not in self._parts:
+            with self._lock:
+                if name not in self._parts:
+                    self._parts[name] = make()
+        return self._parts[name]
+
+
+class PackedList(LazyList):
+    """An immutable list of text, or of numbers of one dtype, with no Python object for each item.
+
+    An op may have one as a field. A store keeps a long one in a side array, and gives a short one back as a tuple.
+    """
+
+    def __init__(self, contents: Contents) -> None:
+        self._contents = contents
+
+    @staticmethod
+    def of(items: "Items | TextArray | PackedList | Sequence[Any]", dtype: np.dtype[Any] | None = None) -> "PackedList":
+        """`dtype` is only for a list or a tuple, and is `object` for text."""
+        if isinstance(items, PackedList):
+            return items
+        if isinstance(items, Sequence):
+            is_text = dtype.kind == "O" if dtype is not None else bool(items) and isinstance(items[0], str)
+            items = TextArray.from_strings(items) if is_text else np.array(items, dtype)
+        return PackedList(Contents(KeyArray.from_text(items) if isinstance(items, TextArray) else items))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PackedList.of, (self.items,)
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    @property
+    def items(self) -> Items:
+        items: Items = self._contents.get("items", self._read_items)
+        return items
+
+    def _read_items(self) -> Items:
+        raise NotImplementedError("Only a list that is stored elsewhere lacks its items.")
+
+    def load(self) -> list[Any]:
+        listed: list[Any] = self._contents.get("list", lambda: as_list(self.items))
+        return listed
+
+    def first(self, count: int) -> list[Any]:
+        return as_list(self.items.take(np.arange(min(count, len(self)))))
+
+    def reference(self) -> Any:
+        """A digest of the items."""
+        items, digest = self.items, hashlib.blake2b(digest_size=16)
+        for array in (items.words, items.lengths) if isinstance(items, KeyArray) else (items,):
+            digest.update(array.dtype.str.encode())
+            digest.update(np.ascontiguousarray(array).data)
+        return {"packed": digest.hexdigest()}
+
+    def take(self, indices: Array) -> Array | DictionaryArray:
+        items = self.items
+        if not isinstance(items, KeyArray):
+            return items.take(indices)
+        used, codes = np.unique(indices, return_inverse=True)
+        return DictionaryArray(codes.reshape(indices.shape), items.take(used).to_text())
+
+    def find(self, values: Array | DictionaryArray, absent: int, dtype: np.dtype[Any]) -> Array:
+        """The position of each value in this list, which must be sorted and distinct; or else `absent`."""
+        if not isinstance(values, DictionaryArray):
+            return self._find_numbers(values, absent).astype(dtype, copy=False)
+        values, index = values.trimmed(), self._index()
+        if len(values.dictionary) <= _FEW_VALUES:
+            positions = [index.find_one(utf8(text)) for text in values.values.tolist()]
+            found = np.array([absent if position < 0 else position for position in positions], dtype)
+        else:
+            found = index.find(KeyArray.from_text(values.text))
+            found = np.where(found < 0, absent, found).astype(dtype, copy=False)
+        return found.take(values.codes)
+
+    def _find_numbers(self, values: Array, absent: int) -> Array:
+        items = self.items
+        if isinstance(items, KeyArray) or not len(items):
+            return np.full(values.shape, absent)
+        alike = values
+        if values.dtype != items.dtype:
+            with np.errstate(invalid="ignore", over="ignore"):
+                alike = values.astype(items.dtype)
+        if len(items) <= _SEARCHED_NUMBERS or values.size <= _FEW_VALUES:
+            positions = items.searchsorted(alike)
+        else:
+            positions = self._index().find(_number_keys(alike.reshape(-1))).reshape(values.shape)
+        nearest = items.take(positions, mode="clip")
+        is_found = nearest == values
+        if items.dtype.kind == "f" and values.dtype.kind in "iu":  # That comparison has rounded the integers.
+            with np.errstate(invalid="ignore"):
+                is_found &= nearest.astype(values.dtype) == values
+        return np.where(is_found, positions, absent)
+
+    def _index(self) -> KeyIndex:
+        index: KeyIndex = self._contents.get("index", self._make_index)
+        return index
+
+    def _make_index(self) -> KeyIndex:
+        items = self.items
+        return KeyIndex(items if isinstance(items, KeyArray) else _number_keys(items))
+
+
+def as_list(items: Items) -> list[Any]:
+    return items.to_text().tolist() if isinstance(items, KeyArray) else list(items.tolist())
+
+
+def _number_keys(numbers: Array) -> KeyArray:
+    """Keys that are equal where the numbers are. They do not sort as the numbers do."""
+    if numbers.dtype.kind == "f":
+        words = np.add(numbers, 0.0, dtype=np.float64).view(WORD)  # The sum has no negative zero.
+    else:
+        words = numbers.view(WORD) if numbers.dtype.itemsize == WORD.itemsize else numbers.astype(WORD)
+    return KeyArray(words, np.full(len(words), WORD.itemsize, np.uint32))
