@@ -11,7 +11,7 @@ from dz.store import shard as shards
 from dz.store.layout import ROOT, Layout, shard_key
 from dz.store.manifest import SplitRecord
 from dz.store.memo import LruCache, Once
-from dz.store.metadata import array_document, rows_described
+from dz.store.metadata import array_document
 from dz.store.shard import CHECKSUM_BYTES, DamageError, ShardIndex
 
 # What says where the rows of one split lie. Its arrays can share one.
@@ -103,8 +103,9 @@ class StoredArray:
         location = self.store / f"{self.split.path}/{self.spec.path}/{ROOT}"
         try:
             found = json.loads(location.read())
-            rows = max(rows_described(found, self.spec, self.layout.shard_rows), self.split.rows)
-            expected = array_document(self.spec, rows, self.layout.shard_rows)
+            length = found["shape"][0]
+            items = max(length, self.record.items or 0)
+            expected = array_document(self.spec, max(length, self.split.rows), self.layout.shard_rows, items)
             sound = all(found[key] == value for key, value in expected.items() if key != "attributes")
         except (FileNotFoundError, ValueError, LookupError, TypeError, RecursionError):
             sound = False
