@@ -5,6 +5,7 @@ A column has few shapes, however many cells it has, so Python looks at shapes an
 """
 
 import functools
+import math
 import re
 from enum import IntEnum
 
@@ -20,7 +21,7 @@ class CellKind(IntEnum):
     NAN = 3
     WHOLE = 4
     INEXACT = 5  # Whole, and changed by float64.
-    CODE = 6  # 007, or more digits than int64 holds.
+    CODE = 6  # 007, an id such as 12e45678, or more digits than int64 holds.
     REAL = 7  # 1e5, inf
     POINT = 8  # 1.5 and 1,234.5
     COMMA = 9  # 1,5 and 1.234,5
@@ -94,6 +95,7 @@ _NUMBER = re.compile(
 )
 _AMOUNT = r"[-+−]?\d[\d.,\s]{0,30}"
 _WITH_UNIT = re.compile(rf"-?[$€£¥₹]\s?{_AMOUNT}|{_AMOUNT}[$€£¥₹%-]|\(\$?{_AMOUNT}\)|-?\d+[.,]\d+ [^\d\s]{{1,5}}")
+_ID_OR_POWER = re.compile(r"\d+[eE]\d{4,}|\d{3,}[eE]\d{3}", re.ASCII)  # No program writes a number so.
 _LONGEST = 5000  # Far more than any float64 written in full.
 _DIGITS = re.compile(rf"(?<![^{BEFORE_NUMBER}])(0)|[0-9]")
 
@@ -121,8 +123,17 @@ def kind_of(shape: str) -> CellKind:
     return _short_kind(shape) if len(shape) <= 64 else _short_kind.__wrapped__(shape)
 
 
+def depends_on_digits(shape: str, kind: CellKind) -> bool:
+    """Whether cells of this shape and `kind_of` may be too large for their type, which `kind_of_digits` tells."""
+    if kind is CellKind.WHOLE:
+        return len(shape) > 15 and shape.strip().lstrip("+-−").isdigit()
+    return kind is CellKind.REAL and bool(_ID_OR_POWER.fullmatch(shape))
+
+
 def kind_of_digits(cell: bytes) -> CellKind:
-    """The kind of a whole number that is long enough for its value to matter."""
+    """The kind of a cell that `depends_on_digits`."""
+    if b"e" in cell.lower():
+        return CellKind.CODE if float(cell) == math.inf else CellKind.REAL
     text = cell.decode().strip().replace("−", "-")
     if len(text) > 20 or not -(2**63) <= int(text) < 2**63:
         return CellKind.CODE

@@ -33,7 +33,6 @@ Data: TypeAlias = Annotated[Array, _array("uint8", 1, readonly=True)]
 Bytes: TypeAlias = Annotated[Array, _array("uint8", 1)]
 Ints: TypeAlias = Annotated[Array, _array("int32", 1)]
 Longs: TypeAlias = Annotated[Array, _array("int64", 1)]
-BoolRows: TypeAlias = Annotated[Array, _array("boolean", 2)]
 ByteRows: TypeAlias = Annotated[Array, _array("uint8", 2, readonly=True)]
 IntRows: TypeAlias = Annotated[Array, _array("int32", 2)]
 LongRows: TypeAlias = Annotated[Array, _array("int64", 2)]
@@ -93,6 +92,11 @@ def _load(builder: Any, address: Any, kind: Any) -> Any:
     return builder.load(builder.inttoptr(address, kind.as_pointer()), align=1)
 
 
+def _store_word(builder: Any, address: Any, word: Any) -> Any:
+    builder.store(word, builder.inttoptr(address, _LONG.as_pointer()), align=1)
+    return word
+
+
 def _matches(builder: Any, address: Any, byte: Any) -> Any:
     line, lanes = ir.VectorType(_BYTE, 64), ir.VectorType(ir.IntType(32), 64)
     first = builder.insert_element(line(None), builder.trunc(byte, _BYTE), _LONG(0))
@@ -109,13 +113,22 @@ below = _binary(lambda builder, a, b: builder.zext(builder.icmp_unsigned("<", a,
 high_product = _binary(_high_product)
 
 byte_at = _unary(lambda builder, address: builder.zext(_load(builder, address, _BYTE), _LONG))
-_word_at = _unary(lambda builder, address: _load(builder, address, _LONG))
+whole_word_at = _unary(lambda builder, address: _load(builder, address, _LONG))  # All eight bytes must be there.
+put_word = _binary(_store_word)  # Eight bytes at an address, the lowest first.
 _matches_at = _binary(_matches)
 
 
 @inlined
 def address_of(data: Array) -> int:
     return np.int64(data.ctypes.data)  # type: ignore[return-value]
+
+
+@inlined
+def copy_words(source: int, target: int, size: int) -> None:
+    """Copy eight bytes or more from one address to another."""
+    for at in range(0, size - 8, 8):
+        put_word(target + at, whole_word_at(source + at))
+    put_word(target + size - 8, whole_word_at(source + size - 8))
 
 
 LEAST_BYTES = 64  # Of data that the two functions below are used on. Neither reads at or past its `limit`.
@@ -125,8 +138,8 @@ LEAST_BYTES = 64  # Of data that the two functions below are used on. Neither re
 def word_at(address: int, limit: int) -> int:
     """Eight bytes, the first of them lowest, with zeros for any past the limit."""
     if address + 8 <= limit:
-        return _word_at(address)
-    return shifted(_word_at(limit - 8), 8 * (address + 8 - limit))
+        return whole_word_at(address)
+    return shifted(whole_word_at(limit - 8), 8 * (address + 8 - limit))
 
 
 @inlined

@@ -2,8 +2,12 @@
 
 import numpy as np
 
-from dz.core.intrinsics import ByteRows, Bytes, IntRows, Ints, Longs, inlined, kernel
+from dz.core.intrinsics import ByteRows, Bytes, IntRows, Ints, Longs, address_of, copy_words, inlined, kernel, put_word
 from dz.core.schema import Array
+
+SPARE_BYTES = 16  # That may be written past the last record.
+# The sequence of a lone 1.0: a token with 3 literals, those, the offset 1, and the start of a long match's length.
+_LONE = int.from_bytes(bytes([3 << 4, 0x80, 0x3F, 0, 1, 0, 255, 255]), "little", signed=True)
 
 
 @inlined
@@ -17,13 +21,13 @@ def _more(out: Array, at: int, length: int) -> int:
 
 @kernel
 def encode(items: IntRows, hot: IntRows, dense: ByteRows, starts: Ints, out: Bytes, sizes: Longs) -> int:
-    """Write a record for each row to `out`, which holds zeros, and return their total size.
+    """Write a record for each row to `out`, and return their total size.
 
     Each of `items` is its first byte in a row, its length, and where it comes from: for a run, a place in `dense`;
     for a 1.0, a column of `hot` and the first byte of its line. `starts` is room for one number an item.
     """
     at, last = 0, len(items) - 1
-    row = items[last, 0]
+    row, target = items[last, 0], address_of(out)
     for number in range(len(sizes)):
         for item in range(last + 1):
             index = hot[number, np.uint64(items[item, 2])] if items[item, 1] == 2 else -1
@@ -36,13 +40,26 @@ def encode(items: IntRows, hot: IntRows, dense: ByteRows, starts: Ints, out: Byt
                 zeros = min(starts[item + 1], row - 5) - stop
                 if stop > row - 12 or zeros < 4:
                     continue
+                is_lone = (first == item) & (items[item, 1] == 2) & (zeros < 4 + 15 + 3 * 255)
+                if is_lone and hot[number, np.uint64(items[item, 2])] >= 0:
+                    more = (zeros - 4 + 240) // 255
+                    put_word(target + at, _LONE | min(zeros - 4, 15))
+                    out[np.uint64(at + 5 + more)] = zeros - 4 + 240 - 255 * more if more else 0
+                    at, first = at + 6 + more, item + 1
+                    continue
             begin = min(starts[np.uint64(first)], row - 5)
             out[np.uint64(at)] = min(stop - begin, 15) << 4 | min(zeros - 4, 15)
             at = _more(out, at + 1, stop - begin)
+            cleared = at
+            while cleared < at + stop - begin + 2:
+                put_word(target + cleared, 0)
+                cleared += 8
             for inner in range(first, item + 1):
                 own = np.uint64(inner)
                 place, length, source = at + starts[own] - begin, items[own, 1], items[own, 2]
-                if length != 2:
+                if length >= 8:
+                    copy_words(address_of(dense) + number * dense.shape[1] + source, target + place, length)
+                elif length != 2:
                     for byte in range(length):
                         out[np.uint64(place + byte)] = dense[number, np.uint64(source + byte)]
                 elif hot[number, np.uint64(source)] >= 0:

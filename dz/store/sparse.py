@@ -85,7 +85,7 @@ class Encoder:
         rows = len(packed["hot"])
         hot = packed["hot"].reshape(rows, -1).astype(np.int32, "C")
         dense = np.ascontiguousarray(packed.get("dense", ()), np.float32).reshape(rows, -1).view(np.uint8)
-        out, sizes = np.zeros(rows * self.most + 1, np.uint8), np.empty(rows, np.int64)
+        out, sizes = np.empty(rows * self.most + lz4.SPARE_BYTES, np.uint8), np.empty(rows, np.int64)
         return out[: lz4.encode(self._items, hot, dense, np.empty_like(self.starts), out, sizes)], sizes
 
     def _by_numpy(self, packed: Batch) -> tuple[Array, Array]:

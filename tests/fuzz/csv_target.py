@@ -11,9 +11,8 @@ import numpy as np
 import dz
 from dz.core import compiled
 from dz.sources.csv import source
-from dz.sources.csv.column import NULLS, NumberCells
+from dz.sources.csv.column import MISSING_WHOLE, NULLS
 from dz.sources.csv.layout import FileLayout
-from dz.sources.csv.options import CsvOptions
 from dz.sources.csv.records import Dialect
 from tests.fuzz.mutate import mutate, pick
 from tests.sources.csv.reading import read
@@ -68,16 +67,19 @@ def check_kernel(rng, folder):
     forms = {index: "." if name == "float" else "int or missing" for index, name in enumerate(types) if name != "text"}
     for _ in range(10):
         damaged = mutate(rng, data, WORDS)
-        columns = parse_with_kernel(damaged, layout, CsvOptions(), list(range(len(names))), forms) or {}
-        rows = list(csv.reader(io.StringIO(damaged.decode("latin-1"), newline=""), delimiter=";")) if columns else []
+        if (columns := parse_with_kernel(damaged, layout, list(range(len(names))), forms)) is None:
+            continue
+        rows = list(csv.reader(io.StringIO(damaged.decode("latin-1"), newline=""), delimiter=";"))
         assert all(len(row) == len(names) for row in rows), damaged
-        for index, cells in columns.items():
-            expected = [row[index] for row in rows]
-            if isinstance(cells, NumberCells):
-                parse, missing = (float, np.nan) if forms[index] == "." else (int, 0)
-                np.testing.assert_array_equal(cells.values, [missing if c in NULLS else parse(c) for c in expected])
-            else:
-                assert [cells.value(code).decode("latin-1") for code in cells.codes] == expected, damaged
+        assert len(columns.texts) + sum(len(cells.columns) for cells in columns.numbers) == len(names), damaged
+        for cells in columns.numbers:
+            parse, missing = (float, np.nan) if cells.form == "." else (int, MISSING_WHOLE)
+            for index, values in zip(cells.columns, cells.values, strict=True):
+                expected = [missing if row[index] in NULLS else parse(row[index]) for row in rows]
+                np.testing.assert_array_equal(values, expected)
+        for index, cells in columns.texts.items():
+            found = [cells.value(code).decode("latin-1") for code in cells.codes]
+            assert found == [row[index] for row in rows], damaged
 
 
 def check_intact_file(rng, folder):

@@ -8,12 +8,22 @@ import pyarrow as pa
 import pyarrow.csv
 
 from dz.sources.columns import MAX_EXACT_INTEGER
-from dz.sources.csv.column import NULLS, Cells, NumberCells, TextCells, buffer_of
+from dz.sources.csv.column import (
+    MISSING_WHOLE,
+    NULLS,
+    NumberCells,
+    ParsedColumns,
+    TextCells,
+    buffer_of,
+    by_form,
+    text_of,
+)
 from dz.sources.csv.layout import FileLayout, NumberForm
 from dz.sources.csv.options import CsvOptions
 from dz.sources.csv.records import SCAN_STEP, Quotes, byte_table, view
 
 MIN_ARROW_BLOCK = 1 << 20
+_CODED = pa.dictionary(pa.int32(), pa.string())
 
 
 def parse_with_arrow(
@@ -26,24 +36,20 @@ def parse_with_arrow(
     *,
     width: int,
     arrow_block: int,
-) -> dict[int, Cells] | None:
+) -> ParsedColumns | None:
     """The `wanted` columns; nothing unless all rows have `width` cells, and those with `forms` hold only numbers."""
     if not data:
-        return {index: TextCells.blank(0) for index in wanted}
+        return ParsedColumns(0, [], dict.fromkeys(wanted, TextCells.blank(0)))
     dialect = layout.dialect
-    decimal = "," if "," in forms.values() else "."
-    misleading = _misleading_columns(data, quotes, dialect.separator, width, decimal) if forms else set()
-    types = {}
-    for index in wanted:
-        form = None if index in misleading else forms.get(index)
-        if form in ("int", "int or missing"):
-            types[index] = pa.int64()
-        elif form == decimal:
-            types[index] = pa.float64()
-        elif layout.families[index] == "number" and index not in (0, layout.probe_column):
-            types[index] = pa.string()  # Numbers seldom repeat, so coding them would not pay.
-        else:
-            types[index] = pa.dictionary(pa.int32(), pa.string())
+    decimal, number_columns = by_form({index: form for index, form in forms.items() if index < width})
+    if number_columns and (misleading := _misleading_columns(data, quotes, dialect.separator, width, decimal)):
+        number_columns = {form: sorted(set(columns) - misleading) for form, columns in number_columns.items()}
+    types = dict.fromkeys(wanted, _CODED)
+    # Numbers seldom repeat, so coding them would not pay.
+    types |= dict.fromkeys((index for index in wanted if layout.families[index] == "number"), pa.string())
+    types |= dict.fromkeys((0, layout.probe_column), _CODED)
+    for form, columns in number_columns.items():
+        types |= dict.fromkeys(columns, pa.float64() if form == decimal else pa.int64())
     has_quotes = bool(len(quotes.edges))
     if has_quotes and b"\r" in data:
         arrow_block = len(data)  # pyarrow drops the LF of a quoted CRLF that two of its blocks share.
@@ -74,19 +80,19 @@ def parse_with_arrow(
         table = read(present)
     except pa.ArrowInvalid:
         return None
-    columns: dict[int, Cells] = {index: TextCells.blank(len(table)) for index in wanted if index >= width}
-    texts = {}
-    for index, chunks in zip(present, table.columns, strict=True):
-        if not pa.types.is_primitive(chunks.type):
-            texts[index] = chunks
-        elif numbers := _number_cells(chunks, forms[index]):
-            columns[index] = numbers
-    if inexact := [index for index in present if index not in columns and index not in texts]:
+    rows, parsed = len(table), dict(zip(present, table.columns, strict=True))
+    numbers: list[NumberCells] = []
+    inexact: list[int] = []
+    for form, columns in number_columns.items():
+        if columns and rows:
+            cells, others = _number_cells(columns, [parsed.pop(index) for index in columns], form)
+            numbers.append(cells)
+            inexact += others
+    if inexact:
         types |= dict.fromkeys(inexact, pa.string())
-        texts |= dict(zip(inexact, read(inexact).columns, strict=True))
-    for index, chunks in texts.items():
-        columns[index] = _text_cells(chunks, options.format_of(layout.names[index]))
-    return columns
+        parsed |= zip(inexact, read(inexact).columns, strict=True)
+    texts = {index: _text_cells(chunks) for index, chunks in parsed.items()}
+    return ParsedColumns(rows, numbers, texts | {index: TextCells.blank(rows) for index in wanted if index >= width})
 
 
 def _misleading_columns(data: bytes, quotes: Quotes, separator: str, width: int, decimal: str) -> set[int]:
@@ -124,35 +130,31 @@ def _misleading_columns(data: bytes, quotes: Quotes, separator: str, width: int,
     return columns | {width - 1} if 0 in columns else columns
 
 
-def _number_cells(chunks: Any, form: NumberForm) -> NumberCells | None:
-    """The column, or nothing if its text is needed to read it exactly."""
-    is_whole = pa.types.is_integer(chunks.type)
-    values = np.empty(len(chunks), np.int64 if is_whole else np.float64)
-    missing = np.zeros(len(chunks), bool) if chunks.null_count else None
-    start = 0
-    for chunk in chunks.chunks:
-        rows = slice(start, start + len(chunk))
-        start += len(chunk)
-        # Adding 0 turns -0.0 into 0.0, as `convert` does.
-        np.add(buffer_of(chunk, values.dtype), 0, out=values[rows])
-        if missing is not None and chunk.null_count:
-            valid_bits = np.frombuffer(chunk.buffers()[0], np.uint8)
-            missing[rows] = np.unpackbits(~valid_bits, count=len(chunk), bitorder="little")
-    if missing is not None:
+def _number_cells(indices: Sequence[int], columns: Sequence[Any], form: str) -> tuple[NumberCells, list[int]]:
+    """Columns of one type, and the places of those whose text is needed to read them exactly."""
+    joined = pa.concat_arrays([chunk for column in columns for chunk in column.chunks])
+    is_whole, shape = pa.types.is_integer(joined.type), (len(columns), len(columns[0]))
+    values = buffer_of(joined, np.int64 if is_whole else np.float64).reshape(shape)
+    missing = None
+    if joined.null_count:
+        valid_bits = np.frombuffer(joined.buffers()[0], np.uint8)
+        missing = np.unpackbits(~valid_bits, count=values.size, bitorder="little").view(bool).reshape(shape)
         values[missing] = 0
-    if not is_whole:
-        if not -MAX_EXACT_INTEGER < values.min(initial=0) <= values.max(initial=0) < MAX_EXACT_INTEGER:
-            return None
-        if missing is not None:
-            values[missing] = np.nan
-    cells = NumberCells(values, missing, form)
-    return cells if cells.are_exact else None
+    if is_whole:
+        is_declined = values.min(axis=1) == MISSING_WHOLE
+    else:
+        values += 0  # This turns -0.0 into 0.0, as `convert` does.
+        is_declined = ~((values.min(axis=1) > -MAX_EXACT_INTEGER) & (values.max(axis=1) < MAX_EXACT_INTEGER))
+    if missing is not None:
+        values[missing] = MISSING_WHOLE if is_whole else np.nan
+    missing_counts = np.array([column.null_count for column in columns])
+    return NumberCells(indices, values, missing_counts, form).exact_part(is_declined)
 
 
-def _text_cells(chunks: Any, date_format: str | None) -> TextCells:
+def _text_cells(chunks: Any) -> TextCells:
     if not len(chunks):
         return TextCells.blank(0)
     array = chunks.chunk(0) if chunks.num_chunks == 1 else chunks.combine_chunks()
-    if pa.types.is_dictionary(array.type):
-        return TextCells(array.dictionary, buffer_of(array, np.int32), date_format)
-    return TextCells(array, None, date_format)
+    if isinstance(array, pa.DictionaryArray):
+        return TextCells(text_of(array.dictionary), buffer_of(array, np.int32))
+    return TextCells(text_of(array), None)

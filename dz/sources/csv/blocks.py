@@ -18,6 +18,7 @@ from dz.sources.csv.records import Records, line_ends, segments
 from dz.storage import File
 
 SEGMENT_BYTES = 8 << 20
+_LEAST_COLUMN_BYTES = 4096  # In a block, to repay what each of its columns costs.
 _MAX_FILES_PER_TASK = 200
 _COMPRESSION_RATIO = 4  # A guess, for sharing out small files.
 
@@ -33,9 +34,9 @@ class FileBlock(NamedTuple):
     line: int | None = None  # The line of its first record, once that is known.
 
 
-def default_block_bytes(total_bytes: int) -> int:
+def default_block_bytes(total_bytes: int, width: int) -> int:
     """Tasks enough for a small input to keep all cores busy, and few enough for a huge one to be tracked."""
-    for_small = max(total_bytes // 16, 1 << 20)
+    for_small = max(total_bytes // 16, 1 << 20, width * _LEAST_COLUMN_BYTES)
     for_huge = max(SEGMENT_BYTES, min(total_bytes // 2000, 512 << 20))
     return min(for_small, for_huge)
 

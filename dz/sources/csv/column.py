@@ -1,59 +1,33 @@
-"""One column of a segment: its cells as they were parsed, and the kind of each.
+"""The columns of a segment: their cells as they were parsed, and the kind of each.
 
 Nothing here may make pyarrow import pandas, as `pa.array` and `to_numpy` do, so buffers are handled directly.
 """
 
 import functools
+import itertools
 import re
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+import string
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
-import msgspec
 import numpy as np
 import pyarrow as pa
 
 from dz.core import dates
-from dz.core.cells import BEFORE_NUMBER, MARKERS, CellKind, kind_of, kind_of_digits, missing_pattern
+from dz.core.cells import BEFORE_NUMBER, MARKERS, CellKind, depends_on_digits, kind_of, kind_of_digits, missing_pattern
 from dz.core.column_types import DictionaryArray, code_dtype, objects
 from dz.core.schema import Array
+from dz.core.text import TextArray, offsets_of
 from dz.sources.columns import MAX_EXACT_INTEGER
 from dz.sources.csv.records import byte_table
 
 # The markers of a missing value that a parser is told of. A column with another one is parsed as text.
 NULLS = ("", "NA", "N/A", "n/a", "NaN", "nan", "null", "NULL", "None", "\\N", "?", "#N/A")
 
+MISSING_WHOLE = np.iinfo(np.int64).min
+
 _MAX_LETTERS = 28  # As in the longest date with the names of a weekday, a month and a zone.
-_EXAMPLE_BYTES = 40
-
-
-class CellCounts(msgspec.Struct, omit_defaults=True):
-    """How many cells of each kind a column has, and the first of each. It adds up over segments and files."""
-
-    by_kind: dict[CellKind, int] = {}
-    examples: dict[CellKind, str] = {}
-    has_nanoseconds: bool = False
-    has_short_years: bool = False
-    absent_from: str = ""  # A file that lacks the column.
-    surplus_in: str = ""  # A file that has it, although the first does not.
-
-    def count(self, *kinds: CellKind) -> int:
-        return sum([self.by_kind.get(kind, 0) for kind in kinds])
-
-    def example(self, *kinds: CellKind) -> str:
-        return next((self.examples[kind] for kind in kinds if kind in self.examples), "")
-
-    @property
-    def total(self) -> int:
-        return sum(self.by_kind.values())
-
-    def add(self, later: "CellCounts") -> None:
-        for kind, count in later.by_kind.items():
-            self.by_kind[kind] = self.by_kind.get(kind, 0) + count
-        self.examples = later.examples | self.examples
-        self.has_nanoseconds |= later.has_nanoseconds
-        self.has_short_years |= later.has_short_years
-        self.absent_from = self.absent_from or later.absent_from
-        self.surplus_in = self.surplus_in or later.surplus_in
 
 
 def buffer_of(array: Any, dtype: Any, extra: int = 0) -> Array:
@@ -62,57 +36,108 @@ def buffer_of(array: Any, dtype: Any, extra: int = 0) -> Array:
 
 
 def string_array(data: Array, offsets: Array, valid: Array | None = None) -> Any:
+    """An Arrow array on these bytes and int64 offsets."""
     bits = None if valid is None else pa.py_buffer(np.packbits(valid, bitorder="little"))
-    return pa.Array.from_buffers(pa.string(), len(offsets) - 1, [bits, pa.py_buffer(offsets), pa.py_buffer(data)])
+    return pa.Array.from_buffers(pa.large_string(), len(offsets) - 1, [bits, pa.py_buffer(offsets), pa.py_buffer(data)])
+
+
+def text_of(array: Any) -> TextArray:
+    """The strings of an Arrow array that starts at offset 0."""
+    offsets = buffer_of(array, np.int32 if pa.types.is_string(array.type) else np.int64, extra=1)
+    return TextArray(np.frombuffer(array.buffers()[2] or b"", np.uint8), offsets)
+
+
+def by_form(forms: Mapping[int, str]) -> tuple[str, dict[str, list[int]]]:
+    """The one decimal sign that a parser is told of, and the columns of each `NumberForm` that it can then read."""
+    columns: dict[str, list[int]] = {}
+    for index, form in forms.items():
+        columns.setdefault(form, []).append(index)
+    if "," not in columns:
+        return ".", columns
+    columns.pop(".", None)
+    return ",", columns
 
 
 @dataclass(frozen=True)
 class NumberCells:
-    """Cells that the parser read as int64 or float64 itself, by their `NumberForm`. Missing ones hold 0 or NaN."""
+    """Columns that the parser read as int64 or float64 itself, by one `NumberForm`.
 
+    `columns` are their places in a row. `values` has a line for each, where a missing one is `MISSING_WHOLE` or NaN.
+    """
+
+    columns: Sequence[int]
     values: Array
-    missing: Array | None
+    missing_counts: Array
     form: str
 
-    def __len__(self) -> int:
-        return len(self.values)
-
     @property
-    def are_exact(self) -> bool:
-        """Whether the values do without their text."""
-        return self.missing is None or not (self.form == "int" or self.counts.count(CellKind.INEXACT))
+    def are_whole(self) -> bool:
+        return bool(self.values.dtype == np.int64)
+
+    def missing(self, lines: Any = ...) -> Array:
+        values = self.values[lines]
+        return np.asarray(values == MISSING_WHOLE if self.are_whole else np.isnan(values))
+
+    def floats(self, lines: Any = ...) -> Array:
+        """These lines of `values` as float64."""
+        values = self.values[lines]
+        return np.where(values == MISSING_WHOLE, np.nan, values) if self.are_whole else values
 
     def take(self, rows: Array) -> "NumberCells":
-        return NumberCells(self.values[rows], None if self.missing is None else self.missing[rows], self.form)
+        taken = replace(self, values=self.values.take(rows, axis=1))
+        return replace(taken, missing_counts=taken.missing().sum(axis=1))
 
     @functools.cached_property
-    def counts(self) -> CellCounts:
-        missing = 0 if self.missing is None else int(np.count_nonzero(self.missing))
-        kind = {".": CellKind.POINT, ",": CellKind.COMMA}.get(self.form, CellKind.WHOLE)
-        counts = CellCounts({CellKind.EMPTY: missing, kind: len(self) - missing})
-        values = self.values
-        if kind is CellKind.WHOLE and max(-int(values.min(initial=0)), int(values.max(initial=0))) > MAX_EXACT_INTEGER:
+    def inexact(self) -> dict[int, Array]:
+        """The whole numbers that float64 would change, for each line that has some."""
+        found = {}
+        # The absolute value of `MISSING_WHOLE` is negative.
+        largest = np.abs(self.values).max(axis=1, initial=0) if self.are_whole else np.zeros(0)
+        for line in np.flatnonzero(largest > MAX_EXACT_INTEGER).tolist():
+            values = self.values[line]
             rounded = np.minimum(values.astype(np.float64), np.nextafter(2.0**63, 0))
             if len(changed := values[rounded.astype(np.int64) != values]):
-                counts.by_kind[kind] -= len(changed)
-                counts.add(CellCounts({CellKind.INEXACT: len(changed)}, {CellKind.INEXACT: str(changed[0])}))
-        return counts
+                found[line] = changed
+        return found
+
+    def exact_part(self, is_declined: Array) -> tuple["NumberCells", list[int]]:
+        """The columns that do without their text, and the places of the others, among which are those declined."""
+        must_be_whole = np.full(len(self.columns), self.form == "int")
+        must_be_whole[list(self.inexact)] = True
+        needs_text = is_declined | (must_be_whole & (self.missing_counts > 0))
+        if not needs_text.any():
+            return self, []
+        kept = list(itertools.compress(self.columns, ~needs_text))
+        exact = NumberCells(kept, self.values[~needs_text], self.missing_counts[~needs_text], self.form)
+        return exact, list(itertools.compress(self.columns, needs_text))
 
 
 class TextCells:
-    """Cells as text: `values[codes]`, or with no codes the `values` themselves, which are an Arrow array."""
+    """Cells as text: `values[codes]`, or with no codes the `values` themselves."""
 
-    def __init__(self, values: Any, codes: Array | None, date_format: str | None = None) -> None:
+    def __init__(self, values: TextArray, codes: Array | None, date_format: str | None = None) -> None:
         self.values, self.codes, self.date_format = values, codes, date_format
-        self.offsets = buffer_of(values, np.int32, extra=1)
-        size = int(self.offsets[-1])
-        self.data = np.frombuffer(values.buffers()[2], np.uint8, size) if size else np.empty(0, np.uint8)
-        self.times: dates.ParsedTimes | None = None  # Of each value. Finding the `kinds` sets it, and the next.
-        self._has_short_years = False
+        self.data, self.offsets = values.data, values.offsets
+        # Of each value. Finding the `kinds` sets these, if there are dates.
+        self.times: dates.ParsedTimes | None = None
+        self.has_short_year: Array | None = None
 
     @staticmethod
     def blank(rows: int) -> "TextCells":
-        return TextCells(string_array(np.empty(0, np.uint8), np.zeros(2, np.int32)), np.zeros(rows, np.int8))
+        return TextCells(TextArray(np.empty(0, np.uint8), np.zeros(2, np.int64)), np.zeros(rows, np.int8))
+
+    @staticmethod
+    def concat(columns: Sequence["TextCells"], date_format: str | None) -> "TextCells":
+        """Columns of one length, end to end. Their values lie end to end too."""
+        if len(columns) == 1:
+            return TextCells(columns[0].values, columns[0].codes, date_format)
+        values = TextArray.concat([column.values for column in columns])
+        if all(column.codes is None for column in columns):
+            return TextCells(values, None, date_format)
+        in_order = np.arange(len(columns[0]))
+        codes = np.array([in_order if column.codes is None else column.codes for column in columns], np.intp)
+        codes += offsets_of(np.array([len(column.values) for column in columns]))[:-1, None]
+        return TextCells(values, codes.reshape(-1), date_format)
 
     def __len__(self) -> int:
         return len(self.values if self.codes is None else self.codes)
@@ -137,43 +162,44 @@ class TextCells:
         offsets = self.offsets[:-1] + position
         return np.asarray(self.data.take(offsets, mode="clip") * (offsets < self.offsets[1:]))
 
-    @functools.cached_property
-    def strings(self) -> list[str]:
-        return list(self.values.to_pylist())
+    def coded(self) -> tuple[Array, TextArray]:
+        """Codes, and the values that they stand for."""
+        if self.codes is not None:
+            return self.codes, self.values
+        coded = string_array(self.data, self.offsets).dictionary_encode()
+        return buffer_of(coded.indices, np.int32), text_of(coded.dictionary)
 
     def text(self) -> DictionaryArray:
-        if self.codes is None:
-            coded = self.values.dictionary_encode()
-            return TextCells(coded.dictionary, buffer_of(coded.indices, np.int32)).text()
-        return DictionaryArray(self.codes.astype(code_dtype(len(self.values))), objects(self.strings))
+        codes, values = self.coded()
+        return DictionaryArray(codes.astype(code_dtype(len(values))), values)
 
     def without(self, markers: tuple[str, ...]) -> "TextCells":
         """With the cells that the user's markers name made empty."""
         import pyarrow.compute as pc
 
-        values = pc.replace_substring_regex(self.values, missing_pattern(markers), "")
-        return TextCells(values, self.codes, self.date_format)
+        values = pc.replace_substring_regex(string_array(self.data, self.offsets), missing_pattern(markers), "")
+        return TextCells(text_of(values), self.codes, self.date_format)
 
     @functools.cached_property
     def kinds(self) -> Array:
         """The `CellKind` of each value."""
-        is_word = self._surely_text()
-        if is_word.all():
-            return np.zeros(len(self.values), np.uint8)
-        shapes = self._shapes()
+        kinds = np.zeros(len(self.values), np.uint8)
+        unsure = np.flatnonzero(~self._surely_text())
+        if not len(unsure):
+            return kinds
+        shapes = _shapes(self.values if len(unsure) == len(kinds) else self.values.take(unsure))
         kind_of_shape = np.zeros(len(shapes.values), np.uint8)
-        # For dates and long whole numbers, the shape is not enough.
+        # For dates and large numbers, the shape is not enough.
         by_value: dict[int, re.Match[bytes] | None] = {}
-        for code in np.flatnonzero(np.bincount(shapes.codes[~is_word])).tolist():
-            shape = shapes.values[code]
+        for code, shape in enumerate(shapes.values.tolist()):
             kind_of_shape[code] = kind = kind_of(shape)
             date = dates.match(shape.encode(), self.date_format) if kind is CellKind.TEXT or self.date_format else None
-            if date or (kind is CellKind.WHOLE and len(shape) > 15 and shape.strip().lstrip("+-−").isdigit()):
+            if date or depends_on_digits(shape, kind):
                 by_value[code] = date
-        kinds = kind_of_shape.take(shapes.codes)
+        kinds[unsure] = kind_of_shape.take(shapes.codes)
         if by_value:
-            order = np.argsort(shapes.codes.astype(code_dtype(len(shapes.values))), kind="stable")
-            bounds = np.append(0, np.cumsum(np.bincount(shapes.codes)))
+            order = unsure[np.argsort(shapes.codes.astype(code_dtype(len(kind_of_shape))), kind="stable")]
+            bounds = offsets_of(np.bincount(shapes.codes))
             for code, date in by_value.items():
                 members = order[bounds[code] : bounds[code + 1]]
                 if date:
@@ -183,41 +209,29 @@ class TextCells:
         return kinds
 
     def _surely_text(self) -> Array:
-        """The values whose start, or whose many letters, spare looking at their shape."""
-        if self.date_format is not None:
+        """The values whose start, or whose letters, spare looking at their shape."""
+        is_letter = self.data >= ord("A")
+        if self.date_format is not None or not is_letter.any():
             return np.zeros(len(self.values), bool)
         is_word: Array = _starts_only_text()[self.byte(0), self.byte(1)]
         if len(self.data) > _MAX_LETTERS * len(self.values) // 2 and not is_word.all():
-            letters = np.append(self.data >= ord("A"), False)
-            is_word |= np.add.reduceat(letters, self.offsets[:-1], dtype=np.int32) > _MAX_LETTERS
-        return is_word
-
-    def _shapes(self) -> DictionaryArray:
-        """The `shape_of` each value."""
-        is_leading = np.append(True, byte_table(BEFORE_NUMBER).take(self.data))
-        is_leading[self.offsets] = True
-        is_digit = self.data - np.uint8(ord("0")) < 10
-        is_leading_zero = (self.data == ord("0")) & is_leading[:-1]
-        shapes = string_array(np.where(is_digit & ~is_leading_zero, np.uint8(ord("9")), self.data), self.offsets)
-        # Coding them in pyarrow costs the import of its compute module, which a clean file never needs.
-        if len(shapes) < 2048:
-            return DictionaryArray.encode(objects(shapes.to_pylist()))
-        return TextCells(shapes, None).text()
+            is_word |= np.add.reduceat(np.append(is_letter, False), self.offsets[:-1], dtype=np.int32) > _MAX_LETTERS
+        return is_word if is_word.all() else is_word | _are_ids(self.values)
 
     def _read_dates(self, date: re.Match[bytes], members: Array, otherwise: CellKind) -> Array:
         """Fill `times` for the values of one shape, and give their kinds."""
-        if self.times is None:
+        if self.times is None or self.has_short_year is None:
             size = len(self.values)
             self.times = dates.ParsedTimes(np.zeros((2, size), "i8"), np.zeros((2, size), bool), np.zeros(size, "i2"))
-        starts = self.offsets[members].astype(np.int64)
+            self.has_short_year = np.zeros(size, bool)
+        starts = self.offsets[members]
         parsed = dates.read(date, lambda position: self.data[starts + position].astype(np.int64) - ord("0"))
         for order in range(len(dates.DAY_ORDERS)):
             self.times.microseconds[order, members] = parsed.microseconds[order]
             self.times.valid[order, members] = parsed.valid[order]
         microseconds, (day_first, month_first) = self.times.microseconds[:, members], self.times.valid[:, members]
         self.times.nanoseconds[members] = parsed.nanoseconds * (day_first | month_first)
-        if "first" in date.re.groupindex and len(date["year"]) == 2:
-            self._has_short_years |= bool(self._uses[members].any())
+        self.has_short_year[members] = "first" in date.re.groupindex and len(date["year"]) == 2
         if otherwise is CellKind.WHOLE:
             return np.where(day_first, CellKind.DATE_DIGITS, CellKind.WHOLE)
         choices = np.array([otherwise, CellKind.DAY_FIRST, CellKind.MONTH_FIRST, CellKind.EITHER_DATE])
@@ -228,38 +242,66 @@ class TextCells:
             kinds[[self.value(member) == zero_date for member in members]] = CellKind.MARKER
         return kinds
 
-    @functools.cached_property
-    def _uses(self) -> Array:
-        """How many rows have each value."""
-        size = len(self.values)
-        return np.ones(size, np.int64) if self.codes is None else np.bincount(self.codes, minlength=size)
 
-    @functools.cached_property
-    def counts(self) -> CellCounts:
-        if len(self) and not self.kinds.any():
-            return CellCounts({CellKind.TEXT: len(self)}, {CellKind.TEXT: self._example(self.index_of(0))})
-        counts = CellCounts(has_short_years=self._has_short_years)
-        by_kind = np.bincount(self.kinds, self._uses)
-        for kind in map(CellKind, np.flatnonzero(by_kind).tolist()):
-            counts.by_kind[kind] = int(by_kind[kind])
-            counts.examples[kind] = self._example(int(((self.kinds == kind) & (self._uses > 0)).argmax()))
-        if self.times is not None:
-            counts.has_nanoseconds = bool(self._uses[self.times.nanoseconds > 0].any())
-        return counts
+class ParsedColumns(NamedTuple):
+    """What a parser makes of a segment. The `texts` are by their place in a row."""
 
-    def _example(self, index: int) -> str:
-        return self.value(index)[:_EXAMPLE_BYTES].decode(errors="ignore")
+    rows: int
+    numbers: list[NumberCells]
+    texts: dict[int, TextCells]
+
+    def take(self, rows: Array) -> "ParsedColumns":
+        texts = {index: cells.take(rows) for index, cells in self.texts.items()}
+        return ParsedColumns(len(rows), [cells.take(rows) for cells in self.numbers], texts)
 
 
-Cells: TypeAlias = NumberCells | TextCells
+def _shapes(values: TextArray) -> DictionaryArray:
+    """The `shape_of` each value."""
+    data = values.data
+    is_leading = np.append(True, byte_table(BEFORE_NUMBER).take(data))
+    is_leading[values.offsets] = True
+    is_digit = data - np.uint8(ord("0")) < 10
+    is_leading_zero = (data == ord("0")) & is_leading[:-1]
+    shapes = TextArray(np.where(is_digit & ~is_leading_zero, np.uint8(ord("9")), data), values.offsets)
+    # Coding them in pyarrow costs the import of its compute module, which a clean file never needs.
+    if len(shapes) < 2048:
+        return DictionaryArray.encode(objects(shapes.tolist()))
+    return TextCells(shapes, None).text()
 
 
 @functools.cache
 def _starts_only_text() -> Array:
     """By a cell's first two bytes, whether it can only be text."""
     table = np.zeros((256, 256), bool)
-    table[byte_table("abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ")] = True
+    table[byte_table(string.ascii_letters)] = True
     for word in (*MARKERS, *dates.MONTHS, *dates.WEEKDAYS, "true", "false", "inf", "nan"):
         if word[0].isalpha():
             table[np.ix_(byte_table(word[0] + word[0].upper()), byte_table(word[1] + word[1].upper()))] = False
     return table
+
+
+# A set of signs is a bit for each letter in either case, one for any digit, and one for all else but - and _.
+_DIGIT, _OTHER_SIGN = 1 << 26, 1 << 27
+_SIGN_BITS = np.full(256, _OTHER_SIGN, np.uint32)
+_SIGN_BITS[list(string.ascii_letters.encode())] = [1 << (index % 26) for index in range(52)]
+_SIGN_BITS[list(b"0123456789")], _SIGN_BITS[list(b"-_")] = _DIGIT, 0
+
+
+def _signs(text: str) -> int:
+    return int(np.bitwise_or.reduce(_SIGN_BITS[list(text.encode())]))
+
+
+# What letters and digits spell besides text, as the signs that it must have and those that it may: 12, 1e5,
+# 20260131T1200Z with its zones, and 1st-feb-2026.
+_NOT_IDS = [("", "e"), ("t", "zutcgmt"), *((month[:3], f"{month}stndrh") for month in dates.MONTHS)]
+_REQUIRED_SIGNS = np.array([[_signs(f"0{required}")] for required, _ in _NOT_IDS], np.uint32)
+_TELLING_SIGNS = ~np.array([[_signs(f"0{allowed}")] for _, allowed in _NOT_IDS], np.uint32) | _REQUIRED_SIGNS
+
+
+def _are_ids(values: TextArray) -> Array:
+    """The values such as 4caa2e3e, whose letters and digits are neither number nor date. Few of them share a shape."""
+    bits = np.zeros(len(values.data) + 1, np.uint32)
+    _SIGN_BITS.take(values.data, out=bits[:-1], mode="wrap")
+    signs = np.bitwise_or.reduceat(bits, values.offsets[:-1])
+    is_mixed = (signs & (_DIGIT | _OTHER_SIGN) == _DIGIT) & (values.lengths > 0)
+    return np.asarray(is_mixed & (signs & _TELLING_SIGNS != _REQUIRED_SIGNS).all(axis=0))

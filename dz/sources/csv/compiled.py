@@ -1,71 +1,76 @@
 """The columns of a segment, parsed by dz's own kernel, which takes only rows and numbers that need no thought."""
 
+import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
 from dz.core.intrinsics import LEAST_BYTES
 from dz.core.schema import Array
-from dz.sources.csv.column import NULLS, Cells, NumberCells, TextCells, string_array
-from dz.sources.csv.kernels import table
+from dz.core.text import TextArray, offsets_of
+from dz.sources.csv.column import NULLS, NumberCells, ParsedColumns, TextCells, by_form
+from dz.sources.csv.kernels import table, texts
 from dz.sources.csv.layout import FileLayout, NumberForm
-from dz.sources.csv.options import CsvOptions
 from dz.sources.csv.records import LF, view
 
-_NULL_KEYS = np.array([table.short_key(null.encode()) for null in NULLS])
-_BATCH_CELLS = 4096
-_FIRST_SLOTS = 1 << 15  # Four for each distinct text.
+_NULL_KEYS = np.array([texts.short_key(null.encode()) for null in NULLS])
+_BATCH_CELLS = 8192
+_LEAST_BATCH_ROWS = 128
 
 
 def parse_with_kernel(
-    data: bytes, layout: FileLayout, options: CsvOptions, wanted: Sequence[int], forms: Mapping[int, NumberForm]
-) -> dict[int, Cells] | None:
-    """The `wanted` columns, of which those with `forms` are numbers. Nothing if the kernel declines."""
+    data: bytes, layout: FileLayout, wanted: Sequence[int], forms: Mapping[int, NumberForm]
+) -> ParsedColumns | None:
+    """The `wanted` columns; nothing if the kernel declines. Those with `forms` are numbers, unless a cell is none."""
     dialect, width = layout.dialect, layout.width
-    if width == 1 or len(data) < LEAST_BYTES:  # In one column, an empty line would pass for a cell.
+    # In one column, an empty line would pass for a cell.
+    if width == 1 or not LEAST_BYTES <= len(data) < texts.MAX_BYTES - 1:
         return None
     if not data.endswith(b"\n"):
         data += b"\n"
     quote = ord(dialect.quote) if dialect.has_quotes(data) else -1
-    decimal = "," if "," in forms.values() else "."
-    kind_of = {"int": table.WHOLE, "int or missing": table.WHOLE, decimal: table.FRACTION}
-    kinds = np.full(width, table.UNUSED)
-    kinds[wanted] = [kind_of.get(forms.get(index, ""), table.TEXT) for index in wanted]
-    numbers, texts = np.flatnonzero(kinds < table.TEXT).tolist(), np.flatnonzero(kinds == table.TEXT).tolist()
+    decimal, number_columns = by_form(forms)
+    text_columns = sorted(set(wanted).difference(*number_columns.values()))
+    order = list(itertools.chain(*number_columns.values(), text_columns))
+    kinds, lines = np.full(width, table.UNUSED), np.zeros(width, np.int64)
+    kinds[text_columns], lines[order] = table.TEXT, np.arange(len(order))
+    for form, columns in number_columns.items():
+        kinds[columns] = table.FRACTION if form == decimal else table.WHOLE
 
     max_rows = min(table.count(view(data), LF), len(data) // width)
-    values, missing = np.empty((len(numbers), max_rows), np.int64), np.zeros((len(numbers), max_rows), bool)
-    codes, spans = np.empty((len(texts), max_rows), np.int32), np.empty((len(texts), 2 * max_rows), np.int64)
-    inputs = view(data), ord(dialect.separator), quote, ord(decimal), kinds, _NULL_KEYS
-    outputs = values, values.view(np.float64), missing, codes, spans
-    batch_cells = max(_BATCH_CELLS, 32 * width)
-    rows, slots = table.CROWDED, _FIRST_SLOTS
-    while rows == table.CROWDED:
-        counts = np.zeros(width, np.int64)
-        workspace = np.zeros(slots, np.int64), np.empty(batch_cells, np.int64), np.empty((2, batch_cells), np.int64)
-        rows = table.parse(*inputs, *outputs, counts, *workspace)
-        slots = min(16 * slots, 4 << (len(texts) * max_rows).bit_length())
+    values, missing_counts = np.empty((len(order), max_rows), np.int64), np.zeros(width, np.int64)
+    batch_cells = max(_BATCH_CELLS, min(_LEAST_BATCH_ROWS, max_rows) * width + width + 66)
+    inputs = view(data), ord(dialect.separator), quote, ord(decimal), kinds, lines, _NULL_KEYS
+    workspace = np.empty(batch_cells, np.int64), np.empty((3, batch_cells // width), np.int64)
+    rows = table.parse(*inputs, values, values.view(np.float64), missing_counts, *workspace)
     if rows == table.IRREGULAR:
         return None
 
-    columns: dict[int, Cells] = {}
-    for index, own_values, own_missing in zip(numbers, values[:, :rows], missing[:, :rows], strict=True):
-        dtype = np.int64 if kinds[index] == table.WHOLE else np.float64
-        columns[index] = cells = NumberCells(
-            own_values.view(dtype), own_missing if counts[index] else None, forms[index]
+    numbers: list[NumberCells] = []
+    declined: list[int] = []
+    for form, columns in number_columns.items():
+        block, values = values[: len(columns), :rows], values[len(columns) :]
+        cells = NumberCells(
+            columns, block.view(np.float64) if form == decimal else block, missing_counts[columns], form
         )
-        if not cells.are_exact:
-            return None
-    for index, own_codes, own_spans in zip(texts, codes[:, :rows], spans, strict=True):
-        distinct = _gathered(own_spans[: 2 * counts[index]])
-        columns[index] = TextCells(distinct, own_codes, options.format_of(layout.names[index]))
-    return columns
+        cells, others = cells.exact_part(kinds[columns] == table.UNUSED)
+        numbers.append(cells)
+        declined += others
+    found = dict(zip(text_columns, _coded(data, values, rows), strict=True))
+    if declined and (again := parse_with_kernel(data, layout, declined, {})):
+        found |= again.texts
+    return ParsedColumns(rows, numbers, found)
 
 
-def _gathered(spans: Array) -> Any:
-    """`spans` hold addresses, so the data that they came from must still be alive."""
-    offsets = np.append(0, np.cumsum(spans[1::2])).astype(np.int32)
-    text = np.empty(offsets[-1], np.uint8)
-    table.gather(spans, text)
-    return string_array(text, offsets)
+def _coded(data: bytes, keys: Array, rows: int) -> list[TextCells]:
+    """The columns whose keys these are."""
+    if not len(keys):
+        return []
+    codes = np.empty((len(keys), rows), np.int32)
+    text, offsets = np.empty(len(data) + 8, np.uint8), np.empty(codes.size + 1, np.int64)
+    texts.encode(view(data), keys, codes, text, offsets, np.empty(2 << rows.bit_length(), np.int32))
+    bounds = itertools.pairwise(offsets_of(codes.max(axis=1) + 1).tolist())
+    return [
+        TextCells(TextArray(text, offsets[first : last + 1]), own_codes)
+        for own_codes, (first, last) in zip(codes, bounds, strict=True)
+    ]

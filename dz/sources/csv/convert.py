@@ -8,15 +8,13 @@ import numpy as np
 import pyarrow as pa
 
 from dz.core.cells import DATES, FRACTIONS, LOOSE_TRUTHS, MISSING, NUMBERS, TRUTHS, WHOLES, CellKind
-from dz.core.column_types import Values
 from dz.core.dates import NANOSECOND_RANGE
 from dz.core.schema import TEXT, Array, Field
 from dz.errors import quoted
-from dz.sources.csv.column import Cells, NumberCells, TextCells, buffer_of, string_array
+from dz.sources.csv.column import TextCells, buffer_of, string_array
 from dz.sources.csv.problems import Problem
 
 _EXPECTED = {"int": "a whole number", "float": "a number", "bool": "true or false", "datetime": "a date"}
-_NO_ROWS = np.empty(0, np.int64)
 
 
 class Conversion(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -51,16 +49,9 @@ class Conversion(msgspec.Struct, frozen=True, omit_defaults=True):
 AS_TEXT = Conversion("text")
 
 
-def convert(cells: Cells, conversion: Conversion) -> tuple[Values, Array]:
-    """The values, and the rows that cannot be read this way."""
-    if isinstance(cells, NumberCells):
-        if conversion.type == "int" or cells.values.dtype.kind == "f":
-            return cells.values, _NO_ROWS
-        return np.where(False if cells.missing is None else cells.missing, np.nan, cells.values), _NO_ROWS
-    if conversion.type == "text":
-        return cells.text(), _NO_ROWS
-    values, good = {"bool": _bools, "datetime": _times}.get(conversion.type, _numbers)(cells, conversion)
-    return cells.per_row(values), _NO_ROWS if good.all() else np.flatnonzero(cells.per_row(~good))
+def convert(cells: TextCells, conversion: Conversion) -> tuple[Array, Array]:
+    """Each of the cells' `values` as a number, bool or time, and whether it can be read this way."""
+    return {"bool": _bools, "datetime": _times}.get(conversion.type, _numbers)(cells, conversion)
 
 
 def _one_of(kinds: Array, wanted: tuple[CellKind, ...]) -> Array:
@@ -71,7 +62,7 @@ def _one_of(kinds: Array, wanted: tuple[CellKind, ...]) -> Array:
 
 def _bools(cells: TextCells, conversion: Conversion) -> tuple[Array, Array]:
     truths = LOOSE_TRUTHS if conversion.loose else TRUTHS
-    found = np.array([truths.get(value.strip().lower(), -1) for value in cells.strings], np.int8)
+    found = np.array([truths.get(value.strip().lower(), -1) for value in cells.values.tolist()], np.int8)
     return found == 1, found >= 0
 
 
@@ -130,7 +121,7 @@ def _plain_digits(cells: TextCells, decimal: str) -> tuple[Array, Array]:
     dropped = np.flatnonzero(data == 0)
     if not len(dropped):
         return data, cells.offsets
-    return data[data != 0], (cells.offsets - dropped.searchsorted(cells.offsets)).astype(np.int32)
+    return data[data != 0], cells.offsets - dropped.searchsorted(cells.offsets)
 
 
 def why_unreadable(cells: TextCells, row: int, name: str, conversion: Conversion, *, in_store: bool) -> Problem:

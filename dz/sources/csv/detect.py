@@ -2,7 +2,7 @@
 
 import codecs
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -10,14 +10,17 @@ import numpy as np
 from dz.core import dates
 from dz.core.cells import DECIMAL_PROOFS, MISSING, CellKind
 from dz.errors import SourceError, listed, quoted, suggest
-from dz.sources.csv.column import Cells, TextCells
+from dz.sources.csv.census import CellCounts
+from dz.sources.csv.column import TextCells
 from dz.sources.csv.content import HEAD_BYTES, FileContent
+from dz.sources.csv.convert import Conversion
 from dz.sources.csv.dialect import HEAD_LINES, detect_dialect, styled
 from dz.sources.csv.encoding import readable
 from dz.sources.csv.footer import find_footer
 from dz.sources.csv.header import find_heading
 from dz.sources.csv.infer import StoredColumns, fixed_conversions, guess, proven_decimal
 from dz.sources.csv.layout import FileLayout, NumberForm, folded, signature
+from dz.sources.csv.like_columns import like_columns
 from dz.sources.csv.lines import FILLER, Line, read_lines
 from dz.sources.csv.options import MAX_COLUMNS, MAX_LEADING_LINES, MAX_ROW_BYTES, TAIL_BYTES, CsvOptions
 from dz.sources.csv.problems import Excerpt, LineError, Problem
@@ -27,6 +30,8 @@ from dz.storage import File
 
 _SEP_LINE = re.compile(rb'"?sep=([^\w\r\n"\x80-\xff])"?[ ,;\t]*(?:\r\n?|\n)', re.IGNORECASE)
 _GUESS_BYTES = 16 << 10
+_GUESS_ROWS = 12  # At least, where the head has them.
+_DATE_NAME = re.compile(r"(?i)(?<![a-z])(date|datum|day|(time)?stamp)(?![a-z])")
 _EVEN_LINES = 80
 
 
@@ -112,12 +117,13 @@ def _find_table(
         repeats=frozenset(signature(line.cells) for line in repeats if headers) - {()},
     )
     rows = data[end - start :]
+    guess_bytes = max(_GUESS_BYTES, lines[: heading.first + heading.rows + _GUESS_ROWS][-1].end - (end - start))
     if whole:
         footer = find_footer(rows[-TAIL_BYTES:], layout, options, whole=len(rows) <= TAIL_BYTES)
         rows = rows[: len(rows) - footer.size]
-        if len(rows) <= _GUESS_BYTES:
+        if len(rows) <= guess_bytes:
             return layout, rows
-    return layout, rows[: whole_length(rows[:_GUESS_BYTES], dialect) or whole_length(rows, dialect)]
+    return layout, rows[: whole_length(rows[:guess_bytes], dialect) or whole_length(rows, dialect)]
 
 
 def _bom_length(head: bytes) -> int:
@@ -274,34 +280,47 @@ def _with_guesses(layout: FileLayout, rows: bytes, options: CsvOptions, stored: 
         segment = ParsedSegment(rows, layout, replace(options, on_error="skip"), wanted, {})
     except LineError:
         return layout  # The task that parses these rows reports it.
-    guesses, doubts = {}, list(layout.doubts)
+    fixed = fixed_conversions(wanted, options, stored)
+    guesses: dict[str, Conversion] = {}
     forms: dict[str, NumberForm] = {}
-    for name, fixed in fixed_conversions(wanted, options, stored).items():
-        counts = segment.columns[name].counts
-        guesses[name] = conversion = guess(counts, fixed)
-        if conversion.type not in ("int", "float"):
-            continue
-        if not fixed.type and _has_serial_dates(name, segment.columns[name]):
-            what = f"the column {quoted(name)} is read as numbers, but they may be a spreadsheet's dates."
-            advice = (
-                f'Format those cells as dates and save again, or pass types={{{quoted(name)}: "float"}} to confirm.'
-            )
-            doubts.append(Problem.of(layout.first_line, what, advice, types={name: "float"}))
-        date_format = options.format_of(name)
+    serial_dates = set()
+    for columns in like_columns(segment.texts, options, fixed.__getitem__):
+        shared, date_format = fixed[columns.names[0]], columns.cells.date_format
         digits_may_be_dates = date_format and any(dates.match(b"9" * size, date_format) for size in range(1, 21))
-        if options.missing or digits_may_be_dates:
-            continue
-        decimal = fixed.decimal or proven_decimal(counts)
-        if counts.count(CellKind.WHOLE, CellKind.INEXACT, *MISSING) == counts.total and fixed.type != "float":
-            forms[name] = "int" if fixed.type else "int or missing"
-        # Unless the head proves the decimal sign, the cells that could prove it have to be looked at.
-        elif decimal and conversion.type == "float" and counts.count(DECIMAL_PROOFS[decimal][0]):
-            forms[name] = "," if decimal == "," else "."
-    return replace(layout, guesses=guesses, number_forms=forms, doubts=doubts)
+        by_pattern: dict[Hashable, tuple[Conversion, NumberForm | None]] = {}
+        for index, (name, counts) in enumerate(zip(columns.names, columns.counts(), strict=True)):
+            if (pattern := counts.pattern()) not in by_pattern:
+                conversion = guess(counts, shared)
+                by_pattern[pattern] = conversion, _number_form(counts, shared, conversion)
+            guesses[name], form = by_pattern[pattern]
+            if form and not (options.missing or digits_may_be_dates):
+                forms[name] = form
+            may_be_dates = not shared.type and guesses[name].type in ("int", "float") and _DATE_NAME.search(name)
+            if may_be_dates and _are_serial_dates(columns.column(index)):
+                serial_dates.add(name)
+    doubts = [_serial_dates_doubt(name, layout) for name in wanted if name in serial_dates]
+    return replace(layout, guesses=guesses, number_forms=forms, doubts=[*layout.doubts, *doubts])
 
 
-def _has_serial_dates(name: str, cells: Cells) -> bool:
-    """Whether a column that is named like a date holds only day numbers that a spreadsheet gives to recent years."""
-    if not isinstance(cells, TextCells) or not re.search(r"(?i)(?<![a-z])(date|datum|day|(time)?stamp)(?![a-z])", name):
-        return False
-    return all(re.fullmatch(r"((3[6-9]|4\d)\d{3}([.,]\d+)?)?", cell) for cell in cells.strings)
+def _number_form(counts: CellCounts, fixed: Conversion, conversion: Conversion) -> NumberForm | None:
+    """How a parser can read a column itself, whose first cells are these."""
+    if conversion.type not in ("int", "float"):
+        return None
+    if counts.count(CellKind.WHOLE, CellKind.INEXACT, *MISSING) == counts.total and fixed.type != "float":
+        return "int" if fixed.type else "int or missing"
+    # Unless the head proves the decimal sign, the cells that could prove it have to be looked at.
+    decimal = fixed.decimal or proven_decimal(counts)
+    if decimal and conversion.type == "float" and counts.count(DECIMAL_PROOFS[decimal][0]):
+        return "," if decimal == "," else "."
+    return None
+
+
+def _are_serial_dates(cells: TextCells) -> bool:
+    """Whether a column holds only day numbers that a spreadsheet gives to recent years."""
+    return all(re.fullmatch(r"((3[6-9]|4\d)\d{3}([.,]\d+)?)?", cell) for cell in cells.values.tolist())
+
+
+def _serial_dates_doubt(name: str, layout: FileLayout) -> Problem:
+    what = f"the column {quoted(name)} is read as numbers, but they may be a spreadsheet's dates."
+    advice = f'Format those cells as dates and save again, or pass types={{{quoted(name)}: "float"}} to confirm.'
+    return Problem.of(layout.first_line, what, advice, types={name: "float"})

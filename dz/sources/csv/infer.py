@@ -1,8 +1,9 @@
 """From counts of cells to conversions: a guess for a segment, and the decision for the whole input."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from msgspec.structs import replace
 
@@ -11,7 +12,7 @@ from dz.core.cells import DATES, DECIMAL_PROOFS, FRACTIONS, MISSING, NUMBERS, WI
 from dz.core.parsing import CsvNotes
 from dz.core.schema import Schema
 from dz.errors import DzWarning, SourceError, quoted
-from dz.sources.csv.column import CellCounts
+from dz.sources.csv.census import CellCounts
 from dz.sources.csv.convert import Conversion
 from dz.sources.csv.layout import FileLayout
 from dz.sources.csv.options import CsvOptions
@@ -22,6 +23,7 @@ T = TypeVar("T")
 ByDelimiter: TypeAlias = dict[str, dict[str, T]]
 
 UNKNOWN = Conversion("")  # The guess for a column that has shown no value.
+_ONLY_EMPTY = frozenset({CellKind.EMPTY})
 _NUMERIC = ("number", "int", "float")  # The first is either of the others.
 
 
@@ -50,22 +52,29 @@ class TypeDecision:
 
 def fixed_conversions(names: list[str], options: CsvOptions, stored: StoredColumns | None) -> dict[str, Conversion]:
     """What the options or the store say of each column. Empty parts are left to its cells."""
-    fixed = {}
-    for name in names:
-        named = (options.types or {}).get(name, "")
-        if not named and isinstance(options.date_format, Mapping) and name in options.date_format:
-            named = "datetime"
-        day_order = dates.order_of(options.format_of(name)) or ""
-        fixed[name] = Conversion(named, options.decimal or "", day_order, unit="", loose=bool(named))
-        if stored and name in stored.schema:
-            dtype = stored.schema[name].dtype
-            fixed[name] = replace(
-                fixed[name],
-                type={"i": "int", "f": "float", "b": "bool", "M": "datetime"}.get(dtype.kind, "text"),
-                day_order=day_order or stored.notes.day_orders.get(name, ""),
-                unit="ns" if dtype == "M8[ns]" else "us",
-            )
-    return fixed
+
+    @functools.cache
+    def fixed(named: str, date_format: str | None, stored_dtype: Any, stored_order: str) -> Conversion:
+        day_order = dates.order_of(date_format) or ""
+        conversion = Conversion(named, options.decimal or "", day_order, unit="", loose=bool(named))
+        if stored_dtype is None:
+            return conversion
+        return replace(
+            conversion,
+            type={"i": "int", "f": "float", "b": "bool", "M": "datetime"}.get(stored_dtype.kind, "text"),
+            day_order=day_order or stored_order,
+            unit="ns" if stored_dtype == "M8[ns]" else "us",
+        )
+
+    formats = options.date_format if isinstance(options.date_format, Mapping) else {}
+    usual_format = options.date_format if isinstance(options.date_format, str) else None
+    types = dict.fromkeys(formats, "datetime") | dict(options.types or {})
+    dtypes = {name: field.dtype for name, field in stored.schema.items()} if stored else {}
+    orders = stored.notes.day_orders if stored else {}
+    return {
+        name: fixed(types.get(name, ""), formats.get(name, usual_format), dtypes.get(name), orders.get(name, ""))
+        for name in names
+    }
 
 
 def proven_decimal(cells: CellCounts) -> str:
@@ -117,6 +126,14 @@ def guess(cells: CellCounts, fixed: Conversion, earlier: Conversion = UNKNOWN) -
     return Conversion(chosen, loose=fixed.loose and chosen == "bool")
 
 
+def guess_each(counts: Sequence[CellCounts], fixed: Conversion, earlier: Conversion = UNKNOWN) -> list[Conversion]:
+    """The `guess` for each of some columns."""
+    patterns = [cells.pattern() for cells in counts]
+    unlike = dict(zip(patterns, counts, strict=True))
+    guesses = {pattern: guess(cells, fixed, earlier) for pattern, cells in unlike.items()}
+    return [guesses[pattern] for pattern in patterns]
+
+
 def decide_types(
     counts: ByDelimiter[CellCounts],
     names: list[str],
@@ -147,7 +164,7 @@ def decide_types(
 
 def _filled_columns(totals: Mapping[str, CellCounts], wanted: set[str]) -> set[str]:
     """The columns that have values. Only others may be in some files alone."""
-    filled = {name: cells for name, cells in totals.items() if cells.total > cells.count(CellKind.EMPTY)}
+    filled = {name: cells for name, cells in totals.items() if not cells.by_kind.keys() <= _ONLY_EMPTY}
     for name, cells in filled.items():
         if name not in wanted:
             what = f"{cells.surplus_in} has values in a column with no name, which the other files lack."
@@ -159,6 +176,16 @@ def _filled_columns(totals: Mapping[str, CellCounts], wanted: set[str]) -> set[s
     return set(filled)
 
 
+def _added(parts: Sequence[dict[str, CellCounts]]) -> dict[str, CellCounts]:
+    if len(parts) == 1:
+        return parts[0]
+    totals: dict[str, CellCounts] = {}
+    for columns in parts:
+        for name, cells in columns.items():
+            totals.setdefault(name, CellCounts()).add(cells)
+    return totals
+
+
 class _TypeDecider:
     def __init__(
         self, counts: ByDelimiter[CellCounts], layout: FileLayout, stored: StoredColumns | None, place: str
@@ -166,17 +193,43 @@ class _TypeDecider:
         self.counts, self.head_guesses, self.place = counts, layout.guesses, place
         self.stored_decimals = stored.notes.decimals if stored else {}
         self.decision = TypeDecision({delimiter: {} for delimiter in counts})
-        self.totals: dict[str, CellCounts] = {}
-        for columns in counts.values():
-            for name, cells in columns.items():
-                self.totals.setdefault(name, CellCounts()).add(cells)
-        numeric = [name for name, cells in self.totals.items() if _suggested_type(cells) == "number"]
-        self.proven_decimals = {
-            delimiter: {proven_decimal(columns[name]) for name in numeric if name in columns} - {""}
-            for delimiter, columns in counts.items()
-        }
+        self.totals = _added(list(counts.values()))
+        self._decided: dict[Hashable, str] = {}  # The first column of each pattern that gave no message.
+
+    @functools.cached_property
+    def proven_decimals(self) -> dict[str, set[str]]:
+        """The signs that the columns of numbers show, by delimiter."""
+        proven = {}
+        for delimiter, columns in self.counts.items():
+            unlike = {(self.totals[name].pattern(), cells.pattern()): name for name, cells in columns.items()}
+            numeric = [name for name in unlike.values() if _suggested_type(self.totals[name]) == "number"]
+            proven[delimiter] = {proven_decimal(columns[name]) for name in numeric} - {""}
+        return proven
 
     def decide(self, name: str, fixed: Conversion) -> None:
+        """A column that is like an earlier one in all that matters gets the same decision."""
+        decision = self.decision
+        pattern = (
+            fixed,
+            self.head_guesses.get(name),
+            *[columns[name].pattern() for columns in self.counts.values()],
+            *[columns.get(name) for columns in self.stored_decimals.values()],
+        )
+        # Columns of several delimiters may have equal patterns in each, and yet other shares of all their cells.
+        if len(self.counts) > 1:
+            pattern += (self.totals[name].pattern(),)
+        if (like := self._decided.get(pattern)) is not None:
+            by_name: dict[str, Any]
+            for by_name in (*decision.conversions.values(), *decision.decimals.values(), decision.day_orders):
+                if like in by_name:
+                    by_name[name] = by_name[like]
+            return
+        messages = len(decision.warnings) + len(decision.doubts)
+        self._decide_anew(name, fixed)
+        if messages == len(decision.warnings) + len(decision.doubts):
+            self._decided[pattern] = name
+
+    def _decide_anew(self, name: str, fixed: Conversion) -> None:
         total = self.totals[name]
         only_nan = total.count(CellKind.NAN) and not total.count(CellKind.MARKER)
         chosen = fixed.type or _suggested_type(total) or ("float" if only_nan else "text")

@@ -5,6 +5,7 @@ too, or gives a row that may be none, are records judged one by one, and then on
 """
 
 import functools
+import itertools
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -13,7 +14,7 @@ from dz.core import compiled
 from dz.core.cells import family_of
 from dz.core.schema import Array
 from dz.sources.csv.arrow import MIN_ARROW_BLOCK, parse_with_arrow
-from dz.sources.csv.column import Cells, NumberCells, TextCells
+from dz.sources.csv.column import NumberCells, ParsedColumns, TextCells
 from dz.sources.csv.encoding import UNDECODABLE, encoding_of, to_utf8
 from dz.sources.csv.judge import NoRow, judge
 from dz.sources.csv.layout import FileLayout, NumberForm, folded
@@ -72,8 +73,8 @@ class ParsedSegment:
 
     Attributes
     ----------
-    columns
-        The `wanted` ones, by name.
+    numbers, texts
+        The `wanted` columns: those that the parser read by their `forms`, each block with its names, and the others.
     lines
         The number of line ends.
     skipped
@@ -102,17 +103,17 @@ class ParsedSegment:
 
         index_of = {name: index for index, name in enumerate(layout.names)}
         self._wanted = sorted({0, layout.probe_column, *(index_of[name] for name in wanted if name in index_of)})
-        self._forms = {index: forms[layout.names[index]] for index in self._wanted if layout.names[index] in forms}
+        self._forms = {index_of[name]: forms[name] for name in wanted if name in forms and name in index_of}
         parsed = self._without_other_lines(self._parse(use_kernel))
-        self.rows = len(parsed[0])
+        self.rows = parsed.rows
         self._tally_lines()
 
-        self.columns: dict[str, Cells] = {}
-        for name in wanted:
-            cells = parsed[index_of[name]] if name in index_of else TextCells.blank(self.rows)
-            if options.missing and isinstance(cells, TextCells):
-                cells = cells.without(options.missing)
-            self.columns[name] = cells
+        self.numbers: list[tuple[list[str], NumberCells]] = [
+            ([layout.names[index] for index in cells.columns], cells) for cells in parsed.numbers if cells.columns
+        ]
+        found = {layout.names[index]: cells for index, cells in parsed.texts.items()}
+        found |= {name: TextCells.blank(self.rows) for name in wanted if name not in index_of}
+        self.texts = {name: found[name] for name in wanted if name in found}
 
     def skip(self, problem: Problem, still_to_come: int = 0) -> None:
         """Note a bad row, or raise if it may not be skipped along with the others that are known to be bad."""
@@ -145,15 +146,15 @@ class ParsedSegment:
         is_row[list(self._no_rows)] = is_row[self._bare] = False
         return np.flatnonzero(is_row)
 
-    def _parse(self, use_kernel: bool) -> dict[int, Cells]:
+    def _parse(self, use_kernel: bool) -> ParsedColumns:
         data, layout = self._data, self.layout
         undecodable = [found.start() for found in UNDECODABLE.finditer(data)] if layout.encoding else []
         if use_kernel and not undecodable and compiled.ready("dz.sources.csv.kernels.table"):
             from dz.sources.csv.compiled import parse_with_kernel
 
-            if columns := parse_with_kernel(data, layout, self.options, self._wanted, self._forms):
+            if columns := parse_with_kernel(data, layout, self._wanted, self._forms):
                 if not layout.dialect.has_quotes(data):  # Each row is a line, which spares counting them.
-                    self.lines = len(columns[0]) - (not data.endswith((b"\n", b"\r")))
+                    self.lines = columns.rows - (not data.endswith((b"\n", b"\r")))
                 return columns
         parse = functools.partial(parse_with_arrow, layout=layout, options=self.options, wanted=self._wanted)
         arrow_block = max(MIN_ARROW_BLOCK, 2000 * layout.width)
@@ -200,16 +201,12 @@ class ParsedSegment:
             end = records.ends[index]
         return b"".join([*parts, data[end:]]) if parts else data
 
-    def _without_other_lines(self, columns: dict[int, Cells]) -> dict[int, Cells]:
+    def _without_other_lines(self, columns: ParsedColumns) -> ParsedColumns:
         """Leave out the rows of the right width that are blank, comments or repeated headers."""
-        is_suspect = np.ones(len(columns[0]), bool)
-        for cells in columns.values():
-            is_suspect &= _may_be_blank(cells)
-            if not is_suspect.any():
-                break
+        is_suspect = _may_be_blank(columns)
         comment = "#" if self.options.comment is None else self.options.comment
         for index in {0, self.layout.probe_column}:
-            if isinstance(cells := columns[index], TextCells):
+            if (cells := columns.texts.get(index)) is not None:
                 is_telling = _is_among(cells, self.layout.probe_cells)
                 if index == 0 and comment:
                     is_telling |= cells.byte(0) == ord(comment[0])
@@ -226,7 +223,7 @@ class ParsedSegment:
             is_row[row] = self._judge(int(origins[row])) is not None
         if is_row.all():
             return columns
-        return {index: cells.take(np.flatnonzero(is_row)) for index, cells in columns.items()}
+        return columns.take(np.flatnonzero(is_row))
 
     def _judge(self, index: int, ragged_after: int = 0) -> list[str] | None:
         """The cells of a record, if it is a good row."""
@@ -291,17 +288,27 @@ class ParsedSegment:
         return not found or ("text" not in found and 2 * found.count("missing") < len(found))
 
 
-def _may_be_blank(cells: Cells) -> Array:
-    if isinstance(cells, NumberCells):
-        return np.zeros(len(cells), bool) if cells.missing is None else cells.missing
-    return cells.per_row(_STARTS_BLANK[cells.byte(0)])
+def _may_be_blank(columns: ParsedColumns) -> Array:
+    """The rows in which no cell is sure to hold something."""
+    if not all(cells.missing_counts.all() for cells in columns.numbers):
+        return np.zeros(columns.rows, bool)
+    in_numbers = (cells.missing(line) for cells in columns.numbers for line in range(len(cells.columns)))
+    in_texts = (cells.per_row(_STARTS_BLANK[cells.byte(0)]) for cells in columns.texts.values())
+    may_be_blank = np.ones(columns.rows, bool)
+    for in_column in itertools.chain(in_numbers, in_texts):
+        may_be_blank &= in_column
+        if not may_be_blank.any():
+            break
+    return may_be_blank
 
 
 def _is_among(cells: TextCells, wanted: frozenset[str]) -> Array:
-    """Whether each distinct value, when folded, is one of the `wanted`. Most are ruled out by their first byte."""
+    """Whether each distinct value, when folded, is one of the `wanted`. Most are ruled out without being folded."""
     initials = "".join(sorted({text[0] for text in wanted if text[0].isascii()}))
     first = cells.byte(0)
     found = byte_table(f"{initials}{initials.upper()} \t")[first] | (first > 127)
+    if found.any() and ((cells.data > SPACE) & (cells.data < 128)).all():  # Then folding keeps a value's length.
+        found &= np.isin(cells.values.lengths, list(set(map(len, wanted))))
     indices = np.flatnonzero(found)
-    found[indices] = [folded(cells.strings[index]) in wanted for index in indices.tolist()]
+    found[indices] = [folded(cells.value(index).decode()) in wanted for index in indices.tolist()]
     return np.asarray(found)

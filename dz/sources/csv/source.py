@@ -12,7 +12,7 @@ from dz.sources.listing import list_parts
 from dz.sources.paths import FileSource
 from dz.storage import Location
 
-COMPILED_BYTES = 128 << 20  # From here on, the kernel saves more time than it takes to load.
+COMPILED_BYTES = 80 << 20  # From here on, the kernel saves more time than it takes to load.
 _TABLES = (".csv", ".tsv", ".tab", ".psv")
 SUFFIXES = (*_TABLES, *(table + suffix for table in _TABLES for suffix in COMPRESSED_SUFFIXES), ".zip")
 
@@ -51,9 +51,9 @@ class CsvSource(FileSource):
 
         files = [part.files[0] for part in parts]
         total_bytes = sum(file.size for file in files)
-        block_bytes = self.block_size or default_block_bytes(total_bytes)
         # A segment is held as bytes, as pyarrow's columns and as ours, which may be four times its size each.
         segment_bytes = max(min(SEGMENT_BYTES, runner.task_bytes // 8), 64 << 10)
         stored = StoredColumns(state.schema, records.from_plain(state.notes, CsvNotes)) if state else None
-        job = ParseJob.of(files, self.options, stored, block_bytes, segment_bytes)
+        job = ParseJob.of(files, self.options, stored, segment_bytes, segment_bytes)
+        job = replace(job, block_bytes=self.block_size or default_block_bytes(total_bytes, job.layout.width))
         return parse_files(files, replace(job, use_kernel=total_bytes >= COMPILED_BYTES), runner)

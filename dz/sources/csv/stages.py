@@ -6,7 +6,7 @@ reports where it began and ended, and a block that does not start where the one 
 
 import itertools
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
@@ -16,11 +16,11 @@ from dz.core.rows import Concat
 from dz.errors import printable
 from dz.sources.base import OpenedSource, StageRunner
 from dz.sources.csv.blocks import FileBlock, plan_tasks
-from dz.sources.csv.column import CellCounts
-from dz.sources.csv.infer import ByDelimiter, TypeDecision, decide_types
+from dz.sources.csv.census import Census
+from dz.sources.csv.infer import TypeDecision, decide_types
 from dz.sources.csv.messages import file_warnings, files_named, issue_warnings, no_rows_error, skipped_rows
 from dz.sources.csv.options import MAX_SKIPPED
-from dz.sources.csv.task import BlockReport, ColumnReport, ParseJob, ParseResult
+from dz.sources.csv.task import BlockReport, ParseJob, ParseResult
 from dz.storage import File, Location
 from dz.storage.scratch import staged
 
@@ -49,11 +49,13 @@ def parse_files(files: Sequence[File], job: ParseJob, runner: StageRunner) -> Op
     warnings = file_warnings(_blocks(tasks))
     _check_rows(files, job, tasks)
 
-    decision = decide(files, job, (task.result.columns() for task in tasks))
+    decision = decide(files, job, (task.result.censuses() for task in tasks))
     if decision.doubts:
         raise decision.doubts[0]
-    schema = {name: conversion.field for name, conversion in decision.columns.items()}
-    _log.info("Column types: %s", printable(", ".join(f"{name} {field}" for name, field in schema.items())))
+    fields = {conversion: conversion.field for conversion in set(decision.columns.values())}
+    schema = {name: fields[conversion] for name, conversion in decision.columns.items()}
+    if _log.isEnabledFor(logging.INFO):
+        _log.info("Column types: %s", printable(", ".join(f"{name} {field}" for name, field in schema.items())))
     final = replace(job, names=list(schema), conversions=decision.conversions)
     pending = [task if _casts_to(task.result, decision) else task.blocks for task in tasks]
     tasks = _parse("Converting", final, pending, runner)
@@ -70,14 +72,14 @@ def parse_files(files: Sequence[File], job: ParseJob, runner: StageRunner) -> Op
     return OpenedSource(rows, counts, skipped, records.to_plain(job.stored.notes if job.stored else notes))
 
 
-def decide(files: Sequence[File], job: ParseJob, reports: Iterable[ByDelimiter[ColumnReport]]) -> TypeDecision:
-    """The types that fit the cells of all these reports."""
-    totals: ByDelimiter[CellCounts] = {}
-    for report in reports:
-        for delimiter, columns in report.items():
-            for name, column in columns.items():
-                totals.setdefault(delimiter, {}).setdefault(name, CellCounts()).add(column.cells)
-    return decide_types(totals, job.names, job.layout, job.options, job.stored, files_named(files))
+def decide(files: Sequence[File], job: ParseJob, censuses: Iterable[Mapping[str, Census]]) -> TypeDecision:
+    """The types that fit the cells of all these censuses, which are by delimiter."""
+    totals: dict[str, Census] = {}
+    for by_delimiter in censuses:
+        for delimiter, census in by_delimiter.items():
+            totals.setdefault(delimiter, Census()).add(census)
+    counts = {delimiter: census.by_column(job.names) for delimiter, census in totals.items()}
+    return decide_types(counts, job.names, job.layout, job.options, job.stored, files_named(files))
 
 
 def _check_rows(files: Sequence[File], job: ParseJob, tasks: Sequence[FinishedTask]) -> None:
@@ -91,13 +93,7 @@ def _blocks(tasks: Iterable[FinishedTask]) -> Iterator[tuple[FileBlock, BlockRep
 
 
 def _casts_to(result: ParseResult, decision: TypeDecision) -> bool:
-    return all(
-        guess.casts_to(decision.conversions[delimiter][name])
-        for delimiter, columns in result.columns().items()
-        for name, column in columns.items()
-        if name in decision.columns
-        for guess in column.guesses
-    )
+    return all(census.casts_to(decision.conversions[delimiter]) for delimiter, census in result.censuses().items())
 
 
 def _parse(label: str, job: ParseJob, entries: Sequence[TaskOrBlocks], runner: StageRunner) -> list[FinishedTask]:

@@ -1,24 +1,28 @@
 """What one task does: parse some blocks, stage their rows, and report on them."""
 
+import collections
 import itertools
-import json
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
 
-from dz.core import records
 from dz.core import table as tables
+from dz.core.column_types import Values
+from dz.core.schema import Array
 from dz.core.table import Table
 from dz.errors import SourceError
 from dz.sources.csv.blocks import BlockReader, FileBlock
-from dz.sources.csv.column import CellCounts, TextCells
+from dz.sources.csv.census import CellCounts, Census, pack, unpack
+from dz.sources.csv.column import TextCells
 from dz.sources.csv.content import FileContent
-from dz.sources.csv.convert import AS_TEXT, Conversion, convert, why_unreadable
+from dz.sources.csv.convert import AS_TEXT, Conversion, why_unreadable
 from dz.sources.csv.detect import detect
-from dz.sources.csv.infer import UNKNOWN, ByDelimiter, StoredColumns, fixed_conversions, guess
+from dz.sources.csv.infer import UNKNOWN, ByDelimiter, StoredColumns, fixed_conversions, guess_each
 from dz.sources.csv.layout import FileLayout
+from dz.sources.csv.like_columns import LikeColumns, like_columns
 from dz.sources.csv.options import MAX_SKIPPED, CsvOptions
 from dz.sources.csv.problems import Excerpt, LineError, LineTally, Problem
 from dz.sources.csv.segment import NOTES, ParsedSegment, TooManySkippedError, decode
@@ -47,23 +51,17 @@ class BlockReport(msgspec.Struct, omit_defaults=True):
             self.tallies.setdefault(topic, LineTally()).add(tally, offset)
 
 
-class ColumnReport(msgspec.Struct, omit_defaults=True):
-    """The cells that a task met in one column, and the conversions that it guessed for them."""
-
-    cells: CellCounts
-    guesses: list[Conversion] = []
-
-
 class ParseResult(msgspec.Struct, omit_defaults=True):
     """A task's checkpoint. It has nothing else if the task `gave_up`, having met more than its share of bad rows."""
 
     frames: list[Frame] = []
     blocks: list[BlockReport] = []
-    columns_json: str = "{}"  # As text, this takes the client a tenth of the memory until it is needed.
+    packed_censuses: bytes = b""
     gave_up: bool = False
 
-    def columns(self) -> ByDelimiter[ColumnReport]:
-        return msgspec.convert(json.loads(self.columns_json), dict[str, dict[str, ColumnReport]], str_keys=True)
+    def censuses(self) -> dict[str, Census]:
+        """By delimiter."""
+        return unpack(self.packed_censuses)
 
     def rows(self) -> int:
         return sum(block.rows for block in self.blocks)
@@ -103,16 +101,16 @@ class ParseJob:
             frames = write_frames(out, _joined(table for block in blocks for table in parser.tables(block)))
         except TooManySkippedError:
             return ParseResult(gave_up=True)
-        return ParseResult(frames, parser.reports, records.to_json(parser.columns).decode())
+        return ParseResult(frames, parser.reports, pack(parser.censuses))
 
 
 class BlockParser:
-    """Turns blocks into tables, and keeps a report of each block and of each column."""
+    """Turns blocks into tables, and keeps a report of each block and a census for each delimiter."""
 
     def __init__(self, job: ParseJob) -> None:
         self.job = job
         self.reports: list[BlockReport] = []
-        self.columns: ByDelimiter[ColumnReport] = {}
+        self.censuses: dict[str, Census] = {}
         self.reader: BlockReader | None = None  # Of the block that is being read, until it is done.
         self._fixed = fixed_conversions(job.names, job.options, job.stored)
         self._skipped = 0
@@ -158,7 +156,10 @@ class BlockParser:
             forms = {name: form for name, form in forms.items() if final.get(name, AS_TEXT).takes(form)}
             forms |= {name: "int" for name in forms if final[name].type == "int"}
         elif not job.options.columns:
-            wanted = [*wanted, *(name for name in layout.names if name.startswith("\0"))]
+            surplus = [name for name in layout.names if name.startswith("\0")]
+            wanted = [*wanted, *surplus]
+            if surplus:
+                forms = {name: form for name, form in forms.items() if name in self._fixed}
         room = job.max_skipped - self._skipped
         segment = ParsedSegment(data, layout, job.options, wanted, forms, use_kernel=job.use_kernel, max_skipped=room)
         table = self._guess(segment, file) if final is None else self._convert(segment, final)
@@ -166,49 +167,102 @@ class BlockParser:
         report.skipped += [problem.after(report.lines) for problem in sorted(segment.skipped, key=lambda p: p.line)]
         report.lines += segment.lines
         self._skipped += len(segment.skipped)
-        return table
+        return {name: table[name] for name in job.names}
 
     def _guess(self, segment: ParsedSegment, file: File) -> Table:
-        """Read each column as its cells allow. One with a cell that does not fit is staged as text for now."""
-        layout = segment.layout
-        reports, present = self.columns.setdefault(layout.dialect.delimiter, {}), set(layout.names)
+        """Read each column as its cells allow, and count them."""
+        layout, options = segment.layout, self.job.options
+        census = self.censuses.setdefault(layout.dialect.delimiter, Census())
         table: Table = {}
-        for name, cells in segment.columns.items():
-            report = reports.setdefault(name, ColumnReport(CellCounts()))
-            report.cells.add(cells.counts)
-            if name not in self._fixed:
-                report.cells.add(CellCounts(surplus_in=str(file)))
+        guesses: dict[Conversion, list[str]] = collections.defaultdict(list)
+        for names, cells in segment.numbers:
+            census.add_numbers(names, cells)
+            table |= zip(names, cells.values, strict=True)
+            if not cells.are_whole:
+                guesses[Conversion("float", cells.form)] += names
                 continue
-            if name not in present and segment.rows:
-                report.cells.add(CellCounts(absent_from=str(file)))
-            earlier = layout.guesses.get(name, UNKNOWN)
-            conversion = AS_TEXT if earlier.type == "text" else guess(cells.counts, self._fixed[name], earlier)
-            if not conversion.type:
-                conversion = AS_TEXT
-            table[name], bad_rows = convert(cells, conversion)
-            if len(bad_rows):
-                conversion = AS_TEXT
-                table[name], _ = convert(cells, conversion)
-            if segment.rows and conversion not in report.guesses:
-                report.guesses.append(conversion)
+            has_missing = cells.missing_counts > 0
+            floats = list(itertools.compress(names, has_missing))
+            table |= zip(floats, cells.floats(has_missing), strict=True)
+            guesses[Conversion("float")] += floats
+            guesses[Conversion("int")] += itertools.compress(names, ~has_missing)
+
+        def likeness(name: str) -> tuple[Conversion | None, Conversion]:
+            return self._fixed.get(name), layout.guesses.get(name, UNKNOWN)
+
+        present = set(layout.names)
+        for columns in like_columns(segment.texts, options, likeness):
+            counts = columns.counts()
+            fixed, earlier = likeness(columns.names[0])
+            for name, own_counts in zip(columns.names, counts, strict=True):
+                if fixed is None:
+                    own_counts.surplus_in = str(file)
+                elif name not in present and segment.rows:
+                    own_counts.absent_from = str(file)
+                census.add_text(name, own_counts)
+            if fixed is not None:
+                for name, conversion, values in _read_as_guessed(columns, counts, fixed, earlier):
+                    table[name] = values
+                    guesses[conversion].append(name)
+        if segment.rows:
+            for conversion, names in guesses.items():
+                census.add_guess(conversion, names)
         return table
 
     def _convert(self, segment: ParsedSegment, conversions: Mapping[str, Conversion]) -> Table:
         """Read each column as was decided, and skip the rows that cannot be."""
         table: Table = {}
-        # For each row, the first column in which it is bad.
-        culprits = np.full(segment.rows, -1)
-        names = list(segment.columns)
-        for index, (name, cells) in enumerate(segment.columns.items()):
-            table[name], bad_rows = convert(cells, conversions[name])
-            culprits[bad_rows[culprits[bad_rows] < 0]] = index
-        bad_rows = np.flatnonzero(culprits >= 0)
-        for number, row in enumerate(bad_rows.tolist(), 1):
-            name = names[culprits[row]]
-            if isinstance(cells := segment.columns[name], TextCells):
-                problem = why_unreadable(cells, row, name, conversions[name], in_store=self.job.stored is not None)
-                segment.skip(problem.after(int(segment.row_lines[row])), still_to_come=len(bad_rows) - number)
-        return tables.take(table, np.flatnonzero(culprits < 0)) if len(bad_rows) else table
+        for names, cells in segment.numbers:
+            table |= zip(names, cells.values if cells.form == "int" else cells.floats(), strict=True)
+        faulty: dict[str, _FaultyColumn] = {}
+        for columns in like_columns(segment.texts, self.job.options, conversions.__getitem__):
+            conversion = conversions[columns.names[0]]
+            if conversion.type == "text":
+                table |= {name: columns.text(index) for index, name in enumerate(columns.names)}
+                continue
+            values, is_bad = columns.convert(conversion)
+            table |= zip(columns.names, values, strict=True)
+            for index in np.flatnonzero(is_bad.any(axis=1)).tolist():
+                faulty[columns.names[index]] = _FaultyColumn(columns.cells, index * columns.rows, is_bad[index])
+        if not faulty:
+            return table
+        names = [name for name in segment.texts if name in faulty]
+        is_bad = np.array([faulty[name].is_bad for name in names])
+        is_bad_row, first_bad_columns = is_bad.any(axis=0), is_bad.argmax(axis=0)
+        bad_rows = np.flatnonzero(is_bad_row).tolist()
+        for number, row in enumerate(bad_rows, 1):
+            name = names[first_bad_columns[row]]
+            text, first, _ = faulty[name]
+            problem = why_unreadable(text, first + row, name, conversions[name], in_store=self.job.stored is not None)
+            segment.skip(problem.after(int(segment.row_lines[row])), still_to_come=len(bad_rows) - number)
+        return tables.take(table, np.flatnonzero(~is_bad_row))
+
+
+class _FaultyColumn(NamedTuple):
+    """A column with cells that cannot be read. It lies in `cells` from `first` on."""
+
+    cells: TextCells
+    first: int
+    is_bad: Array
+
+
+def _read_as_guessed(
+    columns: LikeColumns, counts: Sequence[CellCounts], fixed: Conversion, earlier: Conversion
+) -> Iterator[tuple[str, Conversion, Values]]:
+    """Each column's name, conversion and values. One with a cell that does not fit its guess is text for now."""
+    guesses = [AS_TEXT] * len(counts) if earlier.type == "text" else guess_each(counts, fixed, earlier)
+    converted: dict[Conversion, tuple[Array, Array]] = {}
+    for conversion in set(guesses):
+        if conversion.type not in ("", "text"):
+            values, is_bad = columns.convert(conversion)
+            converted[conversion] = values, is_bad.any(axis=1)
+    for index, (name, conversion) in enumerate(zip(columns.names, guesses, strict=True)):
+        if conversion in converted:
+            values, has_bad_cell = converted[conversion]
+            if not has_bad_cell[index]:
+                yield name, conversion, values[index]
+                continue
+        yield name, AS_TEXT, columns.text(index)
 
 
 def _report_preamble(report: BlockReport, content: FileContent, layout: FileLayout, options: CsvOptions) -> None:

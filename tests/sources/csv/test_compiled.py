@@ -8,14 +8,14 @@ import random
 import re
 from fractions import Fraction
 
+import numpy as np
 import pytest
 
 import dz
 from dz.core import compiled
 from dz.sources.csv import source
-from dz.sources.csv.column import NULLS, NumberCells
+from dz.sources.csv.column import NULLS
 from dz.sources.csv.layout import FileLayout
-from dz.sources.csv.options import CsvOptions
 from dz.sources.csv.records import Dialect
 from tests.sources.csv.reading import read
 
@@ -31,23 +31,23 @@ def parse(text, plain, width=2, delimiter=";"):
 
     names = [f"c{at}" for at in range(width)]
     layout = FileLayout(Dialect(delimiter), None, b"", 1, 0, 0, names, names, width, [])
-    if (found := parse_with_kernel(text.encode(), layout, CsvOptions(), list(range(width)), plain)) is None:
+    if (found := parse_with_kernel(text.encode(), layout, list(range(width)), plain)) is None:
         return None
-    return [as_list(column) for _, column in sorted(found.items())]
-
-
-def as_list(column):
-    if not isinstance(column, NumberCells):
-        assert len(set(column.strings)) == len(column.strings)
-        return [column.strings[code] for code in column.codes]
-    missing = itertools.repeat(False) if column.missing is None else column.missing
-    return [None if absent else value for value, absent in zip(column.values.tolist(), missing, strict=False)]
+    columns = {}
+    for index, cells in found.texts.items():
+        strings = cells.values.tolist()
+        assert len(set(strings)) == len(strings)
+        columns[index] = [strings[code] for code in cells.codes]
+    for cells in found.numbers:
+        assert cells.missing().sum(axis=1).tolist() == cells.missing_counts.tolist()
+        columns |= zip(cells.columns, np.where(cells.missing(), None, cells.values).tolist(), strict=True)
+    return [columns[index] for index in range(width)]
 
 
 def last_cell(cell, how):
     """At the very end of the data, where eight bytes cannot be read."""
     columns = parse("x" * 64 + f";{cell}\n", {1: how})
-    return columns[1][0] if columns else "declined"
+    return "declined" if columns[1] == [str(cell)] else columns[1][0]
 
 
 def test_every_short_cell_is_read_as_python_reads_it_or_declined():

@@ -42,29 +42,40 @@ def _value(word: int) -> int:
 
 
 @inlined
-def short(word: int, size: int, decimal: int) -> tuple[bool, int, int]:
-    """For a cell of 1 to 8 bytes, with no branch: whether it is plain, its digits as a number, and its decimals."""
+def _unsigned(word: int, size: int) -> tuple[int, int, bool, bool]:
+    """A cell of 1 to 8 bytes without its minus: its digits' values in the top bytes of a word, and how many there are.
+
+    Also whether it had a minus, and whether it has a leading zero, as 007 has.
+    """
     minus = word & 0xFF == _MINUS
-    word, size = shifted(word, 8 * minus) ^ (_ZERO * _EACH), size - minus
+    word, size = (shifted(word, 8) if minus else word) ^ (_ZERO * _EACH), size - minus
     padded = (word & 0xFF == 0) & (word & 0xFF00 < 0xA00) & (size > 1)
-    word <<= (64 - 8 * size) & 63
-    place = low_zeros(_not_digits(word)) & 56
-    has_decimal = shifted(word, place) & 0xFF == decimal ^ _ZERO
-    ahead = (1 << place) - 1
-    word = (word & (~ahead << 8)) | (word & ahead) << 8 if has_decimal else word
-    value = _value(word)
-    return (
-        (_not_digits(word) == 0) & (size > has_decimal) & (not padded),
-        value * (1 - 2 * minus),
-        (7 - (place >> 3)) * has_decimal,
-    )
+    return word << ((64 - 8 * size) & 63), size, minus, padded
 
 
 @inlined
-def divided(value: int, decimals: int) -> float:
-    """Both numbers are exact as floats, so the one operation rounds correctly."""
-    number: float = value / _FLOAT_TENS[np.uint64(decimals)]
-    return number
+def short_whole(word: int, size: int) -> tuple[bool, int]:
+    """`whole` for a cell of 1 to 8 bytes, with no branch."""
+    word, size, minus, padded = _unsigned(word, size)
+    value = _value(word)
+    return (_not_digits(word) == 0) & (size > 0) & (not padded), -value if minus else value
+
+
+@inlined
+def short_fraction(word: int, size: int, decimal: int) -> tuple[bool, float]:
+    """`fraction` for a cell of 1 to 8 bytes that has no exponent, with no branch and no table."""
+    word, size, minus, padded = _unsigned(word, size)
+    differs = word ^ ((decimal ^ _ZERO) * _EACH)
+    matches = (differs - _EACH) & ~differs & (_EACH << 7)
+    point = shifted(matches & -matches, 7)  # The lowest bit of the first byte that is the decimal sign, or 0.
+    ahead = point - 1
+    word = (word & (~ahead << 8)) | (word & ahead) << 8 if point else word
+    decimals = shifted(point * 0x0706050403020100, 56)
+    scale = (10.0 if decimals & 1 else 1.0) * (100.0 if decimals & 2 else 1.0) * (10_000.0 if decimals & 4 else 1.0)
+    value = _value(word)
+    # Both numbers are exact as floats, so the one division rounds correctly.
+    number = float(np.int32(-value if minus else value)) / scale
+    return (_not_digits(word) == 0) & (size > (point != 0)) & (not padded), number
 
 
 @inlined
@@ -114,7 +125,7 @@ def fraction(start: int, stop: int, limit: int, decimal: int) -> tuple[bool, flo
             return False, 0.0
         power += -exponent if sign == _MINUS else exponent
     if 0 <= value <= _EXACT and abs(power) <= _EXACT_POWER:
-        number = divided(value, -power) if power <= 0 else value * _FLOAT_TENS[power]
+        number = value / _FLOAT_TENS[-power] if power <= 0 else value * _FLOAT_TENS[power]
     elif _LEAST_POWER <= power < 0:
         number = _nearest(value, power) if value else 0.0
     else:

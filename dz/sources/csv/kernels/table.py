@@ -1,7 +1,9 @@
 """Parsing a segment of a CSV file in which every row is regular.
 
 First the ends of some thousand cells are found, 64 bytes at a time. Then each column of those rows is converted in a
-loop of its own, while they are still in the cache. Places are addresses, and the data ends with a line feed.
+loop of its own, while they are still in the cache. Cells of up to eight bytes take a loop with no branch, which the
+compiler makes vector code of, and another loop takes what is left. Places are addresses, and the data ends with a line
+feed.
 
 Quotes are taken to open and close in turn, which is right only if each stands at the edge of a cell. So all quotes and
 line ends are counted, and the segment is regular if the edges of its cells explain every one of them.
@@ -10,11 +12,8 @@ line ends are counted, and the segment is regular if the edges of its cells expl
 import numpy as np
 
 from dz.core.intrinsics import (
-    BoolRows,
-    Bytes,
     Data,
     FloatRows,
-    IntRows,
     LongRows,
     Longs,
     address_of,
@@ -25,47 +24,20 @@ from dz.core.intrinsics import (
     low_zeros,
     matches_at,
     ones,
-    shifted,
     word_at,
 )
 from dz.core.schema import Array
-from dz.sources.csv.kernels import digits
+from dz.sources.csv.kernels import digits, texts
 
 WHOLE, FRACTION, TEXT, UNUSED = range(4)
-IRREGULAR, CROWDED = -1, -2
+IRREGULAR = -1
+_MISSING_WHOLE = -(2**63)
 _LF, _CR = b"\n\r"
-_SHORT = 7  # The most bytes that a key holds whole.
-_MIXER = 0x2545F4914F6CDD1D
-
-
-def short_key(text: bytes) -> int:
-    return int.from_bytes(text, "little") | len(text) << 56
 
 
 @inlined
-def _key(start: int, stop: int, limit: int) -> int:
-    """A short text's `short_key`, or a longer one's hash, which is negative."""
-    key = 0
-    if stop - start <= _SHORT:
-        return word_at(start, limit) & ((1 << 8 * (stop - start)) - 1) | (stop - start) << 56
-    for at in range(start, stop - 8, 8):
-        key = (key ^ word_at(at, limit)) * _MIXER
-        key ^= shifted(key, 29)
-    return (key + word_at(stop - 8, limit)) * _MIXER + stop - start | -(2**63)
-
-
-@inlined
-def _same(a: int, b: int, size: int, limit: int) -> bool:
-    """Of two texts of at least eight bytes."""
-    differ = word_at(a + size - 8, limit) ^ word_at(b + size - 8, limit)
-    for at in range(0, size - 8, 8):
-        differ |= word_at(a + at, limit) ^ word_at(b + at, limit)
-    return differ == 0
-
-
-@inlined
-def _is_null(start: int, size: int, limit: int, nulls: Array) -> bool:
-    key, found = _key(start, start + size, limit), False
+def _is_null(word: int, size: int, nulls: Array) -> bool:
+    key, found = texts.key_of(word, size, 0), False
     for index in range(len(nulls)):
         found |= nulls[index] == key
     return found
@@ -118,71 +90,56 @@ def _cut(ends: Array, width: int, column: int, quote: int, starts: Array, sizes:
 
 
 @apart
-def _wholes(starts: Array, sizes: Array, limit: int, nulls: Array, out: Array, missing: Array) -> int:
-    """The number of missing values, or `IRREGULAR`."""
-    count = 0
+def _load(starts: Array, limit: int, words: Array) -> None:
     for row in range(len(starts)):
-        start, size = starts[row], sizes[row]
-        plain, value = False, 0
-        if 0 < size <= 8:
-            plain, value, _ = digits.short(word_at(start, limit), size, -1)
-        elif size:
-            plain, value = digits.whole(start, start + size, limit)
-        if not plain:
-            if not _is_null(start, size, limit, nulls):
-                return IRREGULAR
-            value, missing[row], count = 0, True, count + 1
-        out[row] = value
+        words[row] = word_at(starts[row], limit)
+
+
+@apart
+def _wholes(starts: Array, sizes: Array, words: Array, limit: int, nulls: Array, out: Array) -> int:
+    """The number of missing values, or `IRREGULAR`. The size of a cell that is done becomes 0."""
+    count = undone = 0
+    for row in range(len(starts)):
+        size = sizes[row]
+        plain, value = digits.short_whole(words[row], size)
+        out[row] = value if size else _MISSING_WHOLE
+        count += size == 0
+        sizes[row] = size = 0 if plain & (size <= 8) else size
+        undone |= size
+    for row in range(len(starts) if undone else 0):
+        if sizes[row]:
+            plain, out[row] = digits.whole(starts[row], starts[row] + sizes[row], limit)
+            if not plain:
+                if not _is_null(words[row], sizes[row], nulls):
+                    return IRREGULAR
+                out[row], count = _MISSING_WHOLE, count + 1
     return count
 
 
 @apart
-def _fractions(starts: Array, sizes: Array, limit: int, nulls: Array, decimal: int, out: Array, missing: Array) -> int:
-    count = 0
+def _fractions(starts: Array, sizes: Array, words: Array, limit: int, nulls: Array, decimal: int, out: Array) -> int:
+    count = undone = 0
     for row in range(len(starts)):
-        start, size = starts[row], sizes[row]
-        if 0 < size <= 8:
-            plain, value, decimals = digits.short(word_at(start, limit), size, decimal)
-            if plain:
-                out[row] = digits.divided(value, decimals)
-                continue
-        plain, out[row] = digits.fraction(start, start + size, limit, decimal)
-        if not plain:
-            if not _is_null(start, size, limit, nulls):
-                return IRREGULAR
-            out[row], missing[row], count = np.nan, True, count + 1
+        size = sizes[row]
+        plain, number = digits.short_fraction(words[row], size, decimal)
+        out[row] = number if size else np.nan
+        count += size == 0
+        sizes[row] = size = 0 if plain & (size <= 8) else size
+        undone |= size
+    for row in range(len(starts) if undone else 0):
+        if sizes[row]:
+            plain, out[row] = digits.fraction(starts[row], starts[row] + sizes[row], limit, decimal)
+            if not plain:
+                if not _is_null(words[row], sizes[row], nulls):
+                    return IRREGULAR
+                out[row], count = np.nan, count + 1
     return count
 
 
 @apart
-def _texts(
-    starts: Array, sizes: Array, limit: int, slots: Array, tag: int, spans: Array, known: int, room: int, out: Array
-) -> int:
-    """The number of values beyond the `known`, or `CROWDED` if that exceeds `room`.
-
-    All columns share one hash table. An entry is two slots: a key, and the column's `tag` plus the code.
-    """
-    count, shift = known, 64 - low_zeros(len(slots) // 2)
+def _keys(starts: Array, sizes: Array, words: Array, first: int, out: Array) -> None:
     for row in range(len(starts)):
-        start, size = starts[row], sizes[row]
-        key = _key(start, start + size, limit)
-        slot = 2 * shifted((key ^ tag << 8) * _MIXER, shift)
-        while True:
-            entry = slots[np.uint64(slot + 1)]
-            code = entry & 0xFFFFFFFF
-            if slots[np.uint64(slot)] == key and entry - code == tag:
-                if key >= 0 or (spans[2 * code + 1] == size and _same(spans[2 * code], start, size, limit)):
-                    break
-            elif entry == 0:
-                if count - known == room:
-                    return CROWDED
-                code, count = count, count + 1
-                slots[slot], slots[slot + 1] = key, tag + code
-                spans[2 * code], spans[2 * code + 1] = start, size
-                break
-            slot = (slot + 2) & (len(slots) - 1)
-        out[row] = code
-    return count - known
+        out[row] = texts.key_of(words[row], sizes[row], starts[row] - first)
 
 
 @kernel
@@ -192,72 +149,59 @@ def parse(
     quote: int,
     decimal: int,
     kinds: Longs,
+    lines: Longs,
     nulls: Longs,
     wholes: LongRows,
     fractions: FloatRows,
-    missing: BoolRows,
-    codes: IntRows,
-    spans: LongRows,
     counts: Longs,
-    slots: Longs,
     ends: Longs,
     cells: LongRows,
 ) -> int:
-    """Returns the number of rows; or `IRREGULAR`; or `CROWDED`, if it needs more `slots`.
+    """Returns the number of rows, or `IRREGULAR`.
 
     Parameters
     ----------
     delimiter, quote, decimal
         The delimiter, the quote or -1, and the decimal sign.
-    kinds, nulls
-        How to read each column, and the `short_key` of each cell that is a missing value among numbers.
-    wholes, fractions, missing
-        Get a line for each column of numbers, of either kind. `missing` holds false.
-    codes, spans
-        Get a line for each column of text: each row's code, and each code's address and size in turn.
+    kinds, lines
+        How to read each column, and which line of the output is its. A column of numbers that has another cell
+        becomes `UNUSED`.
+    nulls
+        The `short_key` of each cell that is a missing value among numbers.
+    wholes, fractions
+        The output: one array, as both types. Text is given as keys (see `texts`), and a missing number as the least
+        int64 or NaN.
     counts
-        Holds zeros, and gets each column's number of missing values or codes.
-    slots, ends, cells
-        Room to work in: zeros, a power of two of them; a row's ends and 66 more, at least; two lines as long.
+        Holds zeros, and gets each column's number of missing values.
+    ends, cells
+        Room to work in: a row's ends and 66 more, at least; three lines as long.
     """
-    at = address_of(data)
-    limit, width, room = at + len(data), len(kinds), len(slots) // 4
+    at = first = address_of(data)
+    limit, width = at + len(data), len(kinds)
     inside = held = done = unexplained = 0
     ends[0] = at - 1
     while at < limit:
         at, inside, held, special_bytes = _find_ends(at, limit, delimiter, quote, inside, ends, held)
-        rows, unexplained, number, text = held // width, unexplained + special_bytes, 0, 0
-        if done + rows > codes.shape[1]:
+        rows, unexplained = held // width, unexplained + special_bytes
+        if done + rows > wholes.shape[1]:
             return IRREGULAR
-        starts, sizes = cells[0, :rows], cells[1, :rows]
+        starts, sizes, words = cells[0, :rows], cells[1, :rows], cells[2, :rows]
         for column in range(width):
             special_bytes = _cut(ends, width, column, quote, starts, sizes)
             if special_bytes < 0:
                 return IRREGULAR
-            kind, count, unexplained = kinds[column], 0, unexplained - special_bytes
+            kind, line, count, unexplained = kinds[column], lines[column], 0, unexplained - special_bytes
+            if kind != UNUSED:
+                _load(starts, limit, words)
             if kind == WHOLE:
-                count = _wholes(starts, sizes, limit, nulls, wholes[number, done:], missing[number, done:])
+                count = _wholes(starts, sizes, words, limit, nulls, wholes[line, done:])
             elif kind == FRACTION:
-                count = _fractions(
-                    starts, sizes, limit, nulls, decimal, fractions[number, done:], missing[number, done:]
-                )
+                count = _fractions(starts, sizes, words, limit, nulls, decimal, fractions[line, done:])
             elif kind == TEXT:
-                count = _texts(
-                    starts,
-                    sizes,
-                    limit,
-                    slots,
-                    (column + 1) << 32,
-                    spans[text],
-                    counts[column],
-                    room,
-                    codes[text, done:],
-                )
-                room -= count
-            if count < 0:
-                return count
+                _keys(starts, sizes, words, first, wholes[line, done:])
+            if count == IRREGULAR:
+                kinds[column] = UNUSED
             counts[column] += count
-            number, text = number + (kind < TEXT), text + (kind == TEXT)
         done, held = done + rows, held - rows * width
         for index in range(held + 1):
             ends[index] = ends[rows * width + index]
@@ -270,15 +214,3 @@ def count(data: Data, byte: int) -> int:
     for at in range(first, first + len(data), 64):
         total += ones(matches_at(at, first + len(data), byte))
     return total
-
-
-@kernel
-def gather(spans: Longs, out: Bytes) -> int:
-    """Put the texts of one line of `parse`'s spans end to end."""
-    at = 0
-    for index in range(0, len(spans), 2):
-        start, size = spans[index], spans[index + 1]
-        for byte in range(size):
-            out[np.uint64(at + byte)] = byte_at(start + byte)
-        at += size
-    return at

@@ -1,0 +1,97 @@
+"""Columns of text cells that are judged and converted together, so that the cost follows cells and not columns."""
+
+import functools
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+
+import numpy as np
+
+from dz.core.cells import CellKind
+from dz.core.column_types import DictionaryArray
+from dz.core.schema import Array
+from dz.core.text import TextArray, offsets_of
+from dz.sources.csv.census import CellCounts
+from dz.sources.csv.column import TextCells
+from dz.sources.csv.convert import Conversion, convert
+from dz.sources.csv.options import CsvOptions
+
+JOINED_CELLS = 1 << 15  # Enough to repay the calls that it takes to judge them.
+_EXAMPLE_BYTES = 40
+_KINDS = tuple(CellKind)
+
+
+class LikeColumns:
+    """Columns of one segment whose `cells` lie end to end. The cells that `missing=` names are empty."""
+
+    def __init__(self, names: Sequence[str], columns: Sequence[TextCells], options: CsvOptions) -> None:
+        self.names, self.rows, self._columns = names, len(columns[0]), columns
+        cells = TextCells.concat(columns, options.format_of(names[0]))
+        self.cells = cells.without(options.missing) if options.missing else cells
+        self._is_as_parsed = self.cells is cells
+
+    @functools.cached_property
+    def _first_values(self) -> list[int]:
+        return list(offsets_of(np.array([len(column.values) for column in self._columns])).tolist())
+
+    def column(self, index: int) -> TextCells:
+        if self._is_as_parsed:
+            return self._columns[index]
+        offsets = self.cells.offsets[self._first_values[index] : self._first_values[index + 1] + 1]
+        return TextCells(TextArray(self.cells.data, offsets), self._columns[index].codes)
+
+    def text(self, index: int) -> DictionaryArray:
+        return self.column(index).text()
+
+    def convert(self, conversion: Conversion) -> tuple[Array, Array]:
+        """A line for each column: its values as numbers, bools or times, and which rows cannot be read this way."""
+        values, is_good = convert(self.cells, conversion)
+        shape = len(self.names), self.rows
+        return self._by_column(values), np.zeros(shape, bool) if is_good.all() else self._by_column(~is_good)
+
+    def counts(self) -> list[CellCounts]:
+        """Of each column."""
+        cells, width = self.cells, len(self.names)
+        counts = [CellCounts() for _ in self.names]
+        if not self.rows:
+            return counts
+        present = np.flatnonzero(np.bincount(cells.kinds))
+        kinds = self._by_column(cells.kinds) if len(present) > 1 else np.full((width, self.rows), present[0], np.uint8)
+        for kind in (_KINDS[value] for value in present):
+            is_kind = kinds == kind.value
+            totals = is_kind.sum(axis=1, dtype=np.int32)
+            indices = np.flatnonzero(totals)
+            examples = self._examples(indices * self.rows + is_kind.argmax(axis=1)[indices])
+            for index, total, example in zip(indices.tolist(), totals[indices].tolist(), examples, strict=True):
+                counts[index].by_kind[kind], counts[index].examples[kind] = total, example
+        if cells.times is not None and cells.has_short_year is not None:
+            for index in np.flatnonzero(self._by_column(cells.times.nanoseconds > 0).any(axis=1)):
+                counts[index].has_nanoseconds = True
+            for index in np.flatnonzero(self._by_column(cells.has_short_year).any(axis=1)):
+                counts[index].has_short_years = True
+        return counts
+
+    def _by_column(self, per_value: Array) -> Array:
+        return self.cells.per_row(per_value).reshape(len(self.names), self.rows)
+
+    def _examples(self, positions: Array) -> list[str]:
+        """The start of each of these cells."""
+        cells = self.cells
+        indices = positions if cells.codes is None else cells.codes[positions].astype(np.intp)
+        starts = cells.offsets[indices]
+        stops, data = np.minimum(cells.offsets[indices + 1], starts + _EXAMPLE_BYTES), cells.data.data
+        spans = zip(starts.tolist(), stops.tolist(), strict=True)
+        return [str(data[start:stop], "utf-8", "ignore") for start, stop in spans]
+
+
+def like_columns(
+    columns: Mapping[str, TextCells], options: CsvOptions, likeness: Callable[[str], Hashable]
+) -> Iterator[LikeColumns]:
+    """The columns in groups of about `JOINED_CELLS`, each of one date format and one `likeness` of their names."""
+    groups: dict[Hashable, list[str]] = {}
+    for name in columns:
+        date_format = options.format_of(name) if options.date_format else None
+        groups.setdefault((likeness(name), date_format), []).append(name)
+    for names in groups.values():
+        step = max(1, JOINED_CELLS // max(1, len(columns[names[0]])))
+        for start in range(0, len(names), step):
+            some = names[start : start + step]
+            yield LikeColumns(some, [columns[name] for name in some], options)
