@@ -35,7 +35,7 @@ def checked_ids(batches):
     return found
 
 
-def table(count):
+def table(count, features=("colour", "a", "polynomial", "size", "b")):
     """A recipe with every kind of expansion, and a category that the fit leaves out."""
     rng = np.random.default_rng(0)
     columns = {
@@ -47,7 +47,7 @@ def table(count):
     }
     pipeline = dz.from_numpy(columns).target("id").polynomial(["a", "b"], 3)
     pipeline = pipeline.one_hot("colour", max_categories=20).one_hot("size")
-    return pipeline.select(x=["colour", "a", "polynomial", "size", "b"], id="id")
+    return pipeline.select(x=list(features), id="id")
 
 
 def series(count, **window):

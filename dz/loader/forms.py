@@ -1,0 +1,53 @@
+"""Other forms that a field of a batch may be asked for in: lists as a padded array, and one-hots as CSR."""
+
+from typing import Any
+
+import numpy as np
+
+from dz.core import ragged
+from dz.core.ragged import Ragged
+from dz.core.schema import Array, Batch
+from dz.core.units import ceil_div
+from dz.loader import buffers
+from dz.loader.collate import packed_key, packed_schema
+from dz.steps.expand import Expansion
+
+
+def pad_lists(rows: Ragged, value: Any, multiple: int = 1) -> tuple[Array, Array]:
+    """The rows filled with `value` to the longest's length, rounded up to `multiple`; and where they are real."""
+    lengths, items = rows.lengths, rows.values
+    width = ceil_div(int(lengths.max(initial=0)), multiple) * multiple
+    padded = buffers.empty((len(rows), width, *items.shape[1:]), items.dtype)
+    mask = buffers.empty((len(rows), width), np.dtype(bool))
+    filler = ragged.fill_value(value, items.dtype)
+    places = np.arange(width, dtype=np.min_scalar_type(width))  # Narrow numbers are compared many at a time.
+    np.less(places, lengths.astype(places.dtype)[:, None], out=mask)
+    padded[...] = filler
+    padded[mask] = items
+    return padded, mask
+
+
+def to_csr(batch: Batch, name: str, expansion: Expansion) -> Any:
+    """A packed field of one axis as a `csr_array`, with rising indices and no stored zero."""
+    packed = {part: batch[packed_key(name, part)][:, 0] for part in packed_schema(expansion)}
+    rows = len(next(iter(packed.values())))
+    # A row has an entry for each one-hot, and for each other column. They are laid out by their first index.
+    starts = [at for _, at in expansion.hot]
+    others = [(at, packed["dense"][:, first : first + width]) for at, first, width in expansion.runs]
+    for number, (products, at, width) in enumerate(expansion.products):
+        others.append((at, np.empty((rows, width), expansion.type.dtype)))
+        products.multiply(packed[f"factors{number}"], others[-1][1])
+    columns = np.sort(np.concatenate([np.array(starts, int), *(at + np.arange(part.shape[1]) for at, part in others)]))
+    index_type = ragged.index_dtype(max(expansion.width, rows * len(columns) + 1))
+    indices, values = np.empty((rows, len(columns)), index_type), np.ones((rows, len(columns)), expansion.type.dtype)
+    indices[:] = columns
+    if starts:
+        indices[:, columns.searchsorted(starts)] = packed["hot"]
+    for at, part in others:
+        first = columns.searchsorted(at)
+        values[:, first : first + part.shape[1]] = part
+    is_stored = (indices >= 0) & (values != 0)
+    offsets = np.zeros(rows + 1, index_type)
+    np.cumsum(is_stored.sum(1), out=offsets[1:])
+    arrays = values[is_stored], indices[is_stored], offsets
+    return ragged.scipy_sparse().csr_array(arrays, shape=(rows, expansion.width))
