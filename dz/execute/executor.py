@@ -19,6 +19,7 @@ from dz.execute.flow import Flow
 from dz.execute.row_mapping import MappingOutcome, ReadHistory, map_rows
 from dz.execute.shuffle import Exchange
 from dz.execute.split import split
+from dz.execute.stratify import stratify
 from dz.plan.stages import Stage, StageKind
 from dz.steps.base import Findings, Step
 from dz.steps.calls import Augment, Filter, FlatMap
@@ -27,7 +28,7 @@ from dz.steps.functions import FunctionStep
 from dz.steps.op import Op, RowOp, SeriesOp, prune
 from dz.steps.program import Program
 from dz.steps.scaling import FillOp
-from dz.steps.splits import AssignOp, ShuffleOp
+from dz.steps.splits import AssignOp, ShuffleOp, StratifyOp
 from dz.steps.statistics import Statistic
 from dz.steps.trial import Trial
 from dz.steps.view import View
@@ -193,7 +194,9 @@ class Executor(ABC):
         op = self._take_op(AssignOp)
         if not self.allows_empty_splits:
             op.check_later_steps(self.steps[stage.steps.stop :])
-        split(self.runner, self.flow, op, self.identity_salt)
+        if isinstance(op, StratifyOp):
+            op, self.mappings[len(self.flow.ops) - 1] = stratify(self.runner, self.flow, op, self.read_history)
+        split(self.runner, self.flow, op)
 
     def _rewrite(self, stage: Stage) -> None:
         op: Filter | FlatMap = self._take_op((Filter, FlatMap))  # type: ignore[assignment]

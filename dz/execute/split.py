@@ -14,9 +14,8 @@ from dz.execute.checkpoints import CheckpointedRunner
 from dz.execute.derived import BlockIndexedRows, scan_sized, working_bytes
 from dz.execute.flow import Flow
 from dz.execute.origin import locating_errors
-from dz.execute.stratify import with_cuts
 from dz.steps.op import RowOp, prune, run_ops
-from dz.steps.splits import AssignOp, StratifyOp
+from dz.steps.splits import AssignOp
 from dz.storage import Location
 
 _BLOCK_BYTES, _LEAST_BLOCK_ROWS, _MOST_BLOCK_ROWS = 4 << 20, 64, 16_384
@@ -25,13 +24,11 @@ _ASSIGN_BYTES = 64  # What hashing and assigning allocate for each row.
 _LARGE_ROW_BYTES = 32 << 10
 
 
-def split(runner: CheckpointedRunner, flow: Flow, op: AssignOp, append_salt: str = "") -> None:
-    """Give the flow the splits of `op`. `append_salt` is empty in a first build, and differs between appends."""
+def split(runner: CheckpointedRunner, flow: Flow, op: AssignOp) -> None:
+    """Give the flow the splits of `op`."""
     ((name, base),) = flow.splits.items()
     rows = flow.rows(name)
-    if isinstance(op, StratifyOp):
-        op = with_cuts(runner, rows, op, append_salt)
-    block_rows = min(_MOST_BLOCK_ROWS, max(_LEAST_BLOCK_ROWS, _BLOCK_BYTES // row_bytes(base.schema)))
+    block_rows = rows_in_a_block(base)
     items = tasks.slices([rows], tasks.streamed_spans([rows], block_rows))
     task = partial(_count, op, block_rows)
     outputs = runner.run("Splitting", task, items, lambda counts: sum(map(sum, counts)), returns=list[list[int]])
@@ -40,6 +37,11 @@ def split(runner: CheckpointedRunner, flow: Flow, op: AssignOp, append_salt: str
         name: SplitRows(base, flow.pending, op, index, block_rows, ends[:, index])
         for index, name in enumerate(op.names)
     }
+
+
+def rows_in_a_block(rows: Rows) -> int:
+    """For a `SplitRows` over these rows, which reads whole blocks."""
+    return min(_MOST_BLOCK_ROWS, max(_LEAST_BLOCK_ROWS, _BLOCK_BYTES // row_bytes(rows.schema)))
 
 
 def _count(op: AssignOp, block_rows: int, rows: Rows, out: Location) -> list[list[int]]:

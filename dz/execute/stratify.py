@@ -3,8 +3,11 @@
 The first counts the classes, which says how many rows of each belong before each cut. Draws are uniform, so the draw
 of that rank lies in a narrow range that is known beforehand. The second pass counts the draws below that range, and
 collects those within it: a few times the square root of the class's size.
+
+The store keeps each class's rows in each split as a history, so that an append can make up for earlier rounding.
 """
 
+import itertools
 import logging
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -13,15 +16,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dz.core.hashing import hash_text
-from dz.core.rows import Rows
-from dz.core.schema import Array
+from dz.core import table as tables
+from dz.core.rows import InMemory, Rows
+from dz.core.schema import Array, Field
 from dz.core.table import Table
 from dz.errors import StepError, quoted
 from dz.execute import tasks
 from dz.execute.checkpoints import CheckpointedRunner
 from dz.execute.derived import scan_sized
+from dz.execute.flow import Flow
+from dz.execute.row_mapping import MappingOutcome, ReadHistory
 from dz.steps.splits import DRAW_BITS, ClassCuts, StratifyOp
+from dz.storage import Location
+from dz.storage.scratch import Frame, stage
 
 _log = logging.getLogger(__name__)
 
@@ -53,30 +60,55 @@ class _NearDraws(NamedTuple):
     draws: Array
 
 
-def with_cuts(runner: CheckpointedRunner, rows: Rows, op: StratifyOp, append_salt: str) -> StratifyOp:
-    """The op, ready to assign these rows."""
-    work = partial(_find_cuts, runner, rows, op, append_salt)
-    classes, draws = runner.remember("cuts", work, tuple[list[int], list[list[int]]])
-    return replace(op, cuts=ClassCuts(np.array(classes, np.uint64), np.array(draws, np.int64)))
+class _Division(NamedTuple):
+    """What the two passes find, as a checkpoint keeps it."""
+
+    classes: list[int]
+    counts: list[list[int]]  # For each split and each class: its rows.
+    draws: list[list[int]]  # As in `ClassCuts`.
 
 
-def _find_cuts(
-    runner: CheckpointedRunner, rows: Rows, op: StratifyOp, append_salt: str
-) -> tuple[list[int], list[list[int]]]:
-    if not (len(rows) and op.bounds):
-        return [], []
+def stratify(
+    runner: CheckpointedRunner, flow: Flow, op: StratifyOp, read_history: ReadHistory | None
+) -> tuple[StratifyOp, MappingOutcome]:
+    """The op, which is the flow's last, ready to assign its rows; and the counts that the next append goes on from."""
+    (name,) = flow.splits
+    schema = {"class": Field(np.dtype(np.uint64)), "rows": Field(np.dtype(np.int64), (len(op.names),))}
+    history = read_history(len(flow.ops) - 1, name, schema) if read_history else InMemory(tables.empty(schema))
+    stored = tables.to_batch(history.read(0, len(history), list(schema)))
+    work = partial(_divide, runner, flow.rows(name), op, stored["class"], stored["rows"].T)
+    division = runner.remember("cuts", work, _Division)
+    classes = np.array(division.classes, np.uint64)
+    totals: Table = {"class": classes, "rows": np.array(division.counts, np.int64).T}
+    kept = runner.run("", _stage_table, [totals], returns=list[Frame], output="stays")
+    cuts = ClassCuts(classes, np.array(division.draws, np.int64))
+    return replace(op, cuts=cuts), MappingOutcome({name: kept}, schema, 0, 0, [])
+
+
+def _stage_table(table: Table, out: Location) -> list[Frame]:
+    return stage(out, [table])
+
+
+def _divide(
+    runner: CheckpointedRunner, rows: Rows, op: StratifyOp, stored_classes: Array, stored_counts: Array
+) -> _Division:
+    """The result has the classes of the store that is appended to as well, and counts their rows too."""
     items = tasks.slices([rows], tasks.streamed_spans([rows]))
     counted = runner.map("Counting classes", partial(_count_classes, op), items, ahead=_WAITING_RESULTS)
-    classes, sizes = _merged_sizes(op, counted)
-    _log.info("split: %r has %d classes, the smallest of %d rows", op.column, len(classes), sizes.min())
-    ranks, deviations = _rows_before_cuts(op, sizes, append_salt), DEVIATIONS
-    while True:
-        task = partial(_collect_near_draws, op, classes, _likely_ranges(ranks, sizes, deviations))
+    no_new_rows = _ClassSizes(stored_classes, np.zeros(len(stored_classes), np.int64))
+    classes, sizes = _merged_sizes(op, itertools.chain([no_new_rows], counted))
+    _log.info("split: %r has %d classes", op.column, len(classes))
+    earlier = np.zeros((len(op.names), len(classes)), np.int64)
+    earlier[:, classes.searchsorted(stored_classes)] = stored_counts
+    ranks = _rows_before_cuts(op, sizes, earlier)
+    counts = earlier + np.diff(ranks, axis=0, prepend=0, append=sizes[None])
+    draws, deviations = None if ranks.size and len(rows) else np.zeros_like(ranks), DEVIATIONS
+    while draws is None:
+        task = partial(_collect_near_draws, op, classes, _likely_ranges(ranks, np.maximum(sizes, 1), deviations))
         near = _joined(runner.map("Cutting classes", task, items, ahead=_WAITING_RESULTS))
         draws = _draws_of_rank(near, ranks, sizes)
-        if draws is not None:
-            return classes.tolist(), draws.tolist()
         deviations *= 4
+    return _Division(classes.tolist(), counts.tolist(), draws.tolist())
 
 
 def _scan(op: StratifyOp, rows: Rows) -> Iterator[Table]:
@@ -104,23 +136,35 @@ def _merged_sizes(op: StratifyOp, parts: Iterable[_ClassSizes]) -> _ClassSizes:
     return total
 
 
-def _rows_before_cuts(op: StratifyOp, sizes: Array, append_salt: str) -> Array:
-    """For each cut and each class: how many of its rows come before the cut.
+def _rows_before_cuts(op: StratifyOp, sizes: Array, earlier: Array) -> Array:
+    """For each cut and each class: how many of its `sizes` new rows come before the cut.
 
     All cuts of a class are rounded with one offset, which keeps every split within a row of its share. Classes of one
     size get offsets that are spread evenly, so that many small classes do not all round the same way.
     """
+    quotas = _quotas(np.diff([0, *op.bounds, 1]), sizes, earlier)
+    ends = np.cumsum(quotas, axis=0)
     order = sizes.argsort(kind="stable")
     number_among_equals = np.empty(len(sizes))
     number_among_equals[order] = np.arange(len(sizes)) - sizes[order].searchsorted(sizes[order])
-    first_offset = hash_text(append_salt) / 2**64 if append_salt else 0.5
-    offsets = (first_offset + number_among_equals * _GOLDEN_RATIO) % 1
-    if not append_salt:
+    offsets = (0.5 + number_among_equals * _GOLDEN_RATIO) % 1
+    if not earlier.any():
         # A class that is too small to be sure of a row in the fitted split gets one, so that the fit sees every class.
         fitted = op.names.index("train") if "train" in op.names else 0
-        start, stop = (0.0, *op.bounds, 1.0)[fitted : fitted + 2]
-        offsets = np.where(sizes * (stop - start) < 1, (-sizes * (start + stop) / 2) % 1, offsets)
-    return np.minimum(np.floor(np.outer(op.bounds, sizes) + offsets).astype(np.int64), sizes)
+        offsets = np.where(quotas[fitted] < 1, (quotas[fitted] / 2 - ends[fitted]) % 1, offsets)
+    ranks: Array = np.minimum(np.floor(ends[:-1] + offsets).astype(np.int64), sizes)
+    return ranks
+
+
+def _quotas(shares: Array, sizes: Array, earlier: Array) -> Array:
+    """For each split and each class: the new rows, not yet rounded, that bring the `earlier` ones up to its share."""
+    wanted = np.maximum(np.outer(shares, sizes + earlier.sum(0)) - earlier, 0)
+    # A split that is ahead of its share gives nothing back, so the others get less: if possible, only less than a row.
+    whole = np.floor(wanted)
+    whole[:, whole.sum(0) > sizes] = 0
+    rest = wanted - whole
+    quotas: Array = whole + rest * (sizes - whole.sum(0)) / np.maximum(rest.sum(0), np.finfo(float).tiny)
+    return quotas
 
 
 def _likely_ranges(ranks: Array, sizes: Array, deviations: float) -> _DrawRanges:

@@ -63,12 +63,14 @@ def test_a_cut_outside_its_likely_range_is_found_by_a_wider_one(build, monkeypat
     assert_same_store(build(pipeline), expected)
 
 
-def test_an_append_stratifies_its_own_rows_and_moves_no_old_one(tmp_path):
-    before = labelled(np.arange(500) % 3).split(SHARES, stratify="y").write(tmp_path / "s")
-    old_ids, old_counts = everything(before["val"])["id"], class_counts(before)
-    after = labelled(np.arange(333) % 4).split(SHARES, stratify="y").write(tmp_path / "s", mode="append")
-    np.testing.assert_array_equal(everything(after["val"])["id"][: len(old_ids)], old_ids)
-    assert_within_one_row(class_counts(after).sub(old_counts, fill_value=0), SHARES)
+@pytest.mark.parametrize("shares", [SHARES, {"train": 0.8, "val": 0.2}])
+def test_appends_keep_the_totals_in_their_shares_and_move_no_old_row(shares, tmp_path):
+    store = labelled(np.arange(500) % 3).split(shares, stratify="y").write(tmp_path / "s")
+    old_ids = everything(store["val"])["id"]
+    for rows in (333, 1, 2, 3, 5, 6, 7):
+        store = labelled(np.arange(rows) % 4 + 1).split(shares, stratify="y").write(tmp_path / "s", mode="append")
+        assert_within_one_row(class_counts(store), shares)
+    np.testing.assert_array_equal(everything(store["val"])["id"][: len(old_ids)], old_ids)
 
 
 def test_a_column_of_measurements_is_refused_as_classes(build, monkeypatch):
