@@ -15,6 +15,7 @@ from dz.execute.checkpoints import write_checkpoint
 from dz.steps import join_losses
 from dz.steps.expand import Expr, Slot, slots_of
 from dz.storage import Location
+from dz.storage.fence import Fence
 from dz.store.array import StoredArray
 from dz.store.layout import ROW_STARTS, ArraySpec, Layout, shard_key, spans_slot
 from dz.store.manifest import SplitRecord
@@ -51,6 +52,7 @@ class ShardWriter:
     arrays: Mapping[str, Expr]
     joined: Sequence[join_losses.JoinedSlot]
     all_rows: int
+    fence: Fence | None = None
 
     def __call__(self, job: ShardJob) -> WrittenShard:
         """Twice gives the same bytes. The checkpoint goes first and names the sizes, so no finished shard lacks one."""
@@ -90,7 +92,8 @@ class ShardWriter:
         write_checkpoint(job.checkpoint, written)
 
         def put(writer: ArrayWriter) -> None:
-            (self.folder / shard_key(job.split_path, writer.spec, job.shard)).put(writer.parts)
+            shard = self.folder / shard_key(job.split_path, writer.spec, job.shard)
+            shard.put(writer.parts, check_fence=self.fence.check if self.fence else None)
 
         with ThreadPoolExecutor(_PUTS_AT_ONCE, "dz-put") as pool:
             list(pool.map(put, writers.values()))
