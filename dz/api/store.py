@@ -1,7 +1,6 @@
 """`dz.open`, and the `Store` that it returns."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
 from typing import Any
 
 from dz.api.dataset import Dataset
@@ -135,14 +134,13 @@ class Store(Shown, Mapping[str, Dataset]):
         functions = {} if functions is None else functions
         if not isinstance(functions, Mapping) or not all(map(_can_be_called, functions.values())):
             raise ArgumentError(f'functions: expected functions by name, as in {{"clean": clean}}, not {functions!r}.')
-        program = self.manifest.fitted_program(functions)
+        manifest = Manifest(self.location, self.manifest.document, in_memory=True)
+        program = manifest.fitted_program(functions)
         names = [function.name for function in program.functions]
         if unknown := [name for name in functions if name not in names]:
             raise ArgumentError(f"No step of {self.location} is called {listed(unknown)}. {suggest(unknown[0], names)}")
         self._warn_of_other_functions(functions)
-        # A copy of a field holds its labels itself, even where the store has them in a side array.
-        fields = {name: replace(field) for name, field in self.fields.items()}
-        return Preprocessor(program, fields, self.manifest.value_formats())
+        return Preprocessor(program, manifest.fields, manifest.value_formats())
 
     def _warn_of_other_functions(self, functions: Mapping[str, Callable[..., Any]]) -> None:
         """A step with a `version` has no record of its code."""

@@ -6,7 +6,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from types import GenericAlias
 from typing import Any, TypeVar
 
 from dz.core.garbage import without_garbage_collection
@@ -181,9 +180,8 @@ class Executor(ABC):
                 rest = slice(index, stage.steps.stop)
                 shared = fit.statistics_of_one_pass(self.steps[rest], self._reserved[rest], view)
                 shared = [statistic for statistic in shared if statistic not in known]
-                work = partial(fit.fit, self.runner, self.flow.fitted_rows(), shared)
-                result_type = GenericAlias(tuple, tuple(statistic.result_type for statistic in shared))
-                known |= zip(shared, self.runner.remember(f"step-{index}", work, result_type), strict=True)
+                results = fit.fit_once(self.runner, f"step-{index}", self.flow.fitted_rows(), shared)
+                known |= zip(shared, results, strict=True)
             self._bind_next({name: known[statistic] for name, statistic in wanted.items()})
 
     def _materialize(self, stage: Stage) -> None:

@@ -30,7 +30,7 @@ class Summariser:
             statistics: list[Any] = [self.statistics[position] for position in positions]
             matrix = as_matrix(table, slots) if slots else None
             if matrix is None:
-                new = [statistic.summarise(statistic.expr.evaluate(table)) for statistic in statistics]
+                new = [statistic.summarise_table(table) for statistic in statistics]
             else:
                 new = statistics[0].summarise_matrix(matrix)
             for position, statistic, summary in zip(positions, statistics, new, strict=True):

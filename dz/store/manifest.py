@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, NotRequired, TypedDict
 from dz.core import records
 from dz.core.hashing import digest
 from dz.core.parsing import ValueFormat, value_formats
-from dz.core.schema import Schema, SchemaRecord, schema_from_json, schema_to_json
+from dz.core.schema import Schema, SchemaRecord, schema_from_json
 from dz.errors import CorruptStoreError, IncompleteStoreError, StoreError
 from dz.moved import renaming_attributes
 from dz.steps import codec
@@ -25,7 +25,7 @@ from dz.storage.scratch import Frame
 from dz.store import consistency
 from dz.store.layout import ROOT, WORK, Layout, LayoutRecord
 from dz.store.shard import DIGEST_CHARS
-from dz.store.side_arrays import SideArrays, SideArrayWriter
+from dz.store.side_arrays import SideArrays, SideArrayWriter, inlined, is_larger
 
 NEWEST_FORMAT = 2
 LARGEST_ROOT_BYTES = 990_000  # A new store whose manifest is larger gets format 2.
@@ -189,9 +189,9 @@ def manifest_sections(
     skipped: list[dict[str, Any]],
     histories: list[HistoryRecord],
 ) -> dict[str, Any]:
-    """A manifest's stored form, but for its format and checksum."""
-    sections = {
-        "fields": schema_to_json(fields),
+    """A manifest's stored form, but for its format and checksum, and with its `PackedList`s as they are."""
+    return {
+        "fields": [(name, field.to_json(lazy=True)) for name, field in fields.items()],
         "layout": layout.to_json(),
         "reading": reading.to_json(),
         "splits": [split.to_json() for split in splits],
@@ -201,27 +201,28 @@ def manifest_sections(
         "skipped": skipped,
         "tails": histories or None,
     }
-    plain: dict[str, Any] = json.loads(json.dumps(sections))
-    return plain
 
 
 class Manifest:
     """A committed store. Each section is read, with any side arrays that it needs, when it is first asked for."""
 
-    def __init__(self, store: Location, document: dict[str, Any]) -> None:
+    def __init__(self, store: Location, document: dict[str, Any], *, in_memory: bool = False) -> None:
+        """With `in_memory`, vocabularies are read with their section, and are carried by what pickles them."""
         self.store, self.document = store, document
-        self._side_arrays = SideArrays(store)
+        self._side_arrays = SideArrays(store, in_memory=in_memory)
 
     @staticmethod
     def of(
         store: Location, sections: dict[str, Any], version: int, *, may_raise_version: bool
     ) -> tuple["Manifest", dict[str, bytes]]:
         """The manifest in that format, or else in one that keeps its root small; and its side arrays by name."""
-        if may_raise_version and len(json.dumps(sections, separators=(",", ":"))) > LARGEST_ROOT_BYTES:
-            version = max(version, 2)
-        writer = SideArrayWriter()
+        if may_raise_version and version == 1 and is_larger(sections, LARGEST_ROOT_BYTES):
+            version = 2
+        writer = SideArrayWriter(store)
         if version > 1:
-            sections = {name: writer.shortened(section) for name, section in sections.items()}
+            sections = {name: writer.shortened(section) for name, section in writer.referenced(sections).items()}
+        else:
+            sections = inlined(sections)
         document = {**sections, "format": version}
         return Manifest(store, {**document, "checksum": digest(document)}), writer.objects
 
@@ -233,7 +234,7 @@ class Manifest:
             sources = records.from_plain(state["sources"], SourcesRecord)
             parts = (state[name] for name in ("fields", "layout", "reading", "splits", "recipe", "program"))
             sections = manifest_sections(*parts, sources, state["skipped"], state["tails"])  # type: ignore[call-arg]
-            state = {"store": Location("a pickled store"), "document": {**sections, "format": 1}}
+            state = {"store": Location("a pickled store"), "document": {**inlined(sections), "format": 1}}
         Manifest.__init__(self, state["store"], state["document"])
 
     @property
