@@ -6,12 +6,13 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from dz.core import table as tables
-from dz.core.rows import HIDDEN, IDENTITY, ORIGIN, SCAN_BYTES, Rows, Sliced
+from dz.core.rows import HIDDEN, IDENTITY, ORIGIN, SCAN_BYTES, Rows, Sliced, rows_per_table
 from dz.core.schema import Array, Schema, row_bytes
 from dz.core.table import Table
 from dz.core.units import ceil_div
 from dz.execute.origin import locating_errors
 from dz.steps.calls import Augment, Call
+from dz.steps.fusion import fused
 from dz.steps.op import ColumnOp, Op, RowOp, prune, run_ops
 
 # What a function will return is not known until it has. So where the size varies, it gets few rows at first, and then
@@ -23,17 +24,17 @@ _ARRAY_OBJECT_BYTES = 200
 
 def working_bytes(op: Op) -> int:
     """What an op allocates for each row."""
+    if isinstance(op, ColumnOp):
+        return max(op.target.field.row_bytes, op.source.type.row_bytes)
     made = row_bytes(op.writes())
-    if isinstance(op, Call):
-        return made + sum(expr.type.row_bytes for _, expr in op.inputs)
-    return max(made, op.source.type.row_bytes) if isinstance(op, ColumnOp) else made
+    return made + sum(expr.type.row_bytes for _, expr in op.inputs) if isinstance(op, Call) else made
 
 
 def scan_sized(
     rows: Rows, start: int, stop: int, columns: Sequence[str], row_bytes: int
 ) -> Iterator[tuple[int, Table]]:
     """A scan in tables of even length, each with its position, for rows that are about to take `row_bytes` each."""
-    most_rows = max(1, SCAN_BYTES // max(1, row_bytes))
+    most_rows = rows_per_table(row_bytes, len(columns))
     for table in rows.scan(start, stop, columns):
         if count := tables.length(table):
             for smaller in tables.split_by_rows(table, ceil_div(count, ceil_div(count, most_rows))):
@@ -74,13 +75,13 @@ class MappedRows(Rows):
 
     def scan(self, start: int, stop: int, columns: Sequence[str]) -> Iterator[Table]:
         ops, inputs = prune(self.ops, columns)
-        size = _CallSize(ops, max(1, stop - start))
+        size, program = _CallSize(ops, max(1, stop - start)), fused(ops)
         for position, table in scan_sized(self.inner, start, stop, inputs, sum(map(working_bytes, ops))):
             done = 0
             while done < tables.length(table):
                 given = tables.cut(table, done, done + size.rows)
                 with locating_errors(self.inner, position + done, tables.length(given)):
-                    made = run_ops(ops, given)
+                    made = run_ops(program, given)
                 size.observe(made)
                 done += tables.length(given)
                 yield {name: made[name] for name in columns}

@@ -6,13 +6,15 @@ import lzma
 import struct
 import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import IO
 
+from dz.core.hashing import digest
 from dz.errors import SourceError, printable
 from dz.sources.npy_header import mislabelled
-from dz.storage import File
+from dz.sources.range_checksums import RangeCrc, joined_crc, note_ranges
+from dz.storage import File, Location
 
 _DEFLATE_RATIO = 1032  # The most that deflate can reach.
 _END_RECORD = struct.Struct("<4s6xHIIH")
@@ -102,24 +104,52 @@ class CompressedMember:
 class StoredMember:
     """An uncompressed member, read by range. Its checksum is compared once reads have covered it from the start.
 
-    `start` is its first bytes, which will not be read again, or None if it is checked already.
+    Parameters
+    ----------
+    start
+        Its first bytes, which will not be read again, or None if it is checked already.
+    notes
+        In a build: the folder of `range_checksums`, for reads that cover only a part of it.
     """
 
-    def __init__(self, file: File, info: zipfile.ZipInfo, offset: int, start: bytes | None) -> None:
+    notes: Location | None = None  # Pickles of release 0.1 have none.
+
+    def __init__(
+        self, file: File, info: zipfile.ZipInfo, offset: int, start: bytes | None, notes: Location | None = None
+    ) -> None:
         self.file, self.offset = file, offset
         self.name, self.size, self.expected_crc = info.filename, info.file_size, info.CRC
         # How many of the first bytes were seen, and their CRC. It is one attribute, since threads share it.
         self.seen = (self.size, info.CRC) if start is None else (len(start), zlib.crc32(start))
+        self.header = RangeCrc(0, *self.seen)
+        self.notes = notes and notes / digest([file.location.url, offset])
 
     def read_into(self, targets: Sequence[tuple[int, memoryview]]) -> None:
         self.file.read_into([(self.offset + offset, buffer) for offset, buffer in targets])
+        if self.notes and sum(len(buffer) for _, buffer in targets) < self.size - self.header.stop:
+            note_ranges(self.notes, targets)
+            return
         count, crc = self.seen
         for offset, buffer in targets:
             if offset <= count < offset + len(buffer):
                 count, crc = offset + len(buffer), zlib.crc32(buffer[count - offset :], crc)
-                if count == self.size and crc != self.expected_crc:
-                    raise _damaged(self.file, f"Bad CRC-32 for file {self.name!r}")
+                if count == self.size:
+                    self._compare(crc)
                 self.seen = count, crc
+
+    def check_noted(self, noted: Mapping[str, list[RangeCrc]]) -> None:
+        """Once a build has read its rows. Where the reads do not lie end to end, it is downloaded again."""
+        ranges = self.notes and noted.get(self.notes.url.rpartition("/")[2])
+        if not ranges:
+            return
+        if (crc := joined_crc([self.header, *ranges], self.size)) is not None:
+            return self._compare(crc)
+        with self.file.open() as stream, open_archive(stream, self.file) as zipped:
+            verify_member(zipped, zipped.getinfo(self.name))
+
+    def _compare(self, crc: int) -> None:
+        if crc != self.expected_crc:
+            raise _damaged(self.file, f"Bad CRC-32 for file {self.name!r}")
 
 
 def unpack(data: bytes, place: object) -> dict[str, bytes]:

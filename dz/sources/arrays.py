@@ -61,20 +61,23 @@ class ArraySource(FileSource):
         return sample._replace(staged=any(found.needs_staging() for found in seen))
 
     def open(self, parts: Sequence[Part], runner: StageRunner, state: SourceState | None = None) -> OpenedSource:
-        found = self._all_arrays(parts, appending=state is not None)
-        rows = iter(stage_arrays([array for part in found for array in part.arrays], runner))
-        return open_segments([[part.segment([*itertools.islice(rows, len(part.arrays))])] for part in found], state)
+        return open_arrays(self.all_arrays(parts, appending=state is not None), runner, state)
 
     def direct(self, parts: Sequence[Part]) -> OpenedSource | None:
-        found = self._all_arrays(parts, appending=False)
+        found = self.all_arrays(parts, appending=False)
         if any(part.needs_staging() for part in found):
             return None
         opened = open_segments([[part.first_segment(len(part.arrays[0]))] for part in found], None)
         return replace(opened, rows=gathering(opened.rows))
 
-    def _all_arrays(self, parts: Sequence[Part], appending: bool) -> list[PartArrays]:
+    def all_arrays(self, parts: Sequence[Part], appending: bool) -> list[PartArrays]:
         threads = reader_threads([part.files[0] for part in parts])
         return [*map_ahead(lambda part: self.arrays(part, appending), parts, threads)]
+
+
+def open_arrays(found: Sequence[PartArrays], runner: StageRunner, state: SourceState | None) -> OpenedSource:
+    rows = iter(stage_arrays([array for part in found for array in part.arrays], runner))
+    return open_segments([[part.segment([*itertools.islice(rows, len(part.arrays))])] for part in found], state)
 
 
 def describe_keyed(kind: str, keys: Sequence[str] | None, decode: bool = False) -> Description:

@@ -106,6 +106,9 @@ class TaskOutput(NamedTuple, Generic[Result]):
 class StageRunner(Protocol):
     """Runs a source's tasks. Given the same parts, a source must ask for the same tasks in the same order."""
 
+    scratch: Location  # The build's own folder for temporary files.
+    final_checks: list[Callable[[], None]]  # Called once every row is read, before an old store is given up.
+
     @property
     def task_bytes(self) -> int:
         """The bytes of rows that one task may hold at a time. It must not change any result."""

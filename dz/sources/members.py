@@ -20,7 +20,7 @@ from dz.sources.npy_header import NpyHeader, read_header
 from dz.sources.raw import FortranRows, RangeReader, RawRows
 from dz.sources.unify import SAMPLE_BYTES
 from dz.sources.unpickle import load_array
-from dz.storage import File
+from dz.storage import File, Location
 
 # In Fortran order a scan makes a read for each value of a row. Rows with more values than this are staged.
 _MOST_LOCAL_LINES, _MOST_REMOTE_LINES = 1024, 16
@@ -121,7 +121,9 @@ def npy_array(file: File, name: str | None, trusted: bool) -> NpyArray:
     return NpyArray(file, file, file.size, header, name, str(file), trusted)
 
 
-def npz_arrays(file: File, keys: Sequence[str] | None, trusted: bool, verified: bool) -> dict[str, NpyArray]:
+def npz_arrays(
+    file: File, keys: Sequence[str] | None, trusted: bool, verified: bool, notes: Location | None
+) -> dict[str, NpyArray]:
     """Members by their headers alone. Uncompressed ones check themselves as they are read, unless `verified`."""
     arrays = {}
     with file.open(4096) as stream, archive.open_archive(stream, file) as zipped:
@@ -134,7 +136,8 @@ def npz_arrays(file: File, keys: Sequence[str] | None, trusted: bool, verified: 
                 header = read_header(read_start, info.file_size, place)
                 reader: RangeReader = archive.CompressedMember(file, info.filename)
                 if info.compress_type == zipfile.ZIP_STORED:
-                    reader = archive.StoredMember(file, info, offset, None if verified else read_start(header.size))
+                    start = None if verified else read_start(header.size)
+                    reader = archive.StoredMember(file, info, offset, start, notes)
             arrays[key] = NpyArray(file, reader, info.file_size, header, key, place, trusted)
             # Damage to a shape leaves bytes over, so that no read of the rows would reach the checksum.
             if arrays[key].extra_bytes:

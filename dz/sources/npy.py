@@ -7,10 +7,12 @@ from functools import partial
 
 from dz.errors import ArgumentError, SourceError, listed, quoted
 from dz.sources import listing
-from dz.sources.arrays import ArraySource, PartArrays, arrays_with_rows, describe_keyed
+from dz.sources.archive import StoredMember
+from dz.sources.arrays import ArraySource, PartArrays, arrays_with_rows, describe_keyed, open_arrays
 from dz.sources.base import Description, Listing, OpenedSource, Part, SourceState, StageRunner
 from dz.sources.columns import check_row_counts
-from dz.sources.members import npy_array, npz_arrays, verify_stored_members
+from dz.sources.members import NpyArray, npy_array, npz_arrays, verify_stored_members
+from dz.sources.range_checksums import noted_ranges
 from dz.sources.scipy_npz import SparseNpz
 from dz.sources.staging import group_by_size
 from dz.storage import File, Location
@@ -51,12 +53,17 @@ class NpySource(ArraySource):
 
 @dataclass(frozen=True)
 class NpzSource(ArraySource):
-    """`verified` says that the checksums of the uncompressed members have been compared already."""
+    """An .npz file's members as columns.
+
+    No task of a build sees all of an uncompressed member that several of them share. Local files have their checksums
+    `verified` by a pass of its own. A build downloads its input once, so the reads of remote ones leave `notes`.
+    """
 
     locations: tuple[Location, ...]
     keys: tuple[str, ...] | None = None
     trusted: bool = False
     verified: bool = False
+    notes: Location | None = None
 
     def describe(self) -> Description:
         return describe_keyed("read_npz", self.keys)
@@ -66,7 +73,7 @@ class NpzSource(ArraySource):
 
     def arrays(self, part: Part, appending: bool = False) -> PartArrays:
         (file,) = part.files
-        found = npz_arrays(file, self.keys, self.trusted, self.verified)
+        found = npz_arrays(file, self.keys, self.trusted, self.verified, self.notes)
         if not self.keys and (sparse := SparseNpz.find(file, found)):
             return PartArrays(str(file), [sparse])
         shapes = {key: array.header.shape for key, array in found.items()}
@@ -75,14 +82,22 @@ class NpzSource(ArraySource):
         return PartArrays(str(file), [found[key] for key in kept], warnings)
 
     def open(self, parts: Sequence[Part], runner: StageRunner, state: SourceState | None = None) -> OpenedSource:
-        # No later task sees all of a member that several of them share, so its checksum takes a pass of its own.
-        # Remote files go without, since a build downloads its input once.
         files = [part.files[0] for part in parts]
         if not all(file.location.is_local for file in files):
-            return ArraySource.open(self, parts, runner, state)
+            notes = runner.scratch / "checksums"
+            found = replace(self, notes=notes).all_arrays(parts, appending=state is not None)
+            runner.final_checks.append(partial(_check_noted, notes, found))
+            return open_arrays(found, runner, state)
         groups = [files[group.start : group.stop] for group in group_by_size((f.size for f in files), _FILES_PER_TASK)]
         runner.run("Checking", partial(_verify_files, self.keys), groups, returns=None)
         return ArraySource.open(replace(self, verified=True), parts, runner, state)
+
+
+def _check_noted(notes: Location, found: Sequence[PartArrays]) -> None:
+    noted = noted_ranges(notes)
+    for array in (array for part in found for array in part.arrays):
+        if isinstance(array, NpyArray) and isinstance(array.reader, StoredMember):
+            array.reader.check_noted(noted)
 
 
 def _verify_files(keys: Sequence[str] | None, files: Sequence[File], out: Location) -> None:

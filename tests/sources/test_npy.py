@@ -2,12 +2,14 @@ import contextlib
 import io
 import pickle
 import zipfile
+import zlib
 
 import numpy as np
 import pytest
 
 import dz
 from dz.sources import archive
+from dz.sources.range_checksums import RangeCrc, joined_crc
 from tests.support import assert_same_batch, everything
 
 CUBE = np.arange(40 * 5 * 6, dtype="f8").reshape(40, 5, 6)
@@ -218,6 +220,33 @@ def test_a_stored_member_that_several_workers_share_is_checked(tmp_path, rows, c
     damage(tmp_path / "a.npz", 50_000)
     with pytest.raises(dz.SourceError, match="CRC"):
         rows(dz.read_npz(tmp_path / "a.npz"), client=client)
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_a_remote_member_that_several_workers_share_is_checked_and_spares_the_old_store(
+    tmp_path, bucket, client, small_shards, order
+):
+    array = np.random.default_rng(0).random((4000, 4)).copy(order)
+    for name in ("good.npz", "bad.npz"):
+        np.savez(tmp_path / name, x=array)
+    damage(tmp_path / "bad.npz", 50_000)
+
+    def write(name):
+        source = dz.read_npz(bucket.link(tmp_path / name), storage_options=bucket.options)
+        source.write(tmp_path / "store", client=client, mode="overwrite")
+
+    write("good.npz")
+    with pytest.raises(dz.SourceError, match=r"bad\.npz.*CRC"):
+        write("bad.npz")
+    np.testing.assert_array_equal(dz.open(tmp_path / "store")["train"][:]["x"], array)
+
+
+def test_the_checksums_of_ranges_join_to_that_of_the_whole():
+    data = np.random.default_rng(0).bytes(100_003)
+    cuts = [(0, 1), (1, 777), (500, 900), (777, 65_536), (65_536, len(data))]
+    ranges = [RangeCrc(start, stop, zlib.crc32(data[start:stop])) for start, stop in cuts]
+    assert joined_crc(ranges[::-1], len(data)) == zlib.crc32(data)
+    assert joined_crc(ranges[:3] + ranges[4:], len(data)) is None
 
 
 @pytest.mark.parametrize("read", [dz.read_npz, dz.read_files])
