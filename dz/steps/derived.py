@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from dz.core.column_types import Values
+from dz.core.list_input import coerce_rows
 from dz.core.parsing import ValueFormat, coerce
 from dz.core.schema import TEXT, Array, Field
-from dz.core.table import plain
+from dz.core.table import Table, plain
 from dz.errors import StepError, quoted
 from dz.steps.base import Bound, ColumnStep, Findings, Step, StepArgumentError, check_choice, check_step_int
 from dz.steps.columns import join
@@ -205,6 +206,12 @@ class ConformOp(ColumnOp, kind="conform", stored="column source target"):
     """
 
     value_format: ValueFormat | None = None
+
+    def apply(self, table: Table) -> Table:
+        if self.target.field.kind not in "LSC":
+            return super().apply(table)
+        place = f"apply: column {quoted(self.column)}"
+        return {self.target.name: coerce_rows(self.source.evaluate(table), self.target.field, place)}
 
     def compute(self, values: Values) -> Values:
         return coerce(values, self.target.field, f"apply: column {quoted(self.column)}", value_format=self.value_format)
