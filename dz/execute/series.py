@@ -23,12 +23,12 @@ from dz.steps.splits import AssignOp
 from dz.storage.scratch import Frame
 from dz.store.layout import ROW_STARTS
 
-BLOCK_ROWS = 16_384
+BLOCK_ROWS = 65_536
 FLAG = Field(np.dtype(bool))
 IS_HISTORY = "\0history"  # In an append: whether a row was carried over from the build before.
 SPLIT = "\0split"  # Where the splits are sorted together: the position of the row's split among them.
 _IS_STORED = "\0stored"  # Whether a compact store keeps the row for one split.
-_SKIPPED_BYTES = 256 << 10  # Two reads cost about as much as reading this much more in one.
+_SKIPPED_BYTES = 1 << 20  # Two reads cost about as much as reading this much more in one.
 
 SomeOp = TypeVar("SomeOp", bound=GroupedOp)
 
@@ -84,7 +84,7 @@ class Series(Generic[SomeOp]):
 
     def keys(self, block: int, also: Iterable[str] = ()) -> BlockKeys:
         start, stop = block * self.block_rows, self._end_of_reach(block + 1)
-        names = [*self.op.keys, *self.marks, *also]
+        names = [*self.op.segment_slots, *self.marks, *also]
         table = self.rows.read(start, stop, names) if names else {}
         bounds = segment_bounds(self.op.new_segments(table, stop - start))
         return BlockKeys(table, min(self.block_rows, stop - start), stop - start, bounds)

@@ -5,16 +5,29 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from dz.core import table as tables
-from dz.core.column_types import Values
+from dz.core.column_types import DictionaryArray, Values, code_dtype
+from dz.core.keys import KeyArray
 from dz.core.schema import Array
-from dz.steps.values import ranks
 
 _RADIX_BITS = 16  # NumPy sorts integers up to this wide by counting, which is stable.
 
 
+def sortable(values: Values) -> Array:
+    """Numbers that compare and sort as the values do."""
+    if not isinstance(values, DictionaryArray):
+        return tables.plain(values)
+    values = values.trimmed()
+    texts = KeyArray.from_text(values.text)
+    order = texts.argsort()
+    is_new = ~texts.take(order[1:]).equal(texts.take(order[:-1]))
+    ranks = np.zeros(len(order), code_dtype(len(order)))
+    ranks[order[1:]] = np.cumsum(is_new)
+    return ranks.take(values.codes)
+
+
 def is_sorted(keys: Sequence[Values]) -> bool:
     undecided = np.True_
-    for key in map(ranks, keys):
+    for key in map(sortable, keys):
         if (undecided & (key[1:] < key[:-1])).any():
             return False
         undecided = undecided & (key[1:] == key[:-1])
@@ -30,7 +43,7 @@ def sort_order(keys: Sequence[Values]) -> Array:
     rows = len(keys[0])
     row_bits = rows.bit_length()
     order = None
-    for key in map(ranks, reversed(keys)):
+    for key in map(sortable, reversed(keys)):
         if order is None and is_sorted([key]):  # As the times of a log are.
             continue
         for digits in _digits(key, 64 - row_bits):
@@ -72,7 +85,7 @@ def _order_of_digits(digits: Array, row_bits: int) -> Array:
 def count_reached(bounds: Sequence[Values], keys: Sequence[Values]) -> Array:
     """For each row of `keys`: how many of the sorted rows of `bounds` sort before it or with it."""
     count = len(bounds[0])
-    first = ranks(tables.concat_values([bounds[0], keys[0]]))
+    first = sortable(tables.concat_values([bounds[0], keys[0]]))
     first_bounds, first_key = first[:count], first[count:]
     reached = first_bounds.searchsorted(first_key, "right")
     if count and len(keys) > 1:

@@ -12,11 +12,13 @@ from dz.core import table as tables
 from dz.core.column_types import DictionaryArray, Values, code_dtype
 from dz.core.schema import Array
 from dz.core.table import Table, plain
+from dz.core.text import TextArray
 from dz.errors import BadRowError, listed, quoted
 from dz.steps.base import Step, StepArgumentError, check_names, key_slot
 from dz.steps.expand import Slot
 from dz.steps.op import Effect, RowMapping, SeriesOp
-from dz.steps.values import ranks, require_present
+from dz.steps.ordering import sortable
+from dz.steps.values import require_present
 from dz.steps.view import View
 
 # Dates that do not sort as text: with the year last, or with a month or a day of one digit.
@@ -90,6 +92,11 @@ class GroupedOp(SeriesOp):
         return [slot.name for slot in (*self.by, self.order) if slot]
 
     @property
+    def segment_slots(self) -> list[str]:
+        """The slots that `new_segments` reads."""
+        return [slot.name for slot in self.by]
+
+    @property
     def groups_name(self) -> str:
         return f"groups of {listed(self.columns[: len(self.by)])}" if self.by else "groups"
 
@@ -103,7 +110,7 @@ class GroupedOp(SeriesOp):
         """For each of the sorted rows but the first: whether it begins a group."""
         changed = np.zeros(max(0, rows - 1), bool)
         for slot in self.by:
-            values = ranks(table[slot.name])
+            values = sortable(table[slot.name])
             changed |= values[1:] != values[:-1]
         return changed
 
@@ -188,8 +195,10 @@ def ranges_of(firsts: Array, counts: Array, step: int = 1) -> Array:
 def overwritten(values: Values, where: Array, number: Any) -> Values:
     """`values`, which it may change, with `number` in some places; or there with `""`, if they are text."""
     if isinstance(values, DictionaryArray):
-        codes = values.codes.astype(code_dtype(len(values.values)), copy=False)
-        codes[where] = len(values.values)
-        return DictionaryArray(codes, np.append(values.values, ""))
+        values = values.trimmed()
+        text = TextArray.concat([values.text, TextArray.from_strings([""])])
+        codes = values.codes.astype(code_dtype(len(text)), copy=False)
+        codes[where] = len(text) - 1
+        return DictionaryArray(codes, text)
     values[where] = "" if values.dtype.hasobject else np.array(number).astype(values.dtype)
     return values

@@ -236,6 +236,10 @@ class WindowOp(GroupedMapping, kind="window", stored="by order size span stride 
         wanted = set(slots)
         return {each.target.name: each.take(table, starts) for each in self.gathers if each.target.name in wanted}
 
+    @property
+    def segment_slots(self) -> list[str]:
+        return super().segment_slots if self.max_gap is None else self.keys
+
     def new_segments(self, table: Table, rows: int) -> Array:
         broken = self.new_groups(table, rows)
         if self.order and self.max_gap is not None:

@@ -7,6 +7,8 @@ import pandas as pd
 import pytest
 
 import dz
+from dz.execute import series
+from dz.execute.shuffle import Exchange
 from tests.steps.series import sensors, tiny_blocks
 from tests.support import assert_same_batch, assert_same_store, everything
 
@@ -90,7 +92,8 @@ def test_blocks_shards_and_workers_change_no_bit(build, client, request):
         assert_same_store(build(pipeline, memory="100kB", compact=True, client=client), plain)
 
 
-def test_one_group_may_be_larger_than_memory_and_a_gap_longer_than_a_task(build, small_shards):
+def test_one_group_may_be_larger_than_memory_and_a_gap_longer_than_a_task(build, small_shards, monkeypatch):
+    monkeypatch.setattr(series, "BLOCK_ROWS", 8192)
     values = np.arange(40_000.0)
     values[3:30_000] = np.nan
     frame = pd.DataFrame({"t": np.arange(len(values)), "v": values})
@@ -118,8 +121,6 @@ def test_changing_a_later_row_changes_nothing_before_it():
 
 @pytest.mark.parametrize("split", [False, True])
 def test_steps_with_the_same_keys_sort_once(build, split, monkeypatch):
-    from dz.execute.shuffle import Exchange
-
     sorts, sort = [], Exchange.sort
     monkeypatch.setattr(Exchange, "sort", lambda exchange, op: (sorts.append(op.step), sort(exchange, op)))
     source = dz.from_pandas(sensors(0))

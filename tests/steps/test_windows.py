@@ -70,7 +70,8 @@ def test_windows_equal_the_in_memory_result_also_when_rows_are_appended(
         store.verify()
 
 
-def test_windows_cross_blocks_and_shards_and_may_be_longer_than_either(build, small_shards):
+def test_windows_cross_blocks_and_shards_and_may_be_longer_than_either(build, small_shards, monkeypatch):
+    monkeypatch.setattr(series, "BLOCK_ROWS", 16_384)
     x = np.arange(40_000, dtype="f4")
     for compact in (False, True):
         dataset = build(dz.from_numpy({"x": x}).window("x", 17_000, stride=1500), compact=compact)["train"]
