@@ -112,7 +112,8 @@ class Dataset(Shown):
             Rows in a batch, for each rank.
         **options
             `shuffle`, `seed`, `fields`, `last_batch`, `rank`, `world_size`, `virtual_ranks`, `balance`, `epoch_size`,
-            `transform`, `memory`, `cache`, `cache_size` and `threads`: see `dz.Loader`.
+            `bucket_by`, `pad`, `pad_multiple`, `sparse`, `transform`, `memory`, `cache`, `cache_size` and `threads`:
+            see `dz.Loader`.
 
         Examples
         --------

@@ -17,6 +17,7 @@ from dz.loader.adapters.trainers import find_consumer
 from dz.loader.collate import MASK
 from dz.loader.memory import default_threads
 from dz.loader.mixing import Balance, WeightedRows
+from dz.loader.options import BatchForm
 from dz.loader.runner import EpochRunner, ReaderSet, Transform
 from dz.loader.sampler.cursor import Cursor
 from dz.loader.sampler.order import Component, RowOrder
@@ -48,6 +49,10 @@ class Options(TypedDict, total=False):
     virtual_ranks: int | None
     balance: Balance | None
     epoch_size: int | None
+    bucket_by: str | None
+    pad: Any
+    pad_multiple: int
+    sparse: str | Sequence[str] | None
     transform: Transform | None
     memory: int | str
     cache: PathLike | None
@@ -59,7 +64,7 @@ class Loader:
     """Batches of NumPy arrays that the caller owns. Made by `Dataset.loader` and `dz.mix(...).loader`.
 
     Each `iter` begins the next epoch. The order follows from the rows, `shuffle`, `seed`, the epoch, `balance`,
-    `epoch_size` and `virtual_ranks` alone.
+    `epoch_size` and `virtual_ranks` alone; with `bucket_by`, from the batch size and the ranks too.
 
     Parameters
     ----------
@@ -82,6 +87,13 @@ class Loader:
         A field whose classes are drawn equally often, or `(field, {class: weight})`.
     epoch_size
         The draws in an epoch, over all ranks; by default as many as there are rows.
+    bucket_by
+        A list field. Rows in which it has about the same length share a batch.
+    pad, pad_multiple
+        What fills short lists: one value, or `{field: value}`. Each such field is then dense, as long as the batch's
+        longest list rounded up to `pad_multiple`, and has a bool field `<name>_mask`. Other lists are `dz.Ragged`.
+    sparse
+        One-hot or multi-hot fields to give as `scipy.sparse.csr_array`.
     transform
         `transform(batch, rng)` returns a batch. It runs in the loader's threads, and `rng` is the same on resume.
     memory
@@ -115,6 +127,10 @@ class Loader:
         virtual_ranks: int | None = None,
         balance: Balance | None = None,
         epoch_size: int | None = None,
+        bucket_by: str | None = None,
+        pad: Any = None,
+        pad_multiple: int = 1,
+        sparse: str | Sequence[str] | None = None,
         transform: Transform | None = None,
         memory: int | str = "512MB",
         cache: PathLike | None = None,
@@ -127,6 +143,7 @@ class Loader:
         threads = default_threads() if threads is None else check_int(threads, "threads", 1)
         schema, memory = mixing.common_fields(shares, fields), parse_bytes(memory, "memory")
         _check(schema, shuffle, last_batch, transform)
+        form = BatchForm.of(schema, pad, pad_multiple, sparse, transform is not None)
         if cache is None and cache_size is not None:
             raise ArgumentError("cache_size limits a cache, and there is none. Pass a folder as cache=.")
         if epoch_size and not shares[0].rows:
@@ -141,6 +158,9 @@ class Loader:
             None if cache_size is None else parse_bytes(cache_size, "cache_size"),
         )
         drawn = datasets if balance is None else mixing.balanced(datasets, balance, sources.chunk_source)
+        keys = None
+        if bucket_by is not None:
+            keys = mixing.row_lengths(datasets, sources.readers, bucket_by, sources.chunk_source)
         grids = [reader.grid().divided(ranks.virtual_ranks or 1) for reader in sources.readers]
         order = RowOrder(grids, _components(drawn, sources), shuffle=bool(shuffle), seed=seed, epoch_size=epoch_size)
 
@@ -149,6 +169,8 @@ class Loader:
         draws = [balanced_field, weights, order.sizes, order.epoch_size]
         if (ranks.virtual_ranks or 1) > 1:
             draws.append(ranks.virtual_ranks)
+        if keys is not None:
+            draws.append(bucket_by)
         identity = {
             "data": digest([dataset.identity() for dataset in datasets]),
             "seed": seed,
@@ -158,7 +180,7 @@ class Loader:
         # Without a shuffle, and with every row once, all epochs are alike, so ranks cannot fall out of step.
         epochs_differ = bool(shuffle) or len(drawn) > 1 or order.epoch_size != order.sizes[0]
         self._cursor = Cursor(identity, order.epoch_size, ranks, epochs_differ)
-        self._runner = EpochRunner(sources, order, self._cursor, schema, transform, memory, threads)
+        self._runner = EpochRunner(sources, order, self._cursor, schema, transform, memory, threads, form, keys)
         # What can be known to fail does so now. A loader that needs a job to tell its share waits for that.
         with contextlib.suppress(RankUnknownError):
             len(self)

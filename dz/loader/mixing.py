@@ -1,5 +1,6 @@
-"""What a loader draws from: datasets by weight, and with `balance` their classes."""
+"""What a loader draws from: datasets by weight, their classes for `balance`, and their lengths for `bucket_by`."""
 
+import copy
 import hashlib
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,7 +13,11 @@ from dz.errors import ArgumentError, listed, quoted
 from dz.loader import options
 from dz.loader.chunks import ChunkSource
 from dz.loader.reader import Reader
+from dz.loader.sampler.length_buckets import length_keys
+from dz.steps.expand import Slot
 from dz.store import ranges
+from dz.store.layout import spans_slot
+from dz.store.manifest import Reading
 
 MOST_CLASSES = 100_000
 _LABEL_BYTES = 8 << 20
@@ -56,7 +61,7 @@ def common_fields(datasets: Sequence[WeightedRows], names: str | Sequence[str] |
             ours, theirs = first[name], dataset.reader.fields[name]
             if ours is theirs:
                 continue  # To compare categories may read them.
-            if (ours.dtype, ours.shape) != (theirs.dtype, theirs.shape):
+            if ours.bare != theirs.bare:
                 problem = f"is {ours} in the first dataset of the mix, and {theirs} in dataset {number}"
             elif ours.categories != theirs.categories or (ours.names and theirs.names and ours.names != theirs.names):
                 problem = f"has other columns or categories in dataset {number} of the mix than in the first"
@@ -75,7 +80,7 @@ def balanced(datasets: Sequence[WeightedRows], balance: Balance, open_field: Fie
     if not isinstance(name, str) or not isinstance(given, Mapping | None):
         raise ArgumentError(f"balance: expected a field's name, or (name, {{class: weight}}), found {balance!r}.")
     field = common_fields(datasets, name)[name]
-    if field.dtype.kind not in "biufO" or (field.size > 1 and (len(field.shape) > 1 or field.is_text)):
+    if field.kind not in "biufO" or (field.size > 1 and (len(field.shape) > 1 or field.is_text)):
         raise ArgumentError(
             f"balance: field {quoted(name)} is {field}. Pass a field that holds one class for each row."
         )
@@ -93,6 +98,40 @@ def balanced(datasets: Sequence[WeightedRows], balance: Balance, open_field: Fie
             WeightedRows(dataset.reader, found[label], dataset.weight * weights[label] / total) for label in drawn
         ]
     return components
+
+
+def row_lengths(
+    datasets: Sequence[WeightedRows], readers: Sequence[Reader], name: str, open_field: FieldOpener
+) -> Array | None:
+    """The `length_keys` of a list field, for the rows of all readers end to end. None if its rows have one length."""
+    if not isinstance(name, str):
+        raise ArgumentError(f"bucket_by: expected the name of a list field, found {name!r}.")
+    field = common_fields(datasets, name)[name]
+    if not field.shape or field.is_sparse:
+        raise ArgumentError(f"bucket_by: field {quoted(name)} is {field}. Pass a field that holds a list in each row.")
+    if not field.is_list:
+        return None  # Lists that all have one length are stored dense.
+    starts = np.cumsum([0, *map(len, readers)])
+    keys = np.zeros(starts[-1], np.uint16)
+    for dataset in datasets:
+        reader = _spans_reader(dataset.reader, name) or dataset.reader
+        source = open_field(reader, [name])
+        for rows in _blocks(dataset, max(1, _LABEL_BYTES // reader.row_bytes([name]))):
+            found: Any = source.take(rows)[name]
+            lengths = found.lengths if reader is dataset.reader else found[:, 1]
+            keys[starts[readers.index(dataset.reader)] + rows] = length_keys(lengths)
+    return keys
+
+
+def _spans_reader(reader: Reader, name: str) -> Reader | None:
+    """The same rows, with each one's start and length in place of a list, if the store holds those."""
+    expr = reader.reading.exprs[name]
+    if reader.reading.mapping or not isinstance(expr, Slot) or spans_slot(expr.name) not in reader.stored:
+        return None
+    spans = Slot(spans_slot(expr.name), reader.stored[spans_slot(expr.name)])
+    of_spans = copy.copy(reader)
+    of_spans.fields, of_spans.reading = {name: spans.field}, Reading(None, (), {name: spans})
+    return of_spans
 
 
 def _classes(dataset: WeightedRows, name: str, field: Field, open_field: FieldOpener) -> dict[Any, Array]:

@@ -1,5 +1,6 @@
 """Sets up the passes over a loader's rows. `Loader` and the framework adapters are all built on it."""
 
+import itertools
 import logging
 import os
 import time
@@ -10,17 +11,18 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 from dz.core.hashing import hash_text
-from dz.core.schema import Batch, Schema
-from dz.errors import ArgumentError, listed
+from dz.core.schema import Array, Batch, Schema
 from dz.loader import collate
 from dz.loader.adapters.trainers import OWN_LOOP, Consumer, trainer_start
 from dz.loader.cache import DiskCache
 from dz.loader.chunks import ChunkSource
 from dz.loader.epoch import Epoch, EpochInput
 from dz.loader.memory import MemoryBudget, MemoryNeeds, divide_memory
+from dz.loader.options import PLAIN_FORM, BatchForm, mask_name
 from dz.loader.reader import Reader
 from dz.loader.sampler.cursor import Cursor, EpochProgress
 from dz.loader.sampler.grid import row_bytes_in_memory
+from dz.loader.sampler.length_buckets import LengthBuckets
 from dz.loader.sampler.order import RowOrder
 from dz.loader.sampler.plans import RankSteps, buffer_plans, joined_buffer_rows
 from dz.loader.sampler.ranks import Ranks
@@ -34,6 +36,7 @@ T = TypeVar("T")
 Transform: TypeAlias = Callable[[Batch, np.random.Generator], Mapping[str, Any]]
 
 _RARE_ROW_OVERHEAD_BYTES = 9  # Its number, and whether it has been read.
+_PADDED_TO_LIST_BYTES = 8  # A guess at a padded batch with its mask, for lengths that vary as those of text do.
 _log = logging.getLogger(__name__)
 
 
@@ -68,7 +71,7 @@ class ReaderSet:
 
 @dataclass(frozen=True)
 class EpochRunner:
-    """All that a loader's passes have in common."""
+    """All that a loader's passes have in common. `length_keys` are those of `bucket_by`, if it is set."""
 
     sources: ReaderSet
     order: RowOrder
@@ -77,6 +80,8 @@ class EpochRunner:
     transform: Transform | None
     memory: int
     threads: int
+    form: BatchForm = PLAIN_FORM
+    length_keys: Array | None = None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "rank" in state:
@@ -97,9 +102,11 @@ class EpochRunner:
         return self.cursor.batches_from(Position())
 
     def expansions(self, names: Sequence[str]) -> dict[str, Expansion]:
-        """Of those fields that can leave the loader packed: every reader must expand them alike."""
-        if self.transform:
-            return {}
+        """Of those fields that a device may expand."""
+        return {} if self.transform else self._packable([name for name in names if name not in self.form.sparse])
+
+    def _packable(self, names: Sequence[str]) -> dict[str, Expansion]:
+        """Of those fields that can be read packed: every reader must expand them alike."""
         first, *others = (reader.reading for reader in self.sources.readers)
         loaded = (name for name in names if name in self.fields)
         alike = [name for name in loaded if all(other.exprs[name] == first.exprs[name] for other in others)]
@@ -134,28 +141,40 @@ class EpochRunner:
         share = share or self.ranks.share()
         schedule, first_step = start.resume(self.order.epoch_size, share.batching)
 
+        form, loaded = self.form, self._loaded(names)
+        sparse = self._packable([name for name in loaded if name in form.sparse])
+        bytes_fields = [name for name, field in self.fields.items() if field.is_bytes]
+
+        def filled(batch: Batch, batch_size: int) -> Batch:
+            return form.pad_lists(collate.pad(batch, batch_size, packed, bytes_fields) if self.padded else batch)
+
         def transformed(batch: Batch, rank: int, step: int, transform: Transform) -> Batch:
-            mask = None
-            if self.padded:
-                batch = collate.pad(batch, share.batching.batch_size, packed)
-                mask = batch[collate.MASK]
+            batch = filled(batch, share.batching.batch_size)
+            mask = batch[collate.MASK] if self.padded else None
             key = f"transform {self.order.seed} {start.epoch} {rank} {start.steps + step - first_step}"
             rng = np.random.Generator(np.random.PCG64(hash_text(key)))
-            return collate.transformed_batch(transform(batch, rng), mask)
+            return form.pad_lists(collate.transformed_batch(transform(batch, rng), mask))
 
         def finish(batch: Batch, step: int) -> T:
+            if form.sparse or form.pad_values:
+                batch = form.apply(batch, sparse)
             if not self.transform:
-                return convert(collate.pad(batch, share.batch_size, packed) if self.padded else batch)
+                return convert(filled(batch, share.batch_size))
             if len(share.ranks) == 1:
                 return convert(transformed(batch, share.ranks[0], step, self.transform))
             # Each virtual rank's rows are transformed by themselves, as they would be in a process of their own.
-            parts = collate.split_group(batch, [schedule.batch_rows(rank, step) for rank in share.ranks])
+            edges = itertools.accumulate((schedule.batch_rows(rank, step) for rank in share.ranks), initial=0)
+            parts = (collate.cut(batch, slice(*rows)) for rows in itertools.pairwise(edges))
             pairs = zip(parts, share.ranks, strict=True)
-            return convert(_join([transformed(part, rank, step, self.transform) for part, rank in pairs]))
+            return convert(form.join([transformed(part, rank, step, self.transform) for part, rank in pairs]))
 
         inputs, budget = self.prepare(names, packed, share)
         _log.debug("Epoch %d from batch %d, for %s: %s", start.epoch, start.steps, share, budget)
         wanted = RankSteps(start.epoch, schedule, share.ranks, range(first_step, schedule.steps)[steps])
+        if self.length_keys is not None:
+            schedules = list(start.schedules(self.order.epoch_size, share.batching))
+            buckets = LengthBuckets(self.order, self.length_keys, start.epoch, schedules)
+            wanted = wanted._replace(rearrange=buckets.rearrange)
         plans = buffer_plans(self.order, wanted, budget.group_batches, budget.buffer_rows)
         return Epoch(inputs, budget, self.sources.meter, finish).run(plans)
 
@@ -163,7 +182,8 @@ class EpochRunner:
         self, names: Sequence[str], packed: Collection[str], share: RankShare
     ) -> tuple[list[EpochInput], MemoryBudget]:
         """What a pass that hands out the fields `names` reads with. Raises if `memory` cannot hold it."""
-        loaded = [name for name in self.fields if self.transform or name in names] or [next(iter(self.fields))]
+        loaded = self._loaded(names)
+        packed = [*packed, *self._packable([name for name in loaded if name in self.form.sparse])]
         readers = self.sources.readers
         inputs = [
             self._input(number, self.sources.chunk_source(reader, loaded, packed), share)
@@ -176,6 +196,11 @@ class EpochRunner:
                 source = self.sources.chunk_source(readers[number], loaded, packed, budget.index_cache_bytes)
             inputs[number] = EpochInput(source, rows_repeat, rare_rows if budget.keeps_rare_rows else None)
         return inputs, budget
+
+    def _loaded(self, names: Sequence[str]) -> list[str]:
+        """The fields to read for a pass that hands out `names`. Any one tells how many rows there are."""
+        wanted = {*names, *(name for name in self.form.pad_values if mask_name(name) in names)}
+        return [name for name in self.fields if self.transform or name in wanted] or [next(iter(self.fields))]
 
     def _counted(
         self,
@@ -222,11 +247,13 @@ class EpochRunner:
         )
         is_plain = len(inputs) == 1 and not rare_bytes
         batch_row_bytes = sum(map(row_bytes_in_memory, sources[0].collator.batch_schema.values()))
-        batch_row_bytes += max(source.varying_bytes for source in sources)
-        if self.transform or len(inputs) > 1 or self.sources.readers[0].reading.mapping:
+        padding = _PADDED_TO_LIST_BYTES if self.form.pad_values else 1
+        batch_row_bytes += padding * max(source.varying_bytes for source in sources)
+        if self.transform or self.form.sparse or len(inputs) > 1 or self.sources.readers[0].reading.mapping:
             batch_row_bytes *= 2  # These make a batch from another.
         members = order.components[0].members
         in_stored_order = len(order.components) == 1 and (members is None or ranges.is_rising(members))
+        in_stored_order &= not order.shuffle and len(share.ranks) == 1 and self.length_keys is None
         return MemoryNeeds(
             batch_size=share.batch_size,
             batch_row_bytes=max(1, batch_row_bytes),
@@ -236,18 +263,7 @@ class EpochRunner:
             chunk_bytes=max(source.chunk_bytes for source in sources),
             index_bytes=len(sources) * max(source.index_bytes for source in sources),
             rare_bytes=rare_bytes,
-            is_scan=in_stored_order and not order.shuffle and len(share.ranks) == 1,
+            is_scan=in_stored_order,
             buffer_is_batch=is_plain and sources[0].collator.buffer_is_batch,
             has_transform=self.transform is not None,
         )
-
-
-def _join(parts: Sequence[Batch]) -> Batch:
-    """What a transform made of each virtual rank's rows, as one batch."""
-    shapes = [{name: values.shape[1:] for name, values in part.items()} for part in parts]
-    if odd := {name for each in shapes for name, _ in each.items() ^ shapes[0].items()}:
-        raise ArgumentError(
-            f"With virtual_ranks, the transform runs on each virtual rank's rows, and its results for {listed(odd)} "
-            "differ in shape, so they do not make one batch. Have it give rows of a fixed shape."
-        )
-    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}

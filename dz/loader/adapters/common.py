@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from dz.core import ragged
+from dz.core.ragged import Ragged
 from dz.core.schema import Array, Batch
 from dz.errors import ArgumentError, quoted
 from dz.loader import buffers, options
@@ -32,11 +34,15 @@ class FieldSelection:
         this before it reads.
     """
 
-    def __init__(self, runner: EpochRunner, fields: Sequence[str], framework: str) -> None:
+    def __init__(
+        self, runner: EpochRunner, fields: Sequence[str], framework: str, *, takes_lists: bool = False
+    ) -> None:
+        self._takes_lists = takes_lists
         self._requested = tuple(fields)
         self._framework = framework
         self._follows_transform = not fields and runner.transform is not None
-        available = [*runner.fields, MASK] if runner.padded else list(runner.fields)
+        schema = runner.form.schema(runner.fields)
+        available = [*schema, MASK] if runner.padded else list(schema)
         self.names = list(dict.fromkeys(fields or available))
         self.packed: dict[str, Expansion] = {}
 
@@ -50,19 +56,27 @@ class FieldSelection:
                 'the fields (in Keras, as sample_weight), or use last_batch="keep" or "drop".'
             )
         if not runner.transform:
-            for name, field in runner.fields.items():
+            for name, field in schema.items():
                 if name in self.names:
-                    self._require_numbers(name, field.dtype)
+                    self._require_numbers(name, field.dtype, is_bytes=field.is_bytes)
+                    if field.is_list and not runner.form.is_padded(name):
+                        self._require_list_support(name)
 
-    def select(self, batch: Batch) -> Batch:
-        """The selected arrays of a batch, laid out so that frameworks take them without a copy."""
+    def select(self, batch: Batch) -> dict[str, Any]:
+        """The selected fields of a batch. Arrays are laid out so that frameworks take them without a copy."""
         names = list(batch) if self._follows_transform else self.names
         keys = [key for name in names for key in self._keys(name)]
         if any(key not in batch for key in keys):
             options.check_fields(keys, batch)
+        selected: dict[str, Any] = {}
         for key in keys:
-            self._require_numbers(key, batch[key].dtype)
-        return {key: buffers.aligned(batch[key]) for key in keys}
+            values: Any = batch[key]
+            self._require_numbers(key, values.dtype)
+            if isinstance(values, Ragged):
+                self._require_list_support(key)
+                values = ragged.unchecked(buffers.aligned(values.values), buffers.aligned(values.offsets))
+            selected[key] = buffers.aligned(values) if isinstance(values, np.ndarray) else values
+        return selected
 
     def packed_arrays(self, name: str, batch: Mapping[str, T]) -> dict[str, T]:
         """The arrays of one packed field, under the names that `Expansion.pack` gives them."""
@@ -81,11 +95,19 @@ class FieldSelection:
             return [packed_key(name, part) for part in packed_schema(self.packed[name])]
         return [name]
 
-    def _require_numbers(self, name: str, dtype: np.dtype[Any]) -> None:
+    def _require_list_support(self, name: str) -> None:
+        if not self._takes_lists:
+            raise ArgumentError(
+                f"Field {quoted(name)} holds lists, for which {self._framework} has no type. Make the loader with "
+                "pad=0, and with pad_multiple=64 so that there are few shapes to compile for."
+            )
+
+    def _require_numbers(self, name: str, dtype: np.dtype[Any], *, is_bytes: bool = False) -> None:
         if dtype.kind in "biufc":
             return
         times = {"M": ("datetimes", "time_features"), "m": ("durations", "cast")}
-        content, steps = times.get(dtype.kind, ("text", "encode, one_hot or hash_encode"))
+        objects = ("bytes", "decode_image or map") if is_bytes else ("text", "encode, one_hot or hash_encode")
+        content, steps = times.get(dtype.kind, objects)
         raise ArgumentError(
             f"Field {quoted(name)} holds {content}, which {self._framework} cannot train on. Turn it into numbers with "
             f"{steps} before write, or leave it out by naming the other fields."
@@ -95,8 +117,23 @@ class FieldSelection:
 Choice = FieldSelection  # Its name in released pickles of `loader.torch()`.
 
 
-def cast_for_jax(name: str, values: Array, dtype: np.dtype[Any]) -> Array:
+def is_sparse(values: object) -> bool:
+    """Whether a batch's field is a `csr_array`. SciPy need not be installed."""
+    return hasattr(values, "indptr")
+
+
+def coordinates(rows: Any, dtype: type[np.integer[Any]]) -> Array:
+    """The row and the column of each of a `csr_array`'s values, in rising order."""
+    rows.sum_duplicates()
+    pairs = buffers.empty((rows.nnz, 2), np.dtype(dtype))
+    pairs[:, 0], pairs[:, 1] = np.repeat(np.arange(rows.shape[0]), np.diff(rows.indptr)), rows.indices
+    return pairs
+
+
+def cast_for_jax(name: str, values: Any, dtype: np.dtype[Any]) -> Any:
     """The values as `dtype`, to which JAX would narrow them. Unlike JAX, this raises if an integer would change."""
+    if is_sparse(values):
+        return type(values)((cast_for_jax(name, values.data, dtype), values.indices, values.indptr), values.shape)
     if dtype.kind in "iu" and dtype != values.dtype and values.size:
         limits = np.iinfo(dtype)
         for value in (int(values.min()), int(values.max())):

@@ -13,8 +13,8 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
 
 from dz.core.schema import Array, Batch
-from dz.errors import ArgumentError, listed, warn
-from dz.loader.adapters.common import PREFETCH_BATCHES, FieldSelection, cast_for_jax, prefetch
+from dz.errors import ArgumentError, listed, quoted, warn
+from dz.loader.adapters.common import PREFETCH_BATCHES, FieldSelection, cast_for_jax, coordinates, is_sparse, prefetch
 from dz.loader.collate import packed_schema
 from dz.loader.runner import EpochRunner
 from dz.steps.expand import Expansion
@@ -51,6 +51,13 @@ class JaxBatches:
         self._shares = 1
         if self._sharding is not None and not self._sharding.is_fully_addressable:
             self._shares = _count_shares(self._sharding, *runner.ranks.place())
+
+        padded = [name for name in self._selection.names if runner.form.is_padded(name)]
+        if self._shares > 1 and padded:
+            raise ArgumentError(
+                f"Each process pads {listed(padded)} to its own longest list, and those do not make one global array. "
+                "In place of pad=, use the step pad before write, or Ragged.pad(length) in a transform."
+            )
 
         # There is no bus to the default CPU device, and the loader's own threads expand faster.
         on_host = self._sharding is None and jax.default_backend() == "cpu"
@@ -106,6 +113,25 @@ class JaxBatches:
             yield selection.arrange(batch)
 
     def _to_device(self, batch: Batch) -> DeviceBatch:
+        sparse = {name: self._sparse_to_device(name, rows) for name, rows in batch.items() if is_sparse(rows)}
+        if not sparse:
+            return self._arrays_to_device(batch)
+        placed = sparse | self._arrays_to_device({name: batch[name] for name in batch if name not in sparse})
+        return {name: placed[name] for name in batch}
+
+    def _sparse_to_device(self, name: str, rows: Any) -> Any:
+        from jax.experimental.sparse import BCOO
+
+        if self._sharding is not None and len(self._sharding.device_set) > 1:
+            raise ArgumentError(
+                f"Field {quoted(name)} is sparse, and a sparse array cannot be cut by rows among devices. Leave out "
+                "sparse=, and a compact store's field is expanded on the devices; or make it dense in a transform."
+            )
+        places = coordinates(rows, np.int32)
+        parts = self._arrays_to_device({"values": rows.data, "places": places})
+        return BCOO((parts["values"], parts["places"]), shape=rows.shape, indices_sorted=True, unique_indices=True)
+
+    def _arrays_to_device(self, batch: Batch) -> DeviceBatch:
         if self._wraps:
             cpu = SingleDeviceSharding(jax.local_devices()[0])
             return {
@@ -177,8 +203,8 @@ def _count_shares(sharding: Any, rank: int, world_size: int) -> int:
     elif world_size < len(shares):
         warn(
             f"The sharding joins the batches of {len(shares)} processes, but the loader has world_size={world_size}. "
-            "Unless each process has a dataset of its own, global batches repeat rows. Make the loader after "
-            "jax.distributed.initialize(), and leave out rank and world_size."
+            "Unless each process has a dataset of its own, global batches repeat rows. Make the loader without rank "
+            "and world_size."
         )
     return len(shares)
 

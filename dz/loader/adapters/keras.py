@@ -10,8 +10,8 @@ import numpy as np
 
 from dz.core.arguments import check_int
 from dz.core.schema import Batch
-from dz.errors import ArgumentError
-from dz.loader.adapters.common import FieldSelection, cast_for_jax, refuse_keras_sharding
+from dz.errors import ArgumentError, listed
+from dz.loader.adapters.common import FieldSelection, cast_for_jax, is_sparse, refuse_keras_sharding
 from dz.loader.runner import EpochRunner
 from dz.loader.sampler.ranks import RankUnknownError
 from dz.loader.sampler.schedule import Position
@@ -171,6 +171,11 @@ class KerasBatches(keras.utils.PyDataset):  # type: ignore[misc]
 
     def _convert(self, batch: Batch) -> tuple[Any, ...]:
         arrays = self._selection.select(batch)
+        if keras.backend.backend() == "torch" and (sparse := [name for name in arrays if is_sparse(arrays[name])]):
+            raise ArgumentError(
+                f"Keras has no sparse tensors on PyTorch, and {listed(sparse)} is sparse. Leave out sparse=, or make "
+                "it dense in a transform."
+            )
         if keras.backend.backend() == "jax":
             import jax
 

@@ -5,13 +5,15 @@ import logging
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
 import tensorflow as tf
 
+from dz.core.ragged import Ragged
 from dz.core.schema import Batch
 from dz.core.units import ceil_div
 from dz.errors import ArgumentError, listed, quoted
 from dz.loader import options
-from dz.loader.adapters.common import PREFETCH_BATCHES, FieldSelection, refuse_keras_sharding
+from dz.loader.adapters.common import PREFETCH_BATCHES, FieldSelection, coordinates, is_sparse, refuse_keras_sharding
 from dz.loader.collate import MASK
 from dz.loader.runner import EpochRunner
 from dz.loader.sampler.schedule import Position
@@ -27,7 +29,7 @@ def dataset(runner: EpochRunner, fields: Sequence[str], device: Any = None, shap
     """The dataset that `Loader.tensorflow` returns. Each pass over it is the loader's next epoch."""
     world_size = runner.ranks.place().world_size
     refuse_keras_sharding(world_size)
-    selection = FieldSelection(runner, fields, "TensorFlow")
+    selection = FieldSelection(runner, fields, "TensorFlow", takes_lists=True)
     specs = _sampled_specs(runner, selection) if runner.transform else _stored_specs(runner, selection)
     if shapes is not None:
         specs = _with_row_shapes(specs, shapes)
@@ -37,7 +39,7 @@ def dataset(runner: EpochRunner, fields: Sequence[str], device: Any = None, shap
         arrays = selection.select(batch)
         if runner.transform:
             _require_shapes(arrays, specs)
-        return selection.arrange(arrays)
+        return selection.arrange({name: _as_tensor(values) for name, values in arrays.items()})
 
     def epoch() -> Iterator[Any]:
         if (now := runner.ranks.place().world_size) != world_size:
@@ -69,6 +71,22 @@ def dataset(runner: EpochRunner, fields: Sequence[str], device: Any = None, shap
     return data
 
 
+def _as_tensor(values: Any) -> Any:
+    """Lists and sparse rows in TensorFlow's types. It converts an array by itself."""
+    if isinstance(values, Ragged):
+        return tf.RaggedTensor.from_row_splits(values.values, values.offsets, validate=False)
+    if is_sparse(values):
+        places = coordinates(values, np.int64)
+        return tf.SparseTensor(places, values.data, values.shape)
+    return values
+
+
+def _spec(shape: Any, dtype: Any, *, is_list: bool, is_sparse: bool) -> Any:
+    if is_list:
+        return tf.RaggedTensorSpec(shape, dtype, ragged_rank=1)
+    return tf.SparseTensorSpec(shape, dtype) if is_sparse else tf.TensorSpec(shape, dtype)
+
+
 def _with_length(data: Any, length: int) -> Any:
     """The same batches, with `length` as their cardinality, even if a pass turns out to have fewer.
 
@@ -81,12 +99,14 @@ def _with_length(data: Any, length: int) -> Any:
 
 def _stored_specs(runner: EpochRunner, selection: FieldSelection) -> dict[str, Any]:
     rows = None if runner.ranks.last_batch == "keep" else runner.ranks.batch_size
-    specs = {}
+    specs, schema = {}, runner.form.schema(runner.fields)
     for name in selection.names:
         if runner.padded and name == MASK:
             specs[name] = tf.TensorSpec([rows], tf.bool)
         else:
-            specs[name] = tf.TensorSpec([rows, *runner.fields[name].shape], runner.fields[name].dtype)
+            field = schema[name]
+            is_list = field.is_list and not runner.form.is_padded(name)
+            specs[name] = _spec([rows, *field.shape], field.dtype, is_list=is_list, is_sparse=field.is_sparse)
     return specs
 
 
@@ -99,9 +119,11 @@ def _sampled_specs(runner: EpochRunner, selection: FieldSelection) -> dict[str, 
     for batch in runner.read(Position(), steps, selection.names, selection.select):
         for name, values in batch.items():
             shape = tf.TensorShape([None, *values.shape[1:]])
+            if runner.form.is_padded(name) and values.ndim > 1:
+                shape = tf.TensorShape([None, None, *values.shape[2:]])
             if name in specs:
                 shape = shape.most_specific_compatible_shape(specs[name].shape)
-            specs[name] = tf.TensorSpec(shape, values.dtype)
+            specs[name] = _spec(shape, values.dtype, is_list=isinstance(values, Ragged), is_sparse=is_sparse(values))
     if not specs:
         raise ArgumentError("The loader has no batch from which to learn what its transform returns. Check batch_size.")
     return specs
@@ -115,7 +137,8 @@ def _with_row_shapes(specs: dict[str, Any], shapes: RowShapes) -> dict[str, Any]
     for name, row_shape in shapes.items():
         found = specs[name]
         try:
-            specs[name] = tf.TensorSpec([found.shape[0], *row_shape], found.dtype)
+            is_list, sparse = isinstance(found, tf.RaggedTensorSpec), isinstance(found, tf.SparseTensorSpec)
+            specs[name] = _spec([found.shape[0], *row_shape], found.dtype, is_list=is_list, is_sparse=sparse)
             found.shape.assert_is_compatible_with(specs[name].shape)
         except (TypeError, ValueError):
             raise ArgumentError(

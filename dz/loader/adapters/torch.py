@@ -16,7 +16,15 @@ from dz.core.schema import Batch
 from dz.errors import ArgumentError, listed, warn
 from dz.loader.adapters import trainers
 from dz.loader.adapters.common import FieldSelection
-from dz.loader.adapters.torch_device import TensorExpander, Tensors, can_expand_on, pinned, resolve_device, to_device
+from dz.loader.adapters.torch_device import (
+    TensorExpander,
+    Tensors,
+    assemble,
+    can_expand_on,
+    resolve_device,
+    to_device,
+    to_tensors,
+)
 from dz.loader.adapters.torch_workers import SharedEpochs
 from dz.loader.runner import EpochRunner
 from dz.loader.sampler.schedule import Position
@@ -44,7 +52,7 @@ class TorchBatches(IterableDataset):  # type: ignore[misc]
 
     def __init__(self, runner: EpochRunner, fields: Sequence[str], device: Any) -> None:
         self._runner = runner
-        self._selection = FieldSelection(runner, fields, "PyTorch")
+        self._selection = FieldSelection(runner, fields, "PyTorch", takes_lists=True)
         self._device = torch.device("cpu") if device is None else resolve_device(device)
         if device is not None:
             expansions = runner.expansions(self._selection.names).items()
@@ -200,7 +208,7 @@ class TorchBatches(IterableDataset):  # type: ignore[misc]
         # accelerate reads a step ahead. Given a loader of all rows, it makes each step of several batches.
         self._runner.cursor.progress.held_back = trainers.calling_dispatcher().state.num_processes // self._world_size
         with contextlib.closing(batches):
-            yield from _cut_for_ranks(batches, self._world_size)
+            yield from batches if self._world_size == 1 else _cut_for_ranks(batches, self._world_size)
 
     def _begin_in_worker(self, worker: int, workers: int) -> None:
         cursor, consumer = self._runner.cursor, self._consumer
@@ -267,10 +275,7 @@ class TorchBatches(IterableDataset):  # type: ignore[misc]
 
     def _to_tensors(self, batch: Batch) -> Tensors:
         """Runs in the loader's threads."""
-        arrays = self._selection.select(batch)
-        if self._device.type == "cuda":
-            return {name: pinned(values, self._device) for name, values in arrays.items()}
-        return {name: torch.from_numpy(values) for name, values in arrays.items()}
+        return {name: to_tensors(values, self._device) for name, values in self._selection.select(batch).items()}
 
     def _deliver(self, batches: Iterator[Tensors]) -> Iterator[Any]:
         """Runs in the caller's thread."""
@@ -279,7 +284,7 @@ class TorchBatches(IterableDataset):  # type: ignore[misc]
         for batch in to_device(batches, self._device):
             for name, expander in expanders.items():
                 batch[name] = expander(selection.packed_arrays(name, batch))
-            yield selection.arrange(batch)
+            yield selection.arrange({name: assemble(tensors) for name, tensors in batch.items()})
 
     def _warn_if_batched_again(self) -> None:
         data_loader = _calling_data_loader()
@@ -310,6 +315,11 @@ def _cut_for_ranks(batches: Iterator[Any], world_size: int) -> Iterator[Any]:
     """Each batch in as many parts as there are ranks, which accelerate joins again to one step."""
     for batch in batches:
         tensors = batch.values() if isinstance(batch, dict) else batch
+        if any(tensor.layout != torch.strided for tensor in tensors):
+            raise ArgumentError(
+                "accelerate cannot send nested or sparse tensors to other ranks. Use loader.torch() as it is, with no "
+                "DataLoader, or make the loader with pad=0 and without sparse=."
+            )
         for part in zip(*(tensor.tensor_split(world_size) for tensor in tensors), strict=True):
             yield dict(zip(batch, part, strict=True)) if isinstance(batch, dict) else part
 

@@ -1,14 +1,18 @@
 """How PyTorch's batches get to a device, and how packed fields are expanded there."""
 
+import functools
+import operator
 from collections import deque
-from collections.abc import Iterator
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 
+from dz.core.ragged import Ragged
 from dz.core.schema import Array
 from dz.errors import ArgumentError
+from dz.loader import buffers
 from dz.loader.adapters.common import PREFETCH_BATCHES, prefetch
 from dz.loader.collate import packed_schema
 from dz.steps.expand import Expansion
@@ -45,6 +49,48 @@ def pinned(values: Array, device: Any) -> Any:
         return torch.from_numpy(values).pin_memory()
 
 
+class TensorParts(NamedTuple):
+    """Lists or sparse rows on their way to a device: plain `tensors`, and what makes one tensor of them there."""
+
+    tensors: tuple[Any, ...]
+    join: Callable[..., Any]
+
+
+def to_tensors(values: Any, device: Any) -> Any:
+    """A batch's field as a tensor on the host, or as `TensorParts`, ready for `to_device`."""
+    if isinstance(values, np.ndarray):
+        return pinned(values, device) if device.type == "cuda" else torch.from_numpy(values)
+    join: Callable[..., Any]
+    if isinstance(values, Ragged):
+        arrays, lengths = [values.values, values.offsets], values.lengths
+        # Given these, attention need not wait for the device to work them out.
+        bounds = {"min_seqlen": int(lengths.min()), "max_seqlen": int(lengths.max())}
+        join = functools.partial(torch.nested.nested_tensor_from_jagged, **bounds)
+    else:
+        values.sum_duplicates()
+        arrays = [values.indptr, values.indices, values.data]
+        join = functools.partial(_sparse_tensor, values.shape)
+    return TensorParts(tuple(to_tensors(buffers.aligned(array), device) for array in arrays), join)
+
+
+def _sparse_tensor(shape: tuple[int, ...], offsets: Any, columns: Any, values: Any) -> Any:
+    return torch.sparse_csr_tensor(offsets, columns, values, shape, device=values.device, check_invariants=False)
+
+
+def assemble(field: Any) -> Any:
+    """The one tensor of what `to_tensors` gave: plain, nested or sparse."""
+    return field.join(*field.tensors) if isinstance(field, TensorParts) else field
+
+
+def _map_tensors(function: Callable[[Any], Any], batch: Tensors) -> Tensors:
+    return {
+        name: field._replace(tensors=tuple(map(function, field.tensors)))
+        if isinstance(field, TensorParts)
+        else function(field)
+        for name, field in batch.items()
+    }
+
+
 def to_device(batches: Iterator[Tensors], device: Any) -> Iterator[Tensors]:
     """The same batches on a device. For CUDA they must be `pinned`."""
     if device.type == "cpu":
@@ -52,7 +98,7 @@ def to_device(batches: Iterator[Tensors], device: Any) -> Iterator[Tensors]:
     if device.type == "cuda":
         return _through_copy_stream(batches, device)
     # These copies block: other devices do not keep a tensor's memory alive for a copy that is still under way.
-    return ({name: tensor.to(device) for name, tensor in batch.items()} for batch in batches)
+    return (_map_tensors(lambda tensor: tensor.to(device), batch) for batch in batches)
 
 
 def _through_copy_stream(batches: Iterator[Tensors], device: Any) -> Iterator[Tensors]:
@@ -60,16 +106,15 @@ def _through_copy_stream(batches: Iterator[Tensors], device: Any) -> Iterator[Te
 
     def start_copy(batch: Tensors) -> tuple[Tensors, Any]:
         with torch.cuda.stream(copy_stream):
-            copies = {name: tensor.to(device, non_blocking=True) for name, tensor in batch.items()}
+            copies = _map_tensors(lambda tensor: tensor.to(device, non_blocking=True), batch)
         return copies, copy_stream.record_event()
 
     queued_steps: deque[Any] = deque()
     for batch, arrived in prefetch(map(start_copy, batches), PREFETCH_BATCHES):
         model_stream = torch.cuda.current_stream(device)
         model_stream.wait_event(arrived)
-        for tensor in batch.values():
-            # Otherwise the copy stream could use this memory again while the model has yet to read it.
-            tensor.record_stream(model_stream)
+        # Otherwise the copy stream could use this memory again while the model has yet to read it.
+        _map_tensors(operator.methodcaller("record_stream", model_stream), batch)
         queued_steps.append(model_stream.record_event())
         if len(queued_steps) > MAX_QUEUED_STEPS:
             queued_steps.popleft().synchronize()

@@ -16,7 +16,7 @@ _DIFFERENCES = {
     "data": "other rows: another store, split or subset, or the store before an append",
     "seed": "another seed",
     "shuffle": "another value of shuffle",
-    "draws": "other weights, balance, epoch_size or virtual_ranks",
+    "draws": "other weights, balance, epoch_size, virtual_ranks or bucket_by",
 }
 
 UNFINISHED = (

@@ -9,10 +9,10 @@ An order is an endless sequence of *draws*, of which each epoch is a stretch. A 
 - The draws are cut into *shuffle buffers*, and the rows within each are permuted.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -52,6 +52,10 @@ class Draws(NamedTuple):
 
     rows: Array
     picks: Array
+
+
+# From the number of a shuffle buffer's first draw, and all its draws, to the same draws in another order.
+Rearrangement: TypeAlias = Callable[[int, Draws], Draws]
 
 
 def permutation(count: int, salt: int) -> Array:
@@ -122,16 +126,29 @@ class RowOrder:
         options = {key: state[key] for key in ("shuffle", "seed", "epoch_size")}
         RowOrder.__init__(self, state["grids"], state["parts"], **options)
 
-    def draws(self, epoch: int, intervals: Iterable[tuple[int, int]]) -> Iterator[Draws]:
+    def draws(
+        self, epoch: int, intervals: Iterable[tuple[int, int]], rearrange: Rearrangement | None = None
+    ) -> Iterator[Draws]:
         """These stretches of an epoch, a shuffle buffer at a time."""
         for interval in intervals:
             start, stop = (epoch * self.epoch_size + draw for draw in interval)
             while start < stop:
                 buffer = ((start + 1) * self._buffers_in_period - 1) // self._period
                 first, last = (edge * self._period // self._buffers_in_period for edge in (buffer, buffer + 1))
-                rows, picks = self._buffer(first, last)
+                whole = self._buffer(first, last)
+                rows, picks = rearrange(first, whole) if rearrange else whole
                 yield Draws(rows, picks[start - first : stop - first])
                 start = last
+
+    def cycles(self, first: int, last: int) -> Array:
+        """A number for each of these draws, which it shares with those from the same cycle of the same component."""
+        numbers, used = np.empty(last - first, np.int64), 0
+        for component, drawn_before, positions in self._tree.assign(first, np.arange(last - first)):
+            size = self.sizes[component]
+            cycles = (drawn_before % size + np.arange(len(positions))) // size
+            numbers[positions] = used + cycles
+            used += int(cycles[-1]) + 1
+        return numbers.astype(np.min_scalar_type(used))
 
     def _buffer(self, first: int, last: int) -> Draws:
         if len(self._orders) == 1:

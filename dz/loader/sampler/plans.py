@@ -8,7 +8,7 @@ import numpy as np
 
 from dz.core.schema import Array
 from dz.core.units import ceil_div
-from dz.loader.sampler.order import Draws, RowOrder
+from dz.loader.sampler.order import Draws, Rearrangement, RowOrder
 from dz.loader.sampler.schedule import RankShare, Schedule
 from dz.store import ranges
 
@@ -20,6 +20,7 @@ class RankSteps(NamedTuple):
     schedule: Schedule
     ranks: range
     steps: range
+    rearrange: Rearrangement | None = None
 
 
 class BatchGroup(NamedTuple):
@@ -143,12 +144,12 @@ class _RowQueue:
 
 
 def _rank_draws(order: RowOrder, wanted: RankSteps, rank: int) -> Iterator[Draws]:
-    epoch, schedule, _, steps = wanted
+    epoch, schedule, _, steps, rearrange = wanted
     if not steps:
         return
     drawn = schedule.rows_before(rank, steps[0])
     last_batch_start = schedule.rows_before(rank, schedule.steps - 1)
-    for rows, picks in order.draws(epoch, schedule.rank_intervals(rank, steps[0], steps[-1] + 1)):
+    for rows, picks in order.draws(epoch, schedule.rank_intervals(rank, steps[0], steps[-1] + 1), rearrange):
         if steps.step > 1:
             numbers = np.arange(drawn, drawn + len(picks))
             drawn += len(picks)

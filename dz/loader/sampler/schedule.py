@@ -2,7 +2,7 @@
 
 import bisect
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple, TypeAlias
@@ -144,12 +144,19 @@ class Position:
 
     def resume(self, epoch_size: int, batching: Batching) -> tuple[Schedule, int]:
         """The schedule to go on with, and its next step. An unchanged batching gives the same batches."""
+        *_, schedule = self.schedules(epoch_size, batching)
+        last_batching, steps = self.legs[-1] if self.legs else (batching, 0)
+        return schedule, steps if last_batching == batching else 0
+
+    def schedules(self, epoch_size: int, batching: Batching) -> Iterator[Schedule]:
+        """That of each leg, and then one for what they leave if the batching is another."""
         intervals = [(0, epoch_size)]
         for number, (earlier, steps) in enumerate(self.legs, 1):
             schedule = Schedule.of(intervals, earlier)
             if steps > schedule.steps:
                 raise ArgumentError(f"The state counts {steps:,} batches, where the epoch has only {schedule.steps:,}.")
+            yield schedule
             if number == len(self.legs) and earlier == batching:
-                return schedule, steps
+                return
             intervals = schedule.remaining(steps)
-        return Schedule.of(intervals, batching), 0
+        yield Schedule.of(intervals, batching)

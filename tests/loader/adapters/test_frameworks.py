@@ -271,6 +271,73 @@ def test_keras_may_not_share_out_what_is_shared_out_already(numbers, folder):
             getattr(numbers.loader(8, rank=0, world_size=2), adapter)("x")
 
 
+TOKENS = [[5, 6, 7], [], [8], [], [], []]
+HOT = np.eye(4)[[0, 1, 2, 0, 1, 3]].tolist()
+
+
+def lists_and_one_hots(folder):
+    columns = {"tokens": dz.Ragged.from_rows(TOKENS), "x": np.array(list("abcabd")), "y": np.arange(6, dtype="f4")}
+    return dz.from_numpy(columns).one_hot("x").write(folder / "lists", compact=True)["train"]
+
+
+@on("tensorflow")
+def test_tf_data_gives_ragged_padded_and_sparse_tensors(numbers, folder):
+    import tensorflow as tf
+
+    dataset = lists_and_one_hots(folder)
+    for transform in (None, lambda batch, rng: batch):
+        batches = list(dataset.loader(3, sparse=["x"], transform=transform).tensorflow("tokens", "x"))
+        assert [row for tokens, _ in batches for row in tokens.to_list()] == TOKENS
+        assert [row for _, x in batches for row in tf.sparse.to_dense(x).numpy().tolist()] == HOT
+        padded = dataset.loader(3, pad=0, transform=transform).tensorflow("tokens", "tokens_mask")
+        assert [spec.shape.as_list() for spec in padded.element_spec] == [[None, None]] * 2
+        assert [tokens[mask].numpy().tolist() for tokens, mask in padded] == [[5, 6, 7, 8], []]
+
+
+@on("tensorflow")
+def test_tf_data_that_was_made_before_its_job_started_says_so(numbers, folder):
+    import tensorflow as tf
+
+    data = numbers.loader(100).tensorflow()
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(tf.errors.OpError, match="after the job has started"):
+        patch.setenv("RANK", "0")
+        patch.setenv("WORLD_SIZE", "2")
+        list(data)
+
+
+@on("jax", "jax-gpu")
+def test_jax_takes_padded_lists_and_sparse_fields(numbers, folder):
+    import jax
+
+    dataset = lists_and_one_hots(folder)
+    with pytest.raises(ArgumentError, match=r'"tokens" holds lists.*pad=0'):
+        dataset.loader(3).jax()
+    for place in ({}, {"device": jax.devices()[-1]}):
+        batches = list(dataset.loader(3, pad=0, pad_multiple=4, sparse="x").jax("tokens", "x", **place))
+        assert batches[0][0].tolist() == [[5, 6, 7, 0], [0] * 4, [8, 0, 0, 0]]
+        assert [row for _, x in batches for row in (x @ np.eye(4)).tolist()] == HOT
+
+
+@on(*BACKENDS)
+def test_keras_takes_padded_lists_and_sparse_fields(numbers, folder):
+    import keras
+
+    dataset = lists_and_one_hots(folder)
+    with pytest.raises(ArgumentError, match=r'"tokens" holds lists.*pad=0'):
+        dataset.loader(3).keras("tokens")
+    tokens = keras.Input((None,), dtype="int32")
+    summing = keras.Model(tokens, keras.ops.sum(tokens, axis=1))
+    assert summing.predict(dataset.loader(2, pad=0).keras("tokens"), verbose=0).tolist() == [18, 0, 8, 0, 0, 0]
+
+    batches = dataset.loader(3, sparse="x").keras("x")
+    if keras.backend.backend() == "torch":
+        with pytest.raises(ArgumentError, match="no sparse tensors"):
+            batches[0]
+        return
+    layers = [keras.Input((4,), sparse=True), keras.layers.Dense(4, kernel_initializer="identity")]
+    assert keras.Sequential(layers).predict(batches, verbose=0).tolist() == HOT
+
+
 def spied(batches):
     """The ids that Keras takes, by epoch, leaving out what it only looked at."""
     import keras

@@ -110,6 +110,24 @@ def test_products_of_float64_are_left_to_the_host_for_apples_gpus(build, caplog)
     assert [line for line in caplog.messages if "expands" in line] == ['PyTorch expands "of_single" on mps.']
 
 
+@devices
+@pytest.mark.filterwarnings("ignore:Sparse CSR tensor support")
+def test_lists_are_nested_tensors_or_padded_and_sparse_fields_are_csr(build, device):
+    rows = [[5, 6, 7], [], [8], [], [], []]
+    hot = dz.from_numpy({"tokens": dz.Ragged.from_rows(rows), "x": np.array(list("abcabd"))}).one_hot("x")
+    dataset = build(hot, compact=True)["train"]
+    batches = list(dataset.loader(3, sparse=["x"]).torch("tokens", "x", device=device))
+    assert {(tokens.layout, x.layout) for tokens, x in batches} == {(torch.jagged, torch.sparse_csr)}
+    assert [row.tolist() for tokens, _ in batches for row in tokens.unbind()] == rows
+    assert torch.cat([x.to_dense() for _, x in batches]).tolist() == np.eye(4)[[0, 1, 2, 0, 1, 3]].tolist()
+    (mask,), _ = dataset.loader(3, pad=0).torch("tokens_mask", device=device)
+    assert mask.tolist() == [[True] * 3, [False] * 3, [True, False, False]]
+    if device == "cpu":
+        first, _ = DataLoader(dataset.loader(3, sparse=["x"]).torch(), batch_size=None, num_workers=1)
+        assert [row.tolist() for row in first["tokens"].unbind()] == rows[:3]
+        assert first["x"].to_dense().tolist() == np.eye(4)[:3].tolist()
+
+
 def keep_busy():
     """Queue some milliseconds of work on the current stream."""
     square = torch.ones(4096, 4096, device="cuda")
