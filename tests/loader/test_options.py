@@ -67,7 +67,9 @@ def test_padding_rows_of_a_bytes_field_are_empty_bytes():
 
 
 @pytest.mark.parametrize("compact", [False, True])
-@pytest.mark.parametrize("options", [{}, {"transform": lambda batch, rng: batch, "virtual_ranks": 2}], ids=["", "parts"])
+@pytest.mark.parametrize(
+    "options", [{}, {"transform": lambda batch, rng: batch, "virtual_ranks": 2}], ids=["", "parts"]
+)
 def test_a_sparse_field_has_the_values_of_the_dense_one(small, build, monkeypatch, compact, options):
     pytest.importorskip("scipy")
     expected, dataset = everything(build(table(300))["train"])["x"], build(table(300), compact=compact)["train"]
