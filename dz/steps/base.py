@@ -10,6 +10,7 @@ from dz.core.arguments import check_int
 from dz.errors import ArgumentError, StepError, printable, quoted
 from dz.steps.codec import Functions
 from dz.steps.expand import Slot
+from dz.steps.items import Items
 from dz.steps.op import ColumnOp, Effect, Op
 from dz.steps.selectors import Cols, Selector, resolve
 from dz.steps.statistics import Statistic
@@ -138,12 +139,17 @@ def key_slot(view: View, step: str, name: str, kinds: str) -> Slot:
     return column.expr
 
 
+def _as_items(column: Column) -> Column:
+    return replace(column, expr=Items(column.expr)) if column.kind == "L" else column
+
+
 @dataclass(frozen=True)
 class ColumnStep(Step):
     """A step that replaces each of `cols` by the result of a `ColumnOp`."""
 
     cols: Cols
     kinds: ClassVar[str] = "biuf"  # NumPy's letters for the dtypes that it takes.
+    takes_lists: ClassVar[bool] = False  # Whether it takes lists of those too, item by item.
 
     def column_arguments(self) -> list[Cols]:
         return [self.cols]
@@ -151,11 +157,11 @@ class ColumnStep(Step):
     def columns(self, view: View) -> dict[str, Column]:
         chosen = {name: view.columns[name] for name in resolve(self.cols, view, self.kind)}
         for name, column in chosen.items():
-            check_kind(self.kind, name, column, self.kinds)
+            check_kind(self.kind, name, _as_items(column) if self.takes_lists else column, self.kinds)
         return chosen
 
     def statistics(self, view: View) -> dict[str, Statistic]:
-        wanted = {name: self.statistic(name, column) for name, column in self.columns(view).items()}
+        wanted = {name: self.statistic(name, _as_items(column)) for name, column in self.columns(view).items()}
         return {name: statistic for name, statistic in wanted.items() if statistic}
 
     def statistic(self, name: str, column: Column) -> Statistic | None:

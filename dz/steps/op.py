@@ -14,11 +14,13 @@ import numpy as np
 
 from dz.core import table as tables
 from dz.core.column_types import Values
+from dz.core.ragged import Ragged
 from dz.core.schema import Array, Schema
 from dz.core.table import Table, plain
 from dz.errors import BadRowError, Hint, StepError, quoted
 from dz.steps.codec import Serializable
 from dz.steps.expand import Expr, Slot
+from dz.steps.items import item_by_item
 
 
 class Effect(enum.Enum):
@@ -83,7 +85,10 @@ class RowOp(Op):
 
 @dataclass(frozen=True)
 class ColumnOp(RowOp):
-    """Computes `target` from `source`, each row by itself. `column` is the name that messages give."""
+    """Computes `target` from `source`, each row by itself. `column` is the name that messages give.
+
+    From a list to a list, `compute` is given the items.
+    """
 
     column: str
     source: Expr
@@ -96,7 +101,10 @@ class ColumnOp(RowOp):
         return self.target.slots()
 
     def apply(self, table: Table) -> Table:
-        return {self.target.name: self.compute(self.source.evaluate(table))}
+        values = self.source.evaluate(table)
+        if isinstance(values, Ragged) and self.target.field.is_list:
+            return {self.target.name: item_by_item(self.compute, values)}
+        return {self.target.name: self.compute(values)}
 
     def made_from(self, slot: str) -> Slot | None:
         return self.source if isinstance(self.source, Slot) else None
