@@ -154,6 +154,8 @@ class WriteStage:
         jobs = LazyItems(len(missing), lambda at: self._job(missing[at]))
         results = self.runner.map("Writing", writer, jobs, lambda written: written.rows)
         self.written |= zip(map(self._checkpoint_name, missing), results, strict=True)
+        while self.runner.final_checks:
+            self.runner.final_checks.pop()()
         found = clearing.sizes_in(folder)
         if lost := next((name for shard in self.shards for name in self._wrong_objects(shard, found)), None):
             raise StoreError(
