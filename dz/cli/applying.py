@@ -39,7 +39,7 @@ def apply(
 
 
 def _preprocessor(fitted: "dz.Store", functions: str | None) -> "dz.Preprocessor":
-    needed = {step["step"] for step in fitted.manifest.recipe["steps"]} & {"map", "flat_map"}
+    needed = {step["step"] for step in fitted.manifest.recipe["steps"]} & {"map", "flat_map", "fit_map"}
     if needed and functions is None:
         raise ArgumentError(
             f"{fitted.location} has a {min(needed)} step, and a store holds no code. Pass --functions with the Python "

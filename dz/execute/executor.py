@@ -15,6 +15,7 @@ from dz.errors import StepError, quoted
 from dz.execute import fit, staging
 from dz.execute.checkpoints import CheckpointedRunner
 from dz.execute.flow import Flow
+from dz.execute.match import match, with_table_in_storage
 from dz.execute.row_mapping import MappingOutcome, ReadHistory, map_rows
 from dz.execute.shuffle import Exchange
 from dz.execute.split import split
@@ -23,7 +24,9 @@ from dz.plan.stages import Stage, StageKind
 from dz.steps.base import Findings, Step
 from dz.steps.calls import Augment, Filter, FlatMap
 from dz.steps.expand import Expr, slots_of
+from dz.steps.fit_map import FitMapStep
 from dz.steps.functions import FunctionStep
+from dz.steps.join import JoinStep, MatchOp
 from dz.steps.op import Op, RowOp, SeriesOp, prune
 from dz.steps.program import Program
 from dz.steps.scaling import FillOp
@@ -66,7 +69,7 @@ class Executor(ABC):
         steps: Sequence[Step],
         stored_program: Program | None = None,
     ) -> None:
-        self.runner, self.stages, self.steps, self.stored_program = runner, stages, steps, stored_program
+        self.runner, self.stages, self.steps, self.stored_program = runner, stages, list(steps), stored_program
         self.copied_bytes: dict[str, float] = {}
         self.mappings: dict[int, MappingOutcome] = {}
         self.warnings: list[str] = []
@@ -92,6 +95,7 @@ class Executor(ABC):
             StageKind.MATERIALIZE: self._materialize,
             StageKind.FIT: self._fit,
             StageKind.SPLIT: self._split,
+            StageKind.MATCH: self._match,
             StageKind.REWRITE: self._rewrite,
             StageKind.SHUFFLE: self.shuffle,
             StageKind.MAP_ROWS: self._map_rows,
@@ -140,7 +144,10 @@ class Executor(ABC):
 
     @without_garbage_collection()
     def _bind_next(self, found: Findings) -> None:
-        ops, self.view = self.steps[self._bound_steps].bind(self._next_view(), found)
+        step = self.steps[self._bound_steps]
+        ops, self.view = step.bind(self._next_view(), found)
+        if isinstance(step, JoinStep):
+            ops = with_table_in_storage(self.runner, ops)
         self._bound_steps += 1
         self._waiting_ops += ops
         self._apply_lazy_ops()
@@ -182,7 +189,11 @@ class Executor(ABC):
                 shared = [statistic for statistic in shared if statistic not in known]
                 results = fit.fit_once(self.runner, f"step-{index}", self.flow.fitted_rows(), shared)
                 known |= zip(shared, results, strict=True)
-            self._bind_next({name: known[statistic] for name, statistic in wanted.items()})
+            found = {name: known[statistic] for name, statistic in wanted.items()}
+            if isinstance(step := self.steps[index], FitMapStep):
+                self.steps[index] = step.with_state(found)  # Its trial comes next, and binds it.
+            else:
+                self._bind_next(found)
 
     def _materialize(self, stage: Stage) -> None:
         self.flow.apply_pending()
@@ -195,6 +206,9 @@ class Executor(ABC):
         if isinstance(op, StratifyOp):
             op, self.mappings[len(self.flow.ops) - 1] = stratify(self.runner, self.flow, op, self.read_history)
         split(self.runner, self.flow, op)
+
+    def _match(self, stage: Stage) -> None:
+        self.warnings += match(self.runner, self.flow, self._take_op(MatchOp))
 
     def _rewrite(self, stage: Stage) -> None:
         op: Filter | FlatMap = self._take_op((Filter, FlatMap))  # type: ignore[assignment]

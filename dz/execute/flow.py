@@ -8,6 +8,7 @@ from dz.errors import StepError
 from dz.execute.derived import AugmentedRows, with_ops
 from dz.steps.calls import Augment
 from dz.steps.op import Effect, Op, RowOp, prune
+from dz.steps.target_encoding import TargetEncodeOp
 
 
 class Flow:
@@ -47,16 +48,26 @@ class Flow:
     def rows(self, split: str) -> Rows:
         return with_ops(self.splits[split], self.pending)
 
+    @property
+    def fitted_split(self) -> str:
+        """The split that steps learn from. A sample may have no rows in it, and then another stands in."""
+        return min(self.splits, key=lambda name: (not len(self.splits[name]), name != "train"))
+
     def fitted_rows(self) -> Rows:
-        """The rows that steps learn from. A sample may have none in that split, and then another stands in."""
-        names = sorted(self.splits, key=lambda name: (not len(self.splits[name]), name != "train"))
-        if not len(self.splits[names[0]]):
+        if not len(self.splits[self.fitted_split]):
             raise StepError("No rows are left to fit the steps on. Check the filter and window steps.")
-        return self.rows(names[0])
+        return self.rows(self.fitted_split)
 
     def add_lazy(self, op: RowOp | Augment) -> None:
         """Apply an op that needs no stage."""
         self.ops.append(op)
+        if isinstance(op, TargetEncodeOp):
+            self.apply_pending()
+            self.replace(
+                with_ops(rows, [op if name == self.fitted_split else op.for_other_rows()])
+                for name, rows in self.splits.items()
+            )
+            return
         if isinstance(op, RowOp):
             self.pending.append(op)
             return
