@@ -88,7 +88,9 @@ class Apply(Step):
 
     def _conform(self, view: View, name: str, slot: Slot) -> Op:
         source = view.columns[name].expr
-        if source.type.shape != slot.field.shape:
+        is_even_list = slot.field.is_list and source.type.shape and source.type.shape[1:] == slot.field.shape[1:]
+        is_other_type = source.type.kind in "SC" and source.type.kind != slot.field.kind
+        if is_other_type or not (is_even_list or source.type.shape == slot.field.shape):
             raise StepError(f"apply: column {quoted(name)} is {source.type}, but was {slot.field} when fitted.")
         return ConformOp(name, source, slot, self.preprocessor.value_formats.get(name))
 

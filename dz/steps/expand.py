@@ -112,6 +112,24 @@ class OneHot(Expanded, kind="one_hot", stored="codes width"):
 
 
 @dataclass(frozen=True)
+class MultiHot(Expanded, kind="multi_hot", stored="bits width", since_format=2):
+    """A last axis of `width`, with a 1 for each bit that is set in the last axis of `bits`, the lowest bit first."""
+
+    bits: Slot
+    width: int
+
+    @property
+    def type(self) -> Field:
+        return Field(FLOAT32, (*self.bits.field.shape[:-1], self.width))
+
+    def leaves(self) -> Iterator[Slot]:
+        yield self.bits
+
+    def rebased(self, replace: Callable[[Slot], Slot], new_axes: tuple[int, ...] = ()) -> Expr:
+        return MultiHot(replace(self.bits), self.width)
+
+
+@dataclass(frozen=True)
 class Join(Expanded, kind="join", stored="parts field"):
     """Parts side by side on the last axis. Each has the field's other axes, and a last axis of its own or none."""
 
@@ -178,6 +196,7 @@ class Expansion:
     - `dense`: the plain values, in the output's dtype. `runs` says where they go on the last axis.
     - `hot`: for each one-hot, the index on the last axis that is 1, or -1.
     - `factors0`, `factors1`, …: the factors of each of `products`.
+    - `bits0`, `bits1`, …: the bytes of each multi-hot in `bits`.
     """
 
     def __init__(self, expr: Expr) -> None:
@@ -187,6 +206,7 @@ class Expansion:
         self.dense: list[tuple[Slot, int, int]] = []  # Each with its first index and its width.
         self.hot: list[tuple[Slot, int]] = []
         self.products: list[tuple[Products, int, int]] = []
+        self.bits: list[tuple[Slot, int, int]] = []
         self._place(expr, 0)
         self.runs: list[tuple[int, int, int]] = []  # The first index in the output, in `dense`, and the width.
         packed = 0
@@ -208,6 +228,8 @@ class Expansion:
             return at
         if isinstance(expr, OneHot):
             self.hot.append((expr.codes, at))
+        elif isinstance(expr, MultiHot):
+            self.bits.append((expr.bits, at, width))
         elif isinstance(expr, Products):
             self.products.append((expr, at, width))
         elif isinstance(expr, Slot):
@@ -217,7 +239,7 @@ class Expansion:
     @property
     def expands(self) -> bool:
         """Whether the output is much larger than what `pack` gives."""
-        return bool(self.hot or self.products)
+        return bool(self.hot or self.products or self.bits)
 
     def write(self, table: Table, out: Array) -> None:
         """Both stages. `out` is contiguous, and its old content does not matter."""
@@ -263,6 +285,9 @@ class Expansion:
         for index, (products, _, _) in enumerate(self.products):
             factors = products.factors.evaluate(table)
             packed[f"factors{index}"] = factors.reshape(len(factors), self.depth, factors.shape[-1])
+        for index, (slot, _, _) in enumerate(self.bits):
+            bits = plain(table[slot.name])
+            packed[f"bits{index}"] = bits.reshape(len(bits), self.depth, bits.shape[-1])
         return packed
 
     def fill(self, packed: Batch, out: Array, *, zeroed: bool = False) -> Array | None:
@@ -285,4 +310,6 @@ class Expansion:
             out[:, :, at : at + width] = packed["dense"][:, :, first : first + width]
         for index, (products, at, width) in enumerate(self.products):
             products.multiply(packed[f"factors{index}"], out[:, :, at : at + width])
+        for index, (_, at, width) in enumerate(self.bits):
+            out[:, :, at : at + width] = np.unpackbits(packed[f"bits{index}"], -1, width, "little")
         return ones

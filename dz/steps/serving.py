@@ -1,13 +1,15 @@
 """A store's fitted steps on new rows, by the ops that built the store."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from dz.core import table as tables
 from dz.core.column_types import Values
+from dz.core.list_input import coerce_rows
 from dz.core.parsing import ValueFormat, coerce
+from dz.core.ragged import Ragged
 from dz.core.schema import Array, Batch, Field, Schema
 from dz.core.table import Table
 from dz.errors import StepError, listed, quoted, suggest, warn
@@ -128,6 +130,8 @@ class Preprocessor:
         if not isinstance(name, str) or name not in self.program.undo:
             choices = suggest(name, self.program.undo)
             raise StepArgumentError(f"inverse: there is no field or column {quoted(name)}. {choices}")
+        if isinstance(values, Ragged):
+            return cast(Array, values.with_values(invert(self.program.undo[name], values.values, name)))
         return invert(self.program.undo[name], np.asarray(values), name)
 
     def _route(self, present: frozenset[str]) -> _Route:
@@ -141,6 +145,8 @@ class Preprocessor:
 
     def _column(self, name: str, data: Any, is_imputed: bool) -> Values:
         field, place = self.columns[name], f"Column {quoted(name)}"
+        if field.kind in "LSC":
+            return coerce_rows(data, field, place)
         try:
             # Python's own values stay as they are: NumPy would turn [1, "a"] into text, and round large integers.
             values = np.asarray(data, object if isinstance(data, list | tuple | str) and not field.shape else None)
@@ -157,7 +163,7 @@ class Preprocessor:
 
 def _as_stored(values: Values, field: Field) -> Array:
     array = tables.plain(values)
-    return np.array(array) if array.dtype == field.dtype else np.rint(array).astype(field.dtype)
+    return array.copy() if array.dtype == field.dtype else np.rint(array).astype(field.dtype)
 
 
 def _warn_of_losses(joined: Array, slots: list[join_losses.JoinedSlot], table: Table) -> None:
