@@ -40,8 +40,8 @@ class Statistic(ABC):
         """A statistic of more than one column overrides this, and `slots`."""
         return self.summarise(self.expr.evaluate(table))
 
-    @abstractmethod
-    def summarise(self, values: Values) -> Any: ...
+    def summarise(self, values: Values) -> Any:
+        raise NotImplementedError("A statistic overrides either this or `summarise_table`.")
 
     @abstractmethod
     def merge(self, a: Any, b: Any) -> Any:
