@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from dz.api.arrays import read_hdf5, read_npy, read_npz, read_pickle, read_zarr
     from dz.api.csv import detect_csv, read_csv
     from dz.api.dataset import Dataset, Mix, mix
+    from dz.api.images import read_images
     from dz.api.pipeline import Pipeline
     from dz.api.read import from_dask, from_numpy, from_pandas, read_files, read_parquet, zip
     from dz.api.store import Store, open
@@ -43,6 +44,7 @@ sys.meta_path.append(MovedModuleFinder())
 _HOMES = {
     "dz.api.csv": "detect_csv read_csv",
     "dz.api.dataset": "Dataset Mix mix",
+    "dz.api.images": "read_images",
     "dz.api.pipeline": "Pipeline",
     "dz.api.arrays": "read_hdf5 read_npy read_npz read_pickle read_zarr",
     "dz.api.read": "from_dask from_numpy from_pandas read_files read_parquet zip",
@@ -100,6 +102,7 @@ __all__ = [
     "read_csv",
     "read_files",
     "read_hdf5",
+    "read_images",
     "read_npy",
     "read_npz",
     "read_parquet",

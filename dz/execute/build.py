@@ -10,7 +10,7 @@ from dz.core.rows import Concat, Rows
 from dz.core.schema import Schema, row_bytes
 from dz.core.units import format_bytes
 from dz.errors import SourceError, StoreError, printable
-from dz.execute import content, measure, recipe, staging
+from dz.execute import content, measure, recipe
 from dz.execute.build_state import FINDINGS, BuildState
 from dz.execute.checkpoints import CheckpointedRunner
 from dz.execute.commit import commit, keep_histories
@@ -66,8 +66,7 @@ class Build(Executor):
         self.source = self.request.source.open(self.listing.parts, self.runner, earlier)
         if not self.base:
             _check_has_rows(self.source, self.listing.parts)
-        if self.source.skipped:
-            self.warnings.append(_skipped_message(self.source.skipped))
+        self.skipped += self.source.skipped
         self.fingerprints = fingerprints(self.listing)
         keys = recipe.identity_keys(self.listing, appending=self.base is not None)
         return NumberedRows.of(self.source.rows, keys, self.source.counts)
@@ -83,8 +82,7 @@ class Build(Executor):
         self.content = self._content()
         if measure.varying(self.content.schema) and self.flow.is_costly:
             # Measuring reads the rows once more.
-            self.flow.apply_pending()
-            staging.materialize(self.runner, self.flow, self.live_slots(stage))
+            self.materialize(stage)
             self.content = self._content()
         losses = content.check_reader_ops(self.runner, self.flow, self.content.reading)
         sizes = measure.measure(self.runner, list(self.content.splits.values()), self.content.slots)
@@ -100,6 +98,8 @@ class Build(Executor):
     @without_garbage_collection()
     def commit(self, stage: Stage) -> None:
         base = self.base
+        if self.skipped:
+            self.warnings.insert(0, _skipped_message(self.skipped))
         folders = {split.name: f"{split.path}/{self.layout.arrays[0].path}" for split in self.splits}
         sections = manifest_sections(
             self.stored_fields,
@@ -109,7 +109,7 @@ class Build(Executor):
             self.state.note.recipe,
             self.program_record,
             self._sources(),
-            (base.skipped if base else []) + self.source.skipped,
+            (base.skipped if base else []) + self.skipped,
             keep_histories(self.runner, self.store, folders, self.key, self.mappings),
         )
         version = base.format if base else self.program.oldest_format

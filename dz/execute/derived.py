@@ -13,11 +13,11 @@ from dz.core.units import ceil_div
 from dz.execute.origin import locating_errors
 from dz.steps.calls import Augment, Call
 from dz.steps.fusion import fused
-from dz.steps.op import ColumnOp, Op, RowOp, prune, run_ops
+from dz.steps.op import ColumnOp, Effect, Op, RowOp, prune, run_ops
 
 # What a function will return is not known until it has. So where the size varies, it gets few rows at first, and then
 # as many as its last result allows, but never so many that a sudden change could fill the memory.
-_FIRST_CALL_ROWS, _MOST_CALL_ROWS = 128, 2048
+_FIRST_CALL_ROWS, _FIRST_CALL_FILES, _MOST_CALL_ROWS = 128, 8, 2048
 # `augment` holds an array for each row and column until a table is put together.
 _ARRAY_OBJECT_BYTES = 200
 
@@ -46,10 +46,13 @@ class _CallSize:
     """How many rows to make at a time, by the measured size of the last ones."""
 
     def __init__(self, ops: Sequence[Op], most_rows: int) -> None:
-        made = [field for op in ops if isinstance(op, Call) for field in op.writes().values()]
+        made = [
+            field for op in ops if isinstance(op, Call) or op.effect is Effect.CALL for field in op.writes().values()
+        ]
         self.varies = not all(field.column_type.fixed_size for field in made)
         self.most_rows = min(most_rows, _MOST_CALL_ROWS) if self.varies else most_rows
-        self.rows = min(self.most_rows, _FIRST_CALL_ROWS) if self.varies else most_rows
+        first_rows = _FIRST_CALL_FILES if any(field.is_bytes for field in made) else _FIRST_CALL_ROWS
+        self.rows = min(self.most_rows, first_rows) if self.varies else most_rows
 
     def observe(self, made: Table) -> None:
         if self.varies:

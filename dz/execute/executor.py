@@ -14,6 +14,7 @@ from dz.core.schema import Schema
 from dz.errors import StepError, quoted
 from dz.execute import fit, staging
 from dz.execute.checkpoints import CheckpointedRunner
+from dz.execute.find_files import find_files
 from dz.execute.flow import Flow
 from dz.execute.match import match, with_table_in_storage
 from dz.execute.row_mapping import MappingOutcome, ReadHistory, map_rows
@@ -24,6 +25,7 @@ from dz.plan.stages import Stage, StageKind
 from dz.steps.base import Findings, Step
 from dz.steps.calls import Augment, Filter, FlatMap
 from dz.steps.expand import Expr, slots_of
+from dz.steps.files import FindFilesOp
 from dz.steps.fit_map import FitMapStep
 from dz.steps.functions import FunctionStep
 from dz.steps.join import JoinStep, MatchOp
@@ -54,6 +56,8 @@ class Executor(ABC):
         About what each stage has put into scratch, by its name.
     mappings
         What each `SeriesOp` left, by its position in the program.
+    skipped
+        The rows and files that were left out as unreadable.
     warnings
         What to tell the user once the whole job has succeeded.
     """
@@ -73,6 +77,7 @@ class Executor(ABC):
         self.copied_bytes: dict[str, float] = {}
         self.mappings: dict[int, MappingOutcome] = {}
         self.warnings: list[str] = []
+        self.skipped: list[dict[str, Any]] = []
         self._reserved = _reservations(steps)
         self._bound_steps = len(steps) if stored_program else 0
         self._waiting_ops = collections.deque(stored_program.ops if stored_program else ())
@@ -92,7 +97,7 @@ class Executor(ABC):
         actions = {
             StageKind.READ: self._begin,
             StageKind.TRIAL: self._try_function,
-            StageKind.MATERIALIZE: self._materialize,
+            StageKind.MATERIALIZE: self.materialize,
             StageKind.FIT: self._fit,
             StageKind.SPLIT: self._split,
             StageKind.MATCH: self._match,
@@ -195,9 +200,9 @@ class Executor(ABC):
             else:
                 self._bind_next(found)
 
-    def _materialize(self, stage: Stage) -> None:
-        self.flow.apply_pending()
-        self.copied_bytes[stage.name] = staging.materialize(self.runner, self.flow, self.live_slots(stage))
+    def materialize(self, stage: Stage) -> None:
+        slots = self.flow.apply_all_but_expanding(self.live_slots(stage))
+        self.copied_bytes[stage.name] = staging.materialize(self.runner, self.flow, slots)
 
     def _split(self, stage: Stage) -> None:
         op = self._take_op(AssignOp)
@@ -211,8 +216,11 @@ class Executor(ABC):
         self.warnings += match(self.runner, self.flow, self._take_op(MatchOp))
 
     def _rewrite(self, stage: Stage) -> None:
-        op: Filter | FlatMap = self._take_op((Filter, FlatMap))  # type: ignore[assignment]
+        op: Filter | FlatMap | FindFilesOp = self._take_op((Filter, FlatMap, FindFilesOp))  # type: ignore[assignment]
         slots = self.live_slots(stage)
+        if isinstance(op, FindFilesOp):
+            self.skipped += find_files(self.runner, self.flow, op, slots)
+            return
         self.copied_bytes[stage.name] = staging.rewrite(self.runner, self.flow, op, slots, self.identity_salt)
 
     def shuffle(self, stage: Stage) -> None:

@@ -7,7 +7,7 @@ from dz.core.schema import Schema, row_bytes
 from dz.errors import StepError
 from dz.execute.derived import AugmentedRows, with_ops
 from dz.steps.calls import Augment
-from dz.steps.op import Effect, Op, RowOp, prune
+from dz.steps.op import ColumnOp, Effect, Op, RowOp, prune
 from dz.steps.target_encoding import TargetEncodeOp
 
 
@@ -89,6 +89,30 @@ class Flow:
         self.pending = self.pending[len(applied) :]
         self.replace(with_ops(rows, applied) for rows in self.inputs)
         self.calls_function |= any(op.effect is Effect.CALL for op in applied)
+
+    def expanding_ops(self) -> list[RowOp]:
+        """The pending ops that expand and what follows from them, if they can all be left to a store's reader."""
+        calls = [index for index, op in enumerate(self.ops) if op.effect is Effect.CALL]
+        after_calls = set(map(id, self.ops[calls[-1] + 1 :] if calls else self.ops))
+        ops: list[RowOp] = []
+        expanded: set[str] = set()
+        for op in self.pending:
+            begins = isinstance(op, ColumnOp) and op.expands and id(op) in after_calls
+            if begins or not expanded.isdisjoint(op.reads()):
+                if not isinstance(op, ColumnOp):
+                    return []
+                ops.append(op)
+                expanded.add(op.target.name)
+        return ops
+
+    def apply_all_but_expanding(self, live: Sequence[str]) -> list[str]:
+        """Apply the pending ops but `expanding_ops`, and return the slots from which those make the `live` ones."""
+        waiting = self.expanding_ops()
+        ids = set(map(id, waiting))
+        self.pending = [op for op in self.pending if id(op) not in ids]
+        self.apply_pending()
+        self.pending, slots = prune(waiting, live)
+        return slots
 
     def narrow(self, live: Sequence[str], keys: Sequence[str] = ()) -> list[str]:
         """Apply as many pending ops as leave the rows smallest, and return the slots that then have to move.

@@ -93,6 +93,8 @@ class ColumnOp(RowOp):
     column: str
     source: Expr
     target: Slot
+    # Whether its result is so much larger than its source that a compact store leaves it to the reader.
+    expands: ClassVar[bool] = False
 
     def reads(self) -> Iterable[str]:
         return self.source.slots()
