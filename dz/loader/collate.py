@@ -93,7 +93,9 @@ class Collator:
         self.batch_schema = self._schema(packed)
         self._lists = {name: field for name, field in fields.items() if field.is_list or field.is_sparse}
         self.buffer_keys: dict[str, str] | None
-        if self._mapping:
+        # Ops make rows larger, as decoding does an image, so they wait until a batch is made.
+        holds_slots = bool(self._mapping or self._ops)
+        if holds_slots:
             self.buffer_schema = {slot: list_rows.held_field(stored[slot]) for slot in self.slots}
             self.buffer_keys = {slot: slot for slot in self.slots}
         else:
@@ -102,13 +104,13 @@ class Collator:
             for name, expr in self._exprs.items():
                 if isinstance(expr, Csr):
                     keys[expr.indices.name], keys[expr.values.name] = _sparse_keys(name)
-            is_as_stored = set(keys.values()) == self.buffer_schema.keys() and not self._ops
+            is_as_stored = set(keys.values()) == self.buffer_schema.keys()
             self.buffer_keys = keys if is_as_stored else None
             for slot in keys.keys() & record_bytes.keys():
                 del self.buffer_schema[keys[slot]]
                 keys[slot] = packed_key(keys[slot], "records")
                 self.buffer_schema[keys[slot]] = Field(np.dtype(np.uint8), (record_bytes[slot],))
-        self.buffer_is_batch = not self._mapping and self.buffer_schema.keys() == self.batch_schema.keys()
+        self.buffer_is_batch = not holds_slots and self.buffer_schema.keys() == self.batch_schema.keys()
         self.list_keys = [key for key, field in self.buffer_schema.items() if field is list_rows.HELD]
 
     def write_buffer(self, table: Table, out: Batch) -> None:
@@ -129,6 +131,9 @@ class Collator:
         """Write rows of a buffer to a contiguous stretch of a batch. With a row mapping, `picks` are their starts."""
         if self._mapping:
             self.write_buffer(self._mapping.gather(dict(buffer), picks, self._op_slots), out)
+            return
+        if self._ops:
+            self.write_buffer({slot: buffer[slot].take(picks, 0) for slot in self.slots}, out)
             return
         compiled, numbers = kernels.loaded(), []
         for key, target in out.items():
