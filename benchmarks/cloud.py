@@ -20,6 +20,7 @@ import psutil
 import dz
 from benchmarks import workloads
 from benchmarks.harness import folder, isolated, main, report
+from dz.loader import kernels
 from dz.storage import Location
 from dz.store.manifest import read_manifest
 from tests.buckets import serve
@@ -66,12 +67,12 @@ def shuffled_epoch(url: str, options: dict, batch_size: int) -> tuple[float, flo
     return time.perf_counter() - start, first, np.sort(np.concatenate(seen))
 
 
-def epoch(scale: float) -> None:
-    with folder() as root, serve() as new_bucket:
-        workloads.write_volumes(str(root / "in.npy"), max(64, int(4_000 * scale)))
-        expected = np.sort(np.load(root / "in.npy", mmap_mode="r")[:, 0, 0, 0, 0])
-        dz.read_npy(root / "in.npy").write(root / "store")
-        (root / "in.npy").unlink()
+def _epoch_against_bare_reads(name: str, root: Path, batch_size: int) -> None:
+    expected = np.load(root / "in.npy", mmap_mode="r")
+    expected = np.sort(expected.reshape(len(expected), -1)[:, 0])
+    dz.read_npy(root / "in.npy").write(root / "store")
+    (root / "in.npy").unlink()
+    with serve() as new_bucket:
         bucket = new_bucket()
         for file in (root / "store").rglob("*"):
             if file.is_file():
@@ -80,13 +81,23 @@ def epoch(scale: float) -> None:
         runs = []
         for _ in range(3):
             bare, size = isolated(bare_reads, bucket / "store", bucket.options).result
-            ours, first, seen = isolated(shuffled_epoch, bucket / "store", bucket.options, 16).result
+            ours, first, seen = isolated(shuffled_epoch, bucket / "store", bucket.options, batch_size).result
             check(np.array_equal(seen, expected), "The epoch and the source")
             runs.append((bare, ours, first))
     bare, ours, first = np.median(runs, axis=0)
     measured = f"{ours:.2f} s against {bare:.2f} s for bare reads: {bare / ours:.2f} times as fast"
-    report(f"Shuffled epoch of {size / MB:,.0f} MB of volumes, 30 ms a request", measured, "0.7", bare / ours >= 0.7)
+    report(f"Shuffled epoch of {size / MB:,.0f} MB of {name}, 30 ms a request", measured, "0.85", bare / ours >= 0.85)
     report("From `open` to its first batch", f"{first:.2f} s", "1 s", first <= 1)
+
+
+def epoch(scale: float) -> None:
+    kernels.load()  # So that no run compiles them. Each still loads them, in its own time.
+    with folder() as root:
+        workloads.write_volumes(str(root / "in.npy"), max(64, int(4_000 * scale)))
+        _epoch_against_bare_reads("volumes", root, 16)
+    with folder() as root:
+        np.save(root / "in.npy", np.random.default_rng(0).random((int(500_000 * scale), 1000), "f4"))
+        _epoch_against_bare_reads("noise in rows of 4 kB", root, 1024)
 
 
 def downloads(scale: float) -> None:

@@ -1,6 +1,7 @@
 """The loader: its speed beside a gather from memory, its adapters, its memory, and how well it mixes.
 
-The cases share their stores. At full size they need about 11 GB of disk at a time, and 4 GB of memory.
+The cases share their stores. At full size they need about 11 GB of disk at a time, and 4 GB of memory. `volumes`
+compares with Hugging Face datasets where that is installed. `benchmarks.cloud epoch` reads from a bucket.
 """
 
 import contextlib
@@ -21,9 +22,10 @@ import pyarrow as pa
 import pyarrow.csv
 
 import dz
-from benchmarks import workloads
+from benchmarks import gil, workloads
 from benchmarks.harness import folder, isolated, main, report
 from dz.core.units import format_bytes
+from dz.loader import kernels
 
 BATCH = 1024
 CLASSES = 10
@@ -69,6 +71,7 @@ def rate(batches: Iterable[Any]) -> float:
 
 def rates(*epochs: Callable[[], Iterable[Any]], repeats: int = REPEATS) -> list[float]:
     """The median of each, taking turns so that all meet the same noise. A first round warms up."""
+    kernels.load()  # On a new machine they would otherwise be compiled beside the runs.
     rounds = [[rate(epoch()) for epoch in epochs] for _ in range(repeats + 1)]
     return [statistics.median(each) for each in zip(*rounds[1:], strict=True)]
 
@@ -96,13 +99,76 @@ def compare(what: str, ours: float, theirs: float, goal: float) -> None:
 def epoch(scale: float) -> None:
     import zarr
 
+    from benchmarks.peers import with_tensorstore
+
     matrix = np.asarray(zarr.open_array(wide(scale) / "train/x")[:])
     dense, compact = (train(path).loader(BATCH, shuffle=True) for path in (wide(scale), wide(scale, True)))
     for loader in (dense, compact):
         require_same_rows(loader, matrix)
-    ours, packed, memory = rates(lambda: dense, lambda: compact, lambda: gathers(matrix, BATCH))
-    compare("Shuffled epoch of `wide`, against one thread gathering from RAM", ours, memory, 0.7)
-    compare("The same from a compact store", packed, memory, 1.5)
+    tensorstore = functools.partial(with_tensorstore.batches, wide(scale), BATCH)
+    require_same_rows(({"x": x} for x, _ in tensorstore()), matrix)
+    ours, packed, memory, peer = rates(lambda: dense, lambda: compact, lambda: gathers(matrix, BATCH), tensorstore)
+    compare("Shuffled epoch of `wide`, against one thread gathering from RAM", ours, memory, 1.2)
+    compare("The same from a compact store", packed, memory, 2)
+    compare("The dense store, against TensorStore with the same mixing", ours, peer, 3.5)
+
+
+def threads(scale: float) -> None:
+    for name, compact in {"dense": False, "compact": True}.items():
+        one, two = (train(wide(scale, compact)).loader(BATCH, shuffle=True, threads=count) for count in (1, 2))
+        for alone, together in zip(one, two, strict=True):
+            if not np.array_equal(alone["x"], together["x"]):
+                raise SystemExit("Two threads do not give the batches of one.")
+        compare(f"Two threads against one, {name}", *rates(two.__iter__, one.__iter__), 1.7)
+        share = gil.held_share(lambda two=two: [rate(two) for _ in range(2 * REPEATS)])
+        report(
+            f"Share of the threads' working time that holds the GIL, {name}", f"{share:.1%}", "under 10%", share < 0.1
+        )
+    numbers = np.random.default_rng(0).random(2_000_000)
+    works = lambda: sum(range(20_000_000)), lambda: [np.sort(numbers) for _ in range(20)]
+    report("The same measure of a Python loop; of NumPy's sort", "; ".join(f"{gil.held_share(w):.0%}" for w in works))
+
+
+def _volumes_rates(home: Path) -> list[float]:
+    """Of dz, of a memory map, and of Hugging Face datasets if it is installed."""
+    mapped = np.load(home / "volumes.npy", mmap_mode="r")
+    loader = dz.read_npy(home / "volumes.npy").write(home / "store")["train"].loader(32, shuffle=True)
+    require_same_rows(loader, mapped)
+    epochs = [lambda: loader, lambda: gathers(mapped, 32)]
+    if importlib.util.find_spec("datasets"):
+        os.environ.update(HF_HUB_OFFLINE="1", HF_DATASETS_OFFLINE="1", HF_HOME=str(home / "hub"))
+        from benchmarks.peers import with_datasets
+
+        with_datasets.build(home / "volumes.npy", home / "datasets")
+        epochs.append(functools.partial(with_datasets.batches, home / "datasets", 32))
+        require_same_rows(({"x": x} for x, _ in epochs[-1]()), mapped)
+    os.sync()
+    return rates(*epochs)
+
+
+def volumes(scale: float) -> None:
+    with folder() as home:
+        workloads.write_volumes(str(home / "volumes.npy"), max(64, int(4000 * scale)))
+        ours, mapped, *peer = isolated(_volumes_rates, home).result
+    what = "Shuffled epoch of `volumes`, against Hugging Face datasets"
+    if peer:
+        compare(what, ours, peer[0], 0.8)
+    else:
+        report(what, "not installed")
+    report("The same, against one thread gathering from a memory map", f"{ours / mapped:.2f} times")
+
+
+def fields(scale: float) -> None:
+    matrix = np.random.default_rng(0).random((int(1_000_000 * scale), 300), "f4")
+    columns = {"x": matrix[:, 0], **{f"x{number}": matrix[:, number] for number in range(1, 300)}}
+    with folder() as home:
+        many = dz.from_numpy(columns).write(home / "many")["train"].loader(BATCH, shuffle=True)
+        one = dz.from_numpy({"x": matrix}).write(home / "one")["train"].loader(BATCH, shuffle=True)
+        kernels.load()
+        require_same_rows(({"x": np.stack([batch[name] for name in columns], 1)} for batch in many), matrix)
+        require_same_rows(one, matrix)
+        os.sync()
+        compare("300 scalar fields, against the same values in one", *rates(lambda: many, lambda: one), 0.3)
 
 
 def _adapter_rates(path: Path, framework: str) -> list[float]:
@@ -198,6 +264,34 @@ def _first_batch(path: Path, resumed: bool) -> float:
     return seconds
 
 
+def _first_epoch(path: Path, cache: Path) -> tuple[float, float]:
+    """Seconds to the first batch and to the last, with this folder for the kernels."""
+    os.environ.update(NUMBA_CACHE_DIR=str(cache), XDG_CACHE_HOME=str(cache))
+    importlib.import_module("dz.api.store")
+    start = time.perf_counter()
+    arrivals = [time.perf_counter() - start for _ in train(path).loader(BATCH, shuffle=True)]
+    if not kernels.load():
+        raise SystemExit("The kernels do not work here.")
+    return arrivals[0], arrivals[-1]
+
+
+def _kernel_bytes() -> int:
+    importlib.import_module("dz.api.store")
+    before = psutil.Process().memory_info().rss
+    kernels.load()
+    return psutil.Process().memory_info().rss - before
+
+
+def new_machine(scale: float) -> None:
+    with folder() as cache:
+        for when in ("have never been compiled", "are in the cache"):
+            first, last = isolated(_first_epoch, wide(scale), cache).result
+            measured = f"{first:.3f} s; the epoch takes {last:.2f} s"
+            report(f"First batch in a new process, where the kernels {when}", measured, "under 0.5 s", first < 0.5)
+    added = isolated(_kernel_bytes).result
+    report("Resident memory that the kernels add", format_bytes(added), "under 100 MB", added < 100e6)
+
+
 def first_batch(scale: float) -> None:
     for resumed in (False, True):
         seconds = isolated(_first_batch, sorted_wide(int(7_500_000 * scale)), resumed).result
@@ -275,6 +369,7 @@ def direct(scale: float) -> None:
 
 
 if __name__ == "__main__":
-    cases = (epoch, adapters, waiting, resident, draws, first_batch, mixing, accuracy, ranks, direct)
+    speed = (epoch, threads, volumes, fields, new_machine, first_batch, adapters, waiting, draws, direct)
+    cases = (*speed, resident, mixing, accuracy, ranks)
     with _shared:
         main(__doc__, {case.__name__: case for case in cases})

@@ -4,6 +4,8 @@ Fresh memory costs a page fault and a page of zeros before every first write, wh
 """
 
 import contextlib
+import ctypes
+import itertools
 import math
 import mmap
 import threading
@@ -23,7 +25,10 @@ _HUGE_PAGE = 2 << 20
 
 
 def address(array: Array) -> int:
-    return array.ctypes.data
+    try:
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # A quarter of the time, where it works.
+    except (TypeError, ValueError):
+        return array.ctypes.data
 
 
 def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
@@ -37,6 +42,19 @@ def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
 def allocate(schema: Schema, rows: int, new_array: Callable[[tuple[int, ...], np.dtype[Any]], Array] = empty) -> Batch:
     """Room for some rows of each field."""
     return {key: new_array((rows, *field.shape), field.dtype) for key, field in schema.items()}
+
+
+def allocate_together(schema: Schema, rows: int, new_array: Callable[[tuple[int, ...], np.dtype[Any]], Array]) -> Batch:
+    """As `allocate`, in one block, which huge pages can serve. Any of the arrays keeps all of it alive."""
+    sizes = [0 if field.dtype.hasobject else ceil_div(rows * field.row_bytes, ALIGNMENT) for field in schema.values()]
+    *starts, total = (ALIGNMENT * lines for lines in itertools.accumulate(sizes, initial=0))
+    block, arrays = new_array((total,), np.dtype(np.uint8)), {}
+    for (key, field), start in zip(schema.items(), starts, strict=True):
+        shape = rows, *field.shape
+        arrays[key] = (
+            empty(shape, field.dtype) if field.dtype.hasobject else np.ndarray(shape, field.dtype, block, start)
+        )
+    return arrays
 
 
 def aligned(array: Array, dtype: np.dtype[Any] | None = None) -> Array:

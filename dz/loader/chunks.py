@@ -278,7 +278,7 @@ def _fill_array(
                 reply.chunks()
         stalled = time.perf_counter() - began
         edges = [0, *[stop for _, _, stop in replies]]
-        compiled.place_rows([reply.origin for reply, _, _ in replies], rows, edges, out)
+        compiled.place_rows([reply.origin for reply, _, _ in replies], rows, edges, rising, out)
         return stalled
     replies.reverse()
     while replies:

@@ -15,11 +15,11 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from dz.core.schema import Array, Batch, Schema
+from dz.core.schema import Array, Batch
 from dz.core.units import ceil_div
 from dz.errors import DzError
 from dz.loader import collate, kernels
-from dz.loader.buffers import BufferPool, allocate
+from dz.loader.buffers import BufferPool, allocate, allocate_together
 from dz.loader.chunks import ChunkSource, FillPlan, ReadBudget
 from dz.loader.memory import MemoryBudget
 from dz.loader.rare import RareRows
@@ -178,17 +178,17 @@ class Epoch(Generic[T]):
             requested.done_with(wanted)
             return self._decode(wanted, exchanges)
 
-        group: Batch = {}
+        group: Once[Batch] = Once()
         earlier: list[Pending[Any]] = []
         buffer = start_buffer()
         while buffer is not None:
             following, submitted = None, collating[-1]
-            # Filling mostly holds the GIL and collating mostly does not, so the next buffer is filled meanwhile.
+            # The next buffer is filled meanwhile, so that no thread is idle while the last task of that runs.
             # But a task that waits for storage would hold up batches that could be collated.
             overlaps = most_buffers > 1 and not buffer.requested.waits
             for number, portion in enumerate(buffer.requested.portions):
                 if not portion.offset:
-                    group, earlier = {}, []
+                    group, earlier = Once(), []
                 earlier = [self._decoders.submit(self._collate, buffer, portion, group, earlier)]
                 submitted += earlier
                 if portion.ends_group:
@@ -200,10 +200,14 @@ class Epoch(Generic[T]):
 
     def _decode(self, requested: _RequestedBuffer, exchanges: list[Pending[None]]) -> _ShuffleBuffer:
         buffer = _ShuffleBuffer(requested, [], [])
-        for reader, plan, exchange, _, _ in requested.fillings:
+        for reader, plan, exchange, picks, positions in requested.fillings:
             arrays: Once[Batch] = Once()
             schema = {} if plan.rows is None else self._collators[reader].buffer_schema
-            fill = functools.partial(self._fill, arrays, schema, plan.rows or 0)
+            # A caller that keeps one field of a batch must not keep the others alive.
+            allocator = allocate if self._is_batch(reader, picks, positions) else allocate_together
+            fill = functools.partial(
+                _fill, arrays, functools.partial(allocator, schema, plan.rows or 0, self._pool.empty)
+            )
             if self._inputs[reader].source.makes_requests:
                 tasks = [self._requesters.submit(self._watch_requests, fill, task) for task in plan.tasks]
             else:
@@ -215,9 +219,6 @@ class Epoch(Generic[T]):
             buffer.tasks.extend(tasks)
         return buffer
 
-    def _fill(self, arrays: Once[Batch], schema: Schema, rows: int, task: Callable[[Batch], None]) -> None:
-        task(arrays.get(allocate, schema, rows, self._pool.empty))
-
     def _watch_requests(self, fill: Callable[[Callable[[Batch], None]], None], task: Callable[[Batch], None]) -> None:
         """Run a source's task, and add threads if those mostly wait. Otherwise more would only take memory."""
         began, worked = time.perf_counter(), time.thread_time()
@@ -227,30 +228,30 @@ class Epoch(Generic[T]):
         if self._excess_wait > _LEAST_WAIT_SECONDS:
             self._requesters.grow(self._budget.fetch_threads)
 
-    def _collate(self, buffer: _ShuffleBuffer, portion: Portion, group: Batch, earlier: list[Pending[Any]]) -> list[T]:
-        """Write one portion to its `group`. If it is the last, give the batches, last first."""
-        _wait(buffer.tasks + earlier)
+    def _collate(
+        self, buffer: _ShuffleBuffer, portion: Portion, group: Once[Batch], earlier: list[Pending[Any]]
+    ) -> list[T]:
+        """Write one portion to its `group`, as `earlier` ones may still do. The last gives the batches, last first."""
+        _wait(buffer.tasks)
         began, fillings = time.perf_counter(), buffer.requested.fillings
         if fillings and self._is_batch(fillings[0].reader, fillings[0].picks, fillings[0].positions):
-            group.update(buffer.arrays[0].get(dict))
+            arrays = buffer.arrays[0].get(dict)
         else:
-            if not group:
-                group.update(allocate(self._collators[0].batch_schema, portion.group.rows, self._pool.empty))
-            rows = portion.stop - portion.start
-            out = (
-                group
-                if rows == portion.group.rows
-                else collate.cut(group, slice(portion.offset, portion.offset + rows))
-            )
-            for filling, arrays in zip(fillings, buffer.arrays, strict=True):
-                self._gather(filling, arrays.get(dict), portion, out)
+            out = arrays = group.get(allocate, self._collators[0].batch_schema, portion.group.rows, self._pool.empty)
+            if (rows := portion.stop - portion.start) < portion.group.rows:
+                out = collate.cut(arrays, slice(portion.offset, portion.offset + rows))
+            for filling, filled in zip(fillings, buffer.arrays, strict=True):
+                self._gather(filling, filled.get(dict), portion, out)
+        worked = time.perf_counter() - began
+        _wait(earlier)
+        began = time.perf_counter()
         made: list[T] = []
         if portion.ends_group:
-            joined = map(self._collators[0].finish_batch, collate.split_group(group, portion.group.sizes))
+            joined = map(self._collators[0].finish_batch, collate.split_group(arrays, portion.group.sizes))
             batches = zip(joined, portion.group.steps, strict=True)
             made = self._decoders.shield(list, (self._finish(batch, step) for batch, step in batches))
-            group.clear()
-        self._meter.count_work(time.perf_counter() - began)
+            group.value = None
+        self._meter.count_work(worked + time.perf_counter() - began)
         return made[::-1]
 
     def _gather(self, filling: _Filling, arrays: Batch, portion: Portion, out: Batch) -> None:
@@ -270,6 +271,10 @@ class Epoch(Generic[T]):
     def _is_batch(self, reader: int, picks: Array | None, positions: Array | None) -> bool:
         """Whether a buffer with these draws is a group of batches as it stands."""
         return picks is None and positions is None and self._collators[reader].buffer_is_batch
+
+
+def _fill(arrays: Once[Batch], new_arrays: Callable[[], Batch], task: Callable[[Batch], None]) -> None:
+    task(arrays.get(new_arrays))
 
 
 def _wait(futures: Iterable[Pending[Any]]) -> None:

@@ -8,7 +8,7 @@ from dz.core import ragged
 from dz.core.ragged import Ragged
 from dz.core.schema import Array, Batch
 from dz.core.units import ceil_div
-from dz.loader import buffers
+from dz.loader import buffers, kernels
 from dz.loader.collate import packed_key, packed_schema
 from dz.steps.expand import Expansion
 
@@ -20,6 +20,8 @@ def pad_lists(rows: Ragged, value: Any, multiple: int = 1) -> tuple[Array, Array
     padded = buffers.empty((len(rows), width, *items.shape[1:]), items.dtype)
     mask = buffers.empty((len(rows), width), np.dtype(bool))
     filler = ragged.fill_value(value, items.dtype)
+    if (compiled := kernels.loaded()) and compiled.pad_rows(rows, filler, padded, mask):
+        return padded, mask
     places = np.arange(width, dtype=np.min_scalar_type(width))  # Narrow numbers are compared many at a time.
     np.less(places, lengths.astype(places.dtype)[:, None], out=mask)
     padded[...] = filler

@@ -12,6 +12,7 @@ _PLAN_ROW_BYTES = 24  # For each row of a plan that waits for its turn.
 _TASK_BYTES = 4 << 20
 _GROUP_BYTES = 1 << 20
 _GROUP_BATCHES = 64
+_GROUP_ARRAY_BYTES = 64 << 10  # Each array of a group costs some calls, so a group of many is larger.
 _EXPANDING_GROUP_BYTES = 16 << 20
 _EXPANDING_GROUP_BATCHES = 4
 _SCAN_BYTES = 8 << 20
@@ -48,6 +49,8 @@ class MemoryNeeds:
         Whether rows are decoded in the form that batches have.
     has_transform
         A transform may be slow, so each batch is then a task of its own.
+    batch_arrays
+        The arrays in a batch.
     """
 
     batch_size: int
@@ -61,6 +64,7 @@ class MemoryNeeds:
     is_scan: bool
     buffer_is_batch: bool
     has_transform: bool
+    batch_arrays: int = 1
 
 
 @dataclass(frozen=True)
@@ -119,7 +123,10 @@ def _group_batches(memory: int, needs: MemoryNeeds) -> int:
     if needs.has_transform:
         return 1
     batch_bytes = needs.batch_size * needs.batch_row_bytes
-    batches = min(_GROUP_BATCHES, min(_GROUP_BYTES, memory // 64) // batch_bytes)
+    group_bytes = min(_GROUP_BYTES, memory // 64)
+    if needs.batch_arrays * _GROUP_ARRAY_BYTES > _GROUP_BYTES:
+        group_bytes = min(needs.batch_arrays * _GROUP_ARRAY_BYTES, memory // 30)
+    batches = min(_GROUP_BATCHES, group_bytes // batch_bytes)
     if not needs.buffer_is_batch:
         # Writing wide rows from small ones is so quick that the calls around it count, unless they are shared.
         batches = max(batches, min(_EXPANDING_GROUP_BATCHES, min(_EXPANDING_GROUP_BYTES, memory // 30) // batch_bytes))

@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dz.core.ragged import Ragged
 from dz.core.schema import Array, Batch
+from dz.loader import buffers
 from dz.loader.kernels.records import BLOSC, CHUNK, CODING, DONE, RAW, ROW_LZ4, SLACK_BYTES, TRANSFER
 from dz.steps.expand import Expansion
 from dz.store.layout import ArraySpec
@@ -16,7 +18,7 @@ def address(array: Array) -> int:
     """Of a contiguous array of numbers."""
     if not array.flags.c_contiguous or array.dtype.hasobject:
         raise ValueError("A kernel takes only contiguous arrays of numbers.")
-    return array.ctypes.data
+    return buffers.address(array)
 
 
 def coding_table(specs: Sequence[ArraySpec]) -> Array:
@@ -85,10 +87,11 @@ class Kernels:
         self._read_rows = find("read_rows", 9)
         self._check_chunks = find("check_chunks", 4)
         self._decode_chunks = find("decode_chunks", 6)
-        self._place_rows = find("place_rows", 6)
+        self._place_rows = find("place_rows", 7)
         self._gather = find("gather", 5)
         self._inflate = find("inflate", 7)
         self._expand = find("expand", 15)
+        self._pad_rows = find("pad_rows", 8)
 
     def read_rows(
         self, codings: Array, targets: Sequence[Array], chunk_tables: Array, stretches: Stretches, chunk_bytes: int
@@ -121,11 +124,11 @@ class Kernels:
         where = address(data), address(lengths), len(chunks)
         return self._decode_chunks(*where, address(coding), address(out), address(scratch)) == DONE
 
-    def place_rows(self, origins: Sequence[int], rows: Array, edges: Sequence[int], out: Array) -> None:
+    def place_rows(self, origins: Sequence[int], rows: Array, edges: Sequence[int], rising: bool, out: Array) -> None:
         """As `decode.gather_into` for each stretch of `rows`. Its origin is the address at which row 0 would lie."""
         rows, table = np.ascontiguousarray(rows, np.int64), np.array([*origins, *edges], np.int64)
         first = address(table)
-        stretches = address(rows), first + table.itemsize * len(origins), len(origins)
+        stretches = address(rows), first + table.itemsize * len(origins), len(origins), rising
         self._place_rows(first, *stretches, address(out), out.nbytes // len(rows))
 
     def gather(self, pairs: Sequence[tuple[Array, Array]], picks: Array) -> bool:
@@ -160,3 +163,12 @@ class Kernels:
         ones = address(hot), hot.shape[-1], hot.itemsize, constants.one_address, item_bytes
         rows = len(hot), address(picks), len(picks)
         return self._expand(*plain_values, *ones, *rows, address(out), expansion.depth, expansion.width) == DONE
+
+    def pad_rows(self, rows: Ragged, filler: Array, out: Array, mask: Array) -> bool:
+        """As `forms.pad_lists` writes its two arrays. `filler` is one value."""
+        items, offsets = np.ascontiguousarray(rows.values), np.ascontiguousarray(rows.offsets, np.int64)
+        if items.dtype.hasobject or not len(items) or offsets.item(0) != 0 or offsets.item(-1) != len(items):
+            return False
+        padding = np.full(out.shape[1:], filler, out.dtype)
+        lists = address(items), items.nbytes // len(items), address(offsets), len(rows)
+        return self._pad_rows(*lists, address(padding), len(padding), address(out), address(mask)) == DONE

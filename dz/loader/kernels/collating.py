@@ -118,6 +118,17 @@ def _index_at(address: int, index_bytes: int) -> int:
     return load_signed_32(address) if index_bytes == 4 else load_64(address)
 
 
+@inlined
+def _set_ones(indices: int, count: int, index_bytes: int, one: int, item_bytes: int, target: int, width: int) -> int:
+    for column in range(count):
+        index = _index_at(indices + column * index_bytes, index_bytes)
+        if index >= width:
+            return DECLINED
+        if index >= 0:
+            copy(target + index * item_bytes, one, item_bytes)
+    return DONE
+
+
 def expand(
     dense: int,
     dense_bytes: int,
@@ -152,16 +163,32 @@ def expand(
             for number in range(run_count):
                 run = transfer_at(run_table, number)
                 copy(target + run.target, dense + line * dense_bytes + run.source, run.nbytes)
-            for column in range(hot_count):
-                index = _index_at(hot + line * hot_bytes + column * index_bytes, index_bytes)
-                if index >= width:
-                    return DECLINED
-                if index >= 0 and item_bytes == 4:
-                    copy(target + index * 4, one, 4)
-                elif index >= 0:
-                    copy(target + index * item_bytes, one, item_bytes)
+            indices = hot + line * hot_bytes
+            if index_bytes == 2 and item_bytes == 4:  # The usual sizes, as constants.
+                status = _set_ones(indices, hot_count, 2, one, 4, target, width)
+            else:
+                status = _set_ones(indices, hot_count, index_bytes, one, item_bytes, target, width)
+            if status != DONE:
+                return DECLINED
             target += line_bytes
     return DONE
 
 
-KERNELS = (gather, inflate, expand)
+def pad_rows(
+    items: int, item_bytes: int, offsets: int, rows: int, filler: int, width: int, target: int, mask: int
+) -> int:
+    """Write lists as rows of `width` items, and a bool for each item. `filler` is the address of a row of padding."""
+    for row in range(rows):
+        start = load_64(offsets + 8 * row)
+        length = load_64(offsets + 8 * row + 8) - start
+        if not 0 <= length <= width:
+            return DECLINED
+        copy(target, items + start * item_bytes, length * item_bytes)
+        copy(target + length * item_bytes, filler, (width - length) * item_bytes)
+        fill(mask, 1, length)
+        fill(mask + length, 0, width - length)
+        target, mask = target + width * item_bytes, mask + width
+    return DONE
+
+
+KERNELS = (gather, inflate, expand, pad_rows)

@@ -32,12 +32,12 @@ def _is_range(rows: int, count: int) -> bool:
 
 
 @apart
-def _place_rows(values: int, first_row: int, rows: int, count: int, target: int, row_bytes: int) -> None:
-    """Copy some rows from `values`, which begin with the row `first_row`."""
-    if _is_range(rows, count):
-        copy(target, values + (load_64(rows) - first_row) * row_bytes, count * row_bytes)
+def _place_rows(origin: int, rows: int, count: int, is_range: bool, target: int, row_bytes: int) -> None:
+    """Copy some rows of an array whose row 0 would lie at `origin`."""
+    if is_range:
+        copy(target, origin + load_64(rows) * row_bytes, count * row_bytes)
     else:
-        take_rows(values - first_row * row_bytes, rows, count, target, row_bytes)
+        take_rows(origin, rows, count, target, row_bytes)
 
 
 @inlined
@@ -106,14 +106,15 @@ def read_rows(
             start = load_64(edges + 8 * stretch)
             wanted, count = rows + 8 * start, load_64(edges + 8 * stretch + 8) - start
             target = load_64(targets + 8 * array) + start * coding.row_bytes
-            is_whole = count == coding.chunk_rows and _is_range(wanted, count)
+            is_range = _is_range(wanted, count)
+            is_whole = is_range and count == coding.chunk_rows
             decoded = target if is_whole else scratch
             status = _read_chunk(descriptor, chunk, coding, decoded, scratch + part_bytes, part_bytes)
             if status != DONE:
                 break
             if not is_whole:
                 first_row = load_64(wanted) // coding.chunk_rows * coding.chunk_rows
-                _place_rows(decoded, first_row, wanted, count, target, coding.row_bytes)
+                _place_rows(decoded - first_row * coding.row_bytes, wanted, count, is_range, target, coding.row_bytes)
             total += chunk.length
         if descriptor >= 0:
             close_file(descriptor)
@@ -146,12 +147,13 @@ def decode_chunks(data: int, lengths: int, count: int, coding_table: int, target
     return DONE
 
 
-def place_rows(origins: int, rows: int, edges: int, stretches: int, target: int, row_bytes: int) -> int:
+def place_rows(origins: int, rows: int, edges: int, stretches: int, rising: int, target: int, row_bytes: int) -> int:
     """Copy rows from decoded replies. For each stretch, `origins` has the address at which row 0 would lie."""
     for stretch in range(stretches):
         start = load_64(edges + 8 * stretch)
-        count = load_64(edges + 8 * stretch + 8) - start
-        _place_rows(load_64(origins + 8 * stretch), 0, rows + 8 * start, count, target + start * row_bytes, row_bytes)
+        wanted, count = rows + 8 * start, load_64(edges + 8 * stretch + 8) - start
+        is_range = rising != 0 and load_64(wanted + 8 * (count - 1)) - load_64(wanted) == count - 1
+        _place_rows(load_64(origins + 8 * stretch), wanted, count, is_range, target + start * row_bytes, row_bytes)
     return DONE
 
 

@@ -127,5 +127,5 @@ def test_rows_are_gathered_and_placed_as_by_take(compiled, dtype, shape):
     assert not compiled.gather([(values, out)], rows + 1) and not compiled.gather([(values, out)], rows - 6)
     later = values[100:].copy()
     out[:] = out[0]
-    compiled.place_rows([address(values), address(later) - later.nbytes], rows, [0, 55, 59], out)
+    compiled.place_rows([address(values), address(later) - later.nbytes], rows, [0, 55, 59], False, out)
     assert np.array_equal(out, values[rows]) and is_untouched_around()
