@@ -2,7 +2,7 @@
 
 import hashlib
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -57,6 +57,9 @@ class PackedList(LazyList):
 
     def __len__(self) -> int:
         return len(self.items)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.load())
 
     @property
     def items(self) -> Items:
@@ -115,9 +118,9 @@ class PackedList(LazyList):
             positions = self._index().find(_number_keys(alike.reshape(-1))).reshape(values.shape)
         nearest = items.take(positions, mode="clip")
         is_found = nearest == values
-        if items.dtype.kind == "f" and values.dtype.kind in "iu":  # That comparison has rounded the integers.
-            with np.errstate(invalid="ignore"):
-                is_found &= nearest.astype(values.dtype) == values
+        if alike is not values:  # That comparison may have rounded either side.
+            with np.errstate(invalid="ignore", over="ignore"):
+                is_found &= (nearest == alike) & (nearest.astype(values.dtype) == values)
         return np.where(is_found, positions, absent)
 
     def _index(self) -> KeyIndex:

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from dz.core.hashing import digest
 from dz.core.rows import HIDDEN
+from dz.core.schema import held_labels
 from dz.errors import StepError, quoted
 from dz.steps import codec
 from dz.steps.base import Bound, Findings, Step, StepArgumentError
@@ -62,11 +63,12 @@ class Apply(Step):
         columns = {}
         for name, expr in zip(program.exprs, exprs, strict=True):
             labels = self.preprocessor.fields[name]
-            role: Literal["value", "code", "one_hot"] = "code" if labels.categories else "value"
+            _, categories = held_labels(labels)
+            role: Literal["value", "code", "one_hot"] = "code" if categories else "value"
             columns[name] = Column(
                 expr,
                 labels.names,
-                labels.categories,
+                categories,
                 role="one_hot" if isinstance(expr, OneHot) else role,
                 target=name in program.targets,
                 largest_code=max(labels.cardinalities) - 1 if labels.cardinalities else None,

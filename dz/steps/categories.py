@@ -4,25 +4,29 @@ import itertools
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from dz.core.column_types import Values, code_dtype, objects, type_of
-from dz.core.schema import Array, Field
+from dz.core.column_types import DictionaryArray, Values, code_dtype
+from dz.core.packed import PackedList
+from dz.core.schema import TEXT, Array, Field, Labels, LazyList
 from dz.core.table import plain
 from dz.errors import StepError, quoted
 from dz.steps.base import ColumnStep, StepArgumentError, check_choice, check_step_int
 from dz.steps.expand import OneHot, Slot
 from dz.steps.op import ColumnOp, Inverse, Irreversible, check_width
 from dz.steps.scaling import no_values
-from dz.steps.statistics import Counts, Quantiles, Statistic, place
+from dz.steps.statistics import MAX_VOCABULARY, Counts, Quantiles, Statistic, place
 from dz.steps.values import hash_values, missing
 from dz.steps.view import Column, View
 
 MAX_CATEGORIES = 10_000
 MAX_BINS = 10_000
 UNKNOWN = "<unknown>"
+_FOR_FEWER_CODES = "Keep fewer with min_count= or max_categories=, or use hash_encode, which has no limit."
+
+Categories: TypeAlias = tuple[Any, ...] | PackedList  # Sorted. Many of them are packed.
 
 
 def _codes(view: View, name: str, column: Column) -> Slot:
@@ -42,10 +46,16 @@ def _as_codes(step: str, column: Column, codes: Slot, largest: int) -> Column:
     )
 
 
-def _categories(step: str, name: str, found: list[Any]) -> tuple[Any, ...]:
-    if any(isinstance(value, float) and math.isinf(value) for value in found):
+def _categories(step: str, name: str, column: Column, found: Any) -> Categories:
+    categories = found if isinstance(found, PackedList) else tuple(found)
+    if column.kind == "f" and np.isinf(np.asarray(PackedList.of(categories, np.dtype(float)).items)).any():
         raise StepError(f"{place(step, name)} holds infinity, which is no category. Use bucketize for measurements.")
-    return tuple(found)
+    return categories
+
+
+def as_labels(categories: Categories) -> Labels:
+    """The categories as a `Field` holds them."""
+    return categories if isinstance(categories, PackedList) else list(categories)
 
 
 @dataclass(frozen=True)
@@ -71,16 +81,16 @@ class Encode(_Counting):
     kind = "encode"
 
     def statistic(self, name: str, column: Column) -> Statistic:
-        advice = "Pass min_count= or max_categories= to keep the most frequent, or use hash_encode."
-        return Counts(column.expr, place(self.kind, name), self.max_categories, self.min_count or 1, advice=advice)
+        where = place(self.kind, name)
+        return Counts(column.expr, where, self.max_categories, self.min_count or 1, MAX_VOCABULARY, _FOR_FEWER_CODES)
 
     def convert(self, view: View, name: str, column: Column, found: Any) -> tuple[ColumnOp, Column]:
-        target, categories = _codes(view, name, column), _categories(self.kind, name, found)
+        target, categories = _codes(view, name, column), _categories(self.kind, name, column, found)
         keeps_all = self.max_categories is None and (self.min_count or 1) == 1
         unknown = None if view.is_target(name) and keeps_all else len(categories)
         inverses = (Decode(categories), *column.inverses)
         coded = _as_codes(self.kind, column, target, len(categories))
-        result = replace(coded, categories=list(categories), inverses=inverses)
+        result = replace(coded, categories=as_labels(categories), inverses=inverses)
         return EncodeOp(name, column.expr, target, "encode", categories, unknown), result
 
 
@@ -96,13 +106,15 @@ class OneHotEncode(_Counting):
     def statistic(self, name: str, column: Column) -> Statistic:
         advice = "Pass max_categories= to keep the most frequent, use hash_encode, or drop it if it is an id."
         where, hint = place(self.kind, name), {"max_categories": ..., "drop": name}
-        return Counts(column.expr, where, self.max_categories, self.min_count or 1, MAX_CATEGORIES, advice, hint)
+        limit = MAX_CATEGORIES if self.max_categories is None else MAX_VOCABULARY
+        return Counts(column.expr, where, self.max_categories, self.min_count or 1, limit, advice, hint)
 
     def convert(self, view: View, name: str, column: Column, found: Any) -> tuple[ColumnOp, Column]:
-        categories = _categories(self.kind, name, found)
+        categories = _categories(self.kind, name, column, found)
         count, labels = len(categories), list(categories)
         if column.categories:
-            labels = [[*column.categories, UNKNOWN][code] for code in categories]
+            meanings = column.categories.load() if isinstance(column.categories, LazyList) else column.categories
+            labels = [UNKNOWN if code == len(meanings) else meanings[code] for code in categories]
         names = [f"{name}={label}" for label in labels + [UNKNOWN] * (self.unknown == "bucket")]
         target = view.new_slot(name, Field(code_dtype(count), column.expr.type.shape))
         unknown = {"zeros": -1, "bucket": count, "error": None}[self.unknown]
@@ -119,7 +131,7 @@ class EncodeOp(ColumnOp, kind="encode", stored="column source target step catego
     """Each value's index in `categories`. Any other value gets `unknown`, or raises if that is None."""
 
     step: Literal["encode", "one_hot"]
-    categories: tuple[Any, ...]
+    categories: Categories
     unknown: int | None
 
     @property
@@ -127,47 +139,47 @@ class EncodeOp(ColumnOp, kind="encode", stored="column source target step catego
         return self.unknown is None
 
     @cached_property
-    def _codes(self) -> dict[Any, int]:
-        return {category: code for code, category in enumerate(self.categories)}
+    def _vocabulary(self) -> PackedList:
+        return PackedList.of(self.categories, self.source.type.dtype)
 
-    @cached_property
-    def _sorted(self) -> Array:
-        return np.array(self.categories, self.source.type.dtype)
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.stored}
 
     def compute(self, values: Values) -> Values:
-        codes = type_of(values).map_values(values, self._look_up)
+        wanted = values if isinstance(values, DictionaryArray) else plain(values)
+        codes = self._vocabulary.find(wanted, -1 if self.unknown is None else self.unknown, self.target.field.dtype)
         if self.unknown is None and codes.size and codes.min() < 0:
             way = 'pass unknown="zeros" or "bucket"' if self.step == "one_hot" else "split so that it has every class"
             why = f"which is not among the categories of the train split. Leave such rows out with filter, or {way}."
             raise self.refuse(self.step, values, codes < 0, why, {"skip_label": ..., "seed": ...})
         return codes
 
-    def _look_up(self, values: Array) -> Array:
-        dtype, other = self.target.field.dtype, -1 if self.unknown is None else self.unknown
-        if self.source.type.is_text:
-            find = self._codes.get
-            return np.array([find(value, other) for value in values.tolist()], dtype)
-        if not self.categories:
-            return np.full(values.shape, other, dtype)
-        index = np.minimum(self._sorted.searchsorted(values), len(self._sorted) - 1)
-        return np.where(self._sorted[index] == values, index, other).astype(dtype)
-
 
 @dataclass(frozen=True)
 class Decode(Inverse, kind="decode", stored="categories"):
     """The code for what was unseen or missing gives `""` among text and None among anything else."""
 
-    categories: tuple[Any, ...]
+    categories: Categories
+
+    @cached_property
+    def _vocabulary(self) -> PackedList:
+        return PackedList.of(self.categories, None if self.categories else TEXT)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"categories": self.categories}
 
     def apply(self, values: Array, name: str) -> Array:
         count = len(self.categories)
         if values.dtype.kind not in "biuf" or ((values != np.round(values)) | (values < 0) | (values > count)).any():
             raise StepError(f"inverse: {quoted(name)} takes whole codes from 0 to {count}. Pass the argmax of scores.")
         codes = values.astype(np.intp)
-        is_text = all(isinstance(category, str) for category in self.categories)
-        if is_text or (codes == count).any():
-            return np.asarray(objects([*self.categories, "" if is_text else None]).take(codes), object)
-        return np.asarray(np.array(self.categories).take(codes))
+        is_known = codes < count
+        known = plain(self._vocabulary.take(codes[is_known]))
+        if known.dtype != object and is_known.all():
+            return np.asarray(known).reshape(codes.shape)
+        decoded = np.full(codes.shape, "" if known.dtype == object else None, object)
+        decoded[is_known] = known
+        return decoded
 
 
 @dataclass(frozen=True)

@@ -2,21 +2,25 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from dz.core.column_types import DictionaryArray, Values
+from dz.core.keys import KeyArray
+from dz.core.packed import PackedList, as_list
 from dz.core.schema import Array, Schema
 from dz.core.table import Table, plain
 from dz.errors import Hint, StepError, quoted
 from dz.steps.expand import Expr
+from dz.steps.tally import Tally, from_sortable, sorted_values, to_sortable
 from dz.steps.values import missing
 
-MAX_DISTINCT = 5_000_000
-_SIGN = np.uint64(1 << 63)
+MAX_VOCABULARY = 100_000_000  # Every worker holds each vocabulary, so this is a matter of memory.
+_MOST_LISTED_VALUES = 1000
+_MOST_TALLIES = 32
 
 # The `result_type` of a statistic whose result is anything that `codec.dump` takes, with `PackedList`s in it.
 PACKED = object()
@@ -173,59 +177,91 @@ class Extremes(Statistic):
         return [ValueRange(*channel) for channel in summary.T.tolist()]
 
 
+@dataclass
+class Counted:
+    """The summary of `Counts`: tallies in memory, and others that the executor has moved to scratch."""
+
+    tallies: list[Tally]
+    runs: list[Any] = field(default_factory=list)
+    is_compact: bool = False  # Whether there is one tally at most, and that is merged.
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tally.nbytes for tally in self.tallies)
+
+
 @dataclass(frozen=True)
 class Counts(Statistic):
-    """The distinct values, sorted, that occur `least` times or more; with `top`, only the most frequent of them."""
+    """The distinct values, sorted, that occur `least` times or more; with `top`, only the most frequent of them.
+
+    The result is a list or a tuple if it is short, and otherwise a `PackedList`.
+    """
 
     top: int | None = None
     least: int = 1
-    limit: int = MAX_DISTINCT  # The most values that the result may have.
+    limit: int = MAX_VOCABULARY  # The most values that the result may have.
     advice: str = field(default="", compare=False)  # What to do if there are more, and the same as a hint.
     hint: Hint | None = field(default=None, compare=False)
-    result_type = list[Any]
+    result_type = PACKED
 
-    def summarise(self, values: Values) -> Counter[Any]:
-        counts: Counter[Any] = Counter()
+    def summarise(self, values: Values) -> Counted:
         if isinstance(values, DictionaryArray):
-            totals = np.bincount(values.codes.reshape(-1), minlength=len(values.values))
-            for value, count in zip(values.values.tolist(), totals.tolist(), strict=True):
-                if count and value:
-                    counts[value] += count
-            return self._checked(counts)
-        flat = _present(values)
-        if flat.dtype.kind in "iu" and len(flat) and 0 <= flat.min() <= flat.max() < 1 << 16:
-            totals = np.bincount(flat.astype(np.intp, copy=False))
-            distinct = np.flatnonzero(totals)
-            totals = totals[distinct]
-        else:
-            distinct, totals = np.unique(flat, return_counts=True)
-        counts.update(dict(zip(distinct.tolist(), totals.tolist(), strict=True)))
-        return self._checked(counts)
+            return Counted([Tally.of_text(values)])
+        return Counted([Tally.of_numbers(_present(values))])
 
-    def merge(self, a: Counter[Any], b: Counter[Any]) -> Counter[Any]:
-        a.update(b)
-        return self._checked(a)
+    def merge(self, a: Counted, b: Counted) -> Counted:
+        """Tallies wait, since merging many at once costs little more than merging two."""
+        a.tallies += b.tallies
+        a.runs += b.runs
+        a.is_compact = False
+        if len(a.tallies) > _MOST_TALLIES:
+            self.compact(a)
+        return a
 
-    def _checked(self, counts: Counter[Any]) -> Counter[Any]:
-        if self.top is None and self.least == 1 and len(counts) > self.limit:
-            raise self._too_many()
-        if len(counts) > MAX_DISTINCT:
-            raise StepError(
-                f"{self.place} has more than {MAX_DISTINCT:,} distinct values, which is the most that dz counts. Use "
-                "hash_encode for ids, or bucketize for numbers."
-            )
-        return counts
+    def compact(self, summary: Counted) -> None:
+        if summary.tallies and not summary.is_compact:
+            summary.tallies = [Tally.concat(summary.tallies).merged()]
+            self.check_count(len(summary.tallies[0].keys))
+        summary.is_compact = True
 
-    def _too_many(self) -> StepError:
-        return StepError(f"{self.place} has more than {self.limit:,} distinct values. {self.advice}", hint=self.hint)
+    def check_count(self, distinct: int, *, are_frequent_enough: bool = False) -> None:
+        """Refuse as soon as some distinct values show that the result will pass the limit."""
+        if min(distinct, self.top or distinct) <= self.limit or not (are_frequent_enough or self.least == 1):
+            return
+        which = f" that occur {self.least:,} times or more" if self.least > 1 else ""
+        raise StepError(
+            f"{self.place} has more than {self.limit:,} distinct values{which}. {self.advice}", hint=self.hint
+        )
 
-    def finalise(self, summary: Counter[Any]) -> list[Any]:
-        kept = sorted(value for value, count in summary.items() if count >= self.least)
-        if self.top is not None:
-            return sorted(sorted(kept, key=summary.__getitem__, reverse=True)[: self.top])
-        if len(kept) > self.limit:
-            raise self._too_many()
-        return kept
+    def frequent_enough(self, tally: Tally) -> Tally:
+        """Those of some keys that may be in the result, given their whole counts."""
+        tally = tally.where(tally.counts >= self.least)
+        if self.top is None or len(tally.keys) <= self.top:
+            return tally
+        return tally.most_frequent(self.top).merged()
+
+    def kept_values(self, tallies: Iterable[Tally]) -> list[Any] | PackedList:
+        """The result, from merged tallies that have no key in common."""
+        kept: list[Tally] = []
+        for tally in tallies:
+            kept.append(self.frequent_enough(tally))
+            if self.top is not None and sum(len(each.keys) for each in kept) > 2 * self.top:
+                kept = [Tally.concat(kept).most_frequent(self.top)]
+        if self.top is not None and kept:
+            kept = [Tally.concat(kept).most_frequent(self.top)]
+        count = sum(len(each.keys) for each in kept)
+        self.check_count(count, are_frequent_enough=True)
+        if not count:
+            return []
+        keys = KeyArray.concat([each.keys for each in kept])
+        kept.clear()
+        values = sorted_values(keys, self.expr.type.dtype)
+        return as_list(values) if count <= _MOST_LISTED_VALUES else PackedList.of(values)
+
+    def finalise(self, summary: Counted) -> list[Any] | PackedList:
+        """For a summary with no runs."""
+        self.compact(summary)
+        return self.kept_values(summary.tallies)
 
 
 class Histogram(NamedTuple):
@@ -250,7 +286,7 @@ class Quantiles(Statistic):
     result_type = list[int | float] | None
 
     def summarise(self, values: Values) -> Histogram:
-        keys = self._keys(_present(values))
+        keys = to_sortable(_present(values))
         if self.bins:
             bins, coarse = np.array(self.bins, np.uint64), keys >> np.uint64(self.shift)
             near = (coarse >= bins[0]) & (coarse <= bins[-1])
@@ -289,21 +325,8 @@ class Quantiles(Statistic):
             within = ranks - (ends - counts)[holders] + (np.cumsum(counts[kept]) - counts[kept])[index]
             bins = tuple(keys[kept].tolist())
             return replace(self, count=count, shift=shift, bins=bins, ranks=tuple(within.tolist()))
-        values = self._values(keys[holders]).tolist()
+        values = from_sortable(keys[holders], self.expr.type.dtype.kind).tolist()
         return [_between(values[2 * i], values[2 * i + 1], at - math.floor(at)) for i, at in enumerate(positions)]
-
-    @staticmethod
-    def _keys(values: Array) -> Array:
-        if values.dtype.kind == "f":
-            bits = values.astype(np.float64, copy=False).view(np.int64)
-            return np.asarray((bits ^ ((bits >> 63) | np.int64(-(2**63)))).view(np.uint64))
-        return values.astype(np.uint64) if values.dtype.kind in "ub" else values.astype(np.uint64) ^ _SIGN
-
-    def _values(self, keys: Array) -> Array:
-        kind = self.expr.type.dtype.kind
-        if kind == "f":
-            return np.where(keys & _SIGN, keys ^ _SIGN, ~keys).view(np.float64)
-        return keys if kind in "ub" else (keys ^ _SIGN).view(np.int64)
 
 
 def _between(low: float, high: float, share: float) -> float:

@@ -322,7 +322,7 @@ class SideArrays:
         if not isinstance(value, dict):
             return value
         lazy_keys = ("names", "categories") if lazy_labels and "dtype" in value else ()
-        lazy_keys = ("packed",) if "kind" in value else lazy_keys
+        lazy_keys = ("categories", "packed") if "kind" in value else lazy_keys
         return {
             key: self._packed(item)
             if key in lazy_keys and is_reference(item)

@@ -62,6 +62,7 @@ def test_keys_are_found_as_a_dict_finds_them(values, searched, tmp_path, monkeyp
         (np.array([-1, 2], "i1"), np.array([2, 258])),
         (np.array([-1, 2]), np.array([2, 2.5])),
         (np.array([1, 2.0**53]), np.array([2**53, 2**53 + 1])),
+        (np.array([0, 2, 2**53 + 1]), np.array([2, 2.0**53])),
         (np.array([0, 1], "M8[D]"), np.array([24, 25], "M8[h]")),
     ],
 )
