@@ -79,6 +79,7 @@ class _Counting(ColumnStep):
 @dataclass(frozen=True)
 class Encode(_Counting):
     kind = "encode"
+    takes_lists = True
 
     def statistic(self, name: str, column: Column) -> Statistic:
         where = place(self.kind, name)
@@ -249,6 +250,7 @@ class HashEncode(ColumnStep):
     size: int
     kind = "hash_encode"
     kinds = "biufOMm"
+    takes_lists = True
 
     def __post_init__(self) -> None:
         check_hash_size(self.kind, self.size)

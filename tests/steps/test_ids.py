@@ -125,3 +125,12 @@ def test_crossed_codes_are_pinned_uniform_and_blind_to_how_a_column_was_read():
 def test_a_cross_that_cannot_be_made_says_why(step, message):
     with pytest.raises(dz.StepError, match=message):
         step(ROWS).head()
+
+
+def test_lists_are_encoded_item_by_item(build):
+    rows = dz.from_numpy({"tags": dz.Ragged.from_rows([["b", "a"], [], ["b", "c", "a"]])})
+    store = build(rows.encode("tags", min_count=2))
+    assert everything(store["train"])["tags"].tolist() == [[1, 0], [], [1, 2, 0]]
+    assert store.fields["tags"].cardinalities == [3]
+    flat = dz.from_numpy({"tags": ["b", "a", "b", "c", "a"]}).hash_encode("tags", 99).head()["tags"]
+    assert rows.hash_encode("tags", 99).head()["tags"].values.tolist() == flat.tolist()
