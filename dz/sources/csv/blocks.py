@@ -34,9 +34,10 @@ class FileBlock(NamedTuple):
     line: int | None = None  # The line of its first record, once that is known.
 
 
-def default_block_bytes(total_bytes: int, width: int) -> int:
+def default_block_bytes(total_bytes: int, width: int, is_local: bool) -> int:
     """Tasks enough for a small input to keep all cores busy, and few enough for a huge one to be tracked."""
-    for_small = max(total_bytes // 16, 1 << 20, width * _LEAST_COLUMN_BYTES)
+    least = 1 << 20 if is_local else SEGMENT_BYTES  # In a bucket every block costs about ten requests.
+    for_small = max(total_bytes // 16, least, width * _LEAST_COLUMN_BYTES)
     for_huge = max(SEGMENT_BYTES, min(total_bytes // 2000, 512 << 20))
     return min(for_small, for_huge)
 

@@ -55,5 +55,7 @@ class CsvSource(FileSource):
         segment_bytes = max(min(SEGMENT_BYTES, runner.task_bytes // 8), 64 << 10)
         stored = StoredColumns(state.schema, records.from_plain(state.notes, CsvNotes)) if state else None
         job = ParseJob.of(files, self.options, stored, segment_bytes, segment_bytes)
-        job = replace(job, block_bytes=self.block_size or default_block_bytes(total_bytes, job.layout.width))
-        return parse_files(files, replace(job, use_kernel=total_bytes >= COMPILED_BYTES), runner)
+        block_bytes = self.block_size or default_block_bytes(total_bytes, job.layout.width, files[0].location.is_local)
+        return parse_files(
+            files, replace(job, block_bytes=block_bytes, use_kernel=total_bytes >= COMPILED_BYTES), runner
+        )
