@@ -6,7 +6,7 @@ import msgspec
 
 from dz.core import table as tables
 from dz.core.rows import SCAN_BYTES
-from dz.core.schema import Schema, SchemaRecord, schema_from_json, schema_to_json
+from dz.core.schema import Field, FieldRecord, Schema
 from dz.core.table import Table
 from dz.errors import DzWarning
 from dz.sources.base import TaskOutput
@@ -45,11 +45,28 @@ class StagedSegment(msgspec.Struct):
     frames: list[Frame] = []
 
 
+class StagedSchema(msgspec.Struct):
+    """A schema whose like columns share a field."""
+
+    fields: list[FieldRecord]
+    columns: dict[str, int]  # The index of each one's field.
+
+    @staticmethod
+    def of(schema: Schema) -> "StagedSchema":
+        indices: dict[Field, int] = {}
+        columns = {name: indices.setdefault(field, len(indices)) for name, field in schema.items()}
+        return StagedSchema([field.to_json() for field in indices], columns)
+
+    def restored(self) -> Schema:
+        fields = [Field.from_json(record) for record in self.fields]
+        return {name: fields[index] for name, index in self.columns.items()}
+
+
 class StagedTables(msgspec.Struct):
     """What one task staged. Its segments share their schemas, which may be long."""
 
     rows: int
-    schemas: list[SchemaRecord]
+    schemas: list[StagedSchema]
     segments: list[StagedSegment]
 
 
@@ -78,7 +95,7 @@ def stage_tables(out: Location, inputs: Iterable[tuple[int, InputTable]]) -> Sta
     written = write_frames(out, frames())
     for owner, frame in zip(frame_owners, written, strict=True):
         owner.frames.append(frame)
-    return StagedTables(rows, [schema_to_json(schema) for schema in schemas], segments)
+    return StagedTables(rows, [StagedSchema.of(schema) for schema in schemas], segments)
 
 
 def count_rows(result: StagedTables) -> int:
@@ -89,7 +106,7 @@ def read_segments(outputs: Iterable[TaskOutput[StagedTables]], places: Sequence[
     """The segments of each input, in order. `places` names the inputs."""
     segments: list[list[Segment]] = [[] for _ in places]
     for out, result in outputs:
-        schemas = [schema_from_json(schema) for schema in result.schemas]
+        schemas = [schema.restored() for schema in result.schemas]
         for found in result.segments:
             rows = staged(out, found.frames, schemas[found.schema_number])
             warnings = [warning.restored() for warning in found.warnings]

@@ -2,7 +2,7 @@
 
 import collections
 import logging
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypedDict
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from dz.core import table as tables
 from dz.core.column_types import Values, objects
+from dz.core.matrix import as_matrix
 from dz.core.ragged import Ragged, SparseRows
 from dz.core.rows import Concat, InMemory, Rows
 from dz.core.schema import TEXT, Array, Field, Schema
@@ -68,7 +69,16 @@ class UnifyNotes(TypedDict):
 def extreme_columns(table: Table) -> list[str]:
     """The columns that the usual wider type cannot hold: whole numbers beyond float64, times beyond nanoseconds."""
     items = {name: values.values if isinstance(values, Ragged) else values for name, values in table.items()}
-    return [name for name, values in items.items() if isinstance(values, np.ndarray) and _is_extreme(values)]
+    by_type: dict[tuple[np.dtype[Any], tuple[int, ...]], Table] = {}
+    for name, values in items.items():
+        if isinstance(values, np.ndarray) and values.dtype.kind in "iuM":
+            by_type.setdefault((values.dtype, values.shape), {})[name] = values
+    extreme = set()
+    for (_, shape), alike in by_type.items():
+        matrix = as_matrix(alike, list(alike)) if len(shape) == 1 else None
+        if matrix is None or _is_extreme(matrix):
+            extreme |= {name for name, values in alike.items() if _is_extreme(tables.plain(values))}
+    return [name for name in table if name in extreme]
 
 
 def _is_extreme(values: Array) -> bool:
@@ -145,7 +155,7 @@ def unify(
         filled = filled or [segments[0]]
         expected, owner = filled[0].rows.schema, filled[0].place
     filled = [_with_names(segment, expected, owner) for segment in filled]
-    schema = {name: _unify_column(name, filled, state, from_lists) for name in expected}
+    schema = _unify_columns(list(expected), filled, state, from_lists)
     text_columns = [name for name, field in schema.items() if field.is_text]
     digits = [name for name in text_columns if any(_holds_integers(segment, name) for segment in filled)]
     if digits and not state:
@@ -154,7 +164,7 @@ def unify(
             f"{listed(digits)} as text. Fill in the missing values to keep the numbers."
         )
     _issue_warnings(segments)
-    if widened := [name for name in schema if schema[name] != expected[name]]:
+    if widened := [name for name in schema if schema[name] is not expected[name] and schema[name] != expected[name]]:
         logger.info("Widened the types of %s, to hold the rows of every input", listed(widened))
     cast = [segment.rows if segment.rows.schema == schema else CastRows.of(segment, schema) for segment in filled]
     return Concat(schema, cast), digits
@@ -199,6 +209,28 @@ def _holds_integers(segment: Segment, name: str) -> bool:
     if name in segment.missing:
         return segment.missing[name] is Missing.AMONG_INTEGERS
     return segment.rows.schema[name].dtype.kind in "iu"
+
+
+def _unify_columns(
+    names: list[str], segments: Sequence[Segment], state: SourceState | None, from_lists: bool
+) -> Schema:
+    """Like columns share one `Field` in each segment. Those that are alike in all segments are unified once."""
+    likeness: list[Hashable] = [None] * len(names)
+    if state:
+        digits = set(state.notes["digits"])
+        likeness = [name if name in digits else state.schema[name] for name in names]
+    for segment in segments:
+        own_fields, extreme, numbers = segment.rows.schema, set(segment.extreme), dict[Hashable, int]()
+        traits = (
+            (so_far, id(own_fields[name]), segment.missing.get(name), name in extreme)
+            for name, so_far in zip(names, likeness, strict=True)
+        )
+        likeness = [numbers.setdefault(each, len(numbers)) for each in traits]
+    unified: dict[Hashable, Field] = {}
+    for name, alike in zip(names, likeness, strict=True):
+        if alike not in unified:
+            unified[alike] = _unify_column(name, segments, state, from_lists)
+    return dict(zip(names, map(unified.__getitem__, likeness), strict=True))
 
 
 def _unify_column(name: str, segments: Sequence[Segment], state: SourceState | None, from_lists: bool) -> Field:
