@@ -7,7 +7,7 @@ import numpy as np
 
 from dz.api.chain import Chain, as_names, own_copy
 from dz.api.row_steps import as_keys
-from dz.steps import arithmetic, categories, columns, cross, derived, lags, scaling
+from dz.steps import arithmetic, categories, columns, cross, derived, group_scaling, lags, scaling
 from dz.steps.base import StepArgumentError
 from dz.steps.selectors import Cols, Stack, frozen
 
@@ -67,7 +67,9 @@ class ColumnSteps(Chain):
             raise StepArgumentError('impute: by= and order= go with strategy="forward", which takes no value=.')
         return self._then(scaling.Impute(frozen(cols), strategy, value))
 
-    def standardize(self, cols: Cols, *, channel_axis: int | None = None) -> Self:
+    def standardize(
+        self, cols: Cols, *, channel_axis: int | None = None, by: str | Sequence[str] | None = None
+    ) -> Self:
         """Scale to a mean of 0 and a population variance of 1 in the train split.
 
         Parameters
@@ -76,12 +78,19 @@ class ColumnSteps(Chain):
             A name, a list of names, or a selector.
         channel_axis
             An axis of one row, each index of which gets its own mean and variance. By default a column has one of each.
+        by
+            Columns that tell groups apart, each of which gets its own. A group that train lacks gets those of all rows.
 
         Examples
         --------
         >>> dz.from_numpy({"age": [20.0, 40.0]}).standardize(dz.numeric()).head()
         {'age': array([-1.,  1.])}
+        >>> sales = dz.from_numpy({"shop": [1, 1, 2, 2], "sold": [2, 4, 50, 10]})
+        >>> sales.standardize("sold", by="shop").head()["sold"].tolist()
+        [-1.0, 1.0, 1.0, -1.0]
         """
+        if by is not None:
+            return self._then(group_scaling.StandardizeGroups(frozen(cols), channel_axis, as_keys(by)))
         return self._then(scaling.Standardize(frozen(cols), channel_axis))
 
     def rescale(self, cols: Cols, *, channel_axis: int | None = None) -> Self:

@@ -15,6 +15,7 @@ from dz.core.table import Table
 from dz.errors import StepError, listed, quoted, suggest, warn
 from dz.steps import join_losses
 from dz.steps.base import StepArgumentError
+from dz.steps.group_scaling import with_groups
 from dz.steps.op import invert, run_ops
 from dz.steps.program import Program
 
@@ -101,7 +102,7 @@ class Preprocessor:
             _warn_of_losses(batch[name], slots, table)
         return batch
 
-    def inverse(self, name: str, values: Any) -> Array:
+    def inverse(self, name: str, values: Any, *, by: Any = None) -> Array:
         """Undo scaling and encoding, to read a model's output in the source's terms.
 
         Parameters
@@ -110,6 +111,8 @@ class Preprocessor:
             A field, or a column that was joined into one.
         values
             Its values as they are stored. For a one-hot they may be a model's scores.
+        by
+            After `standardize(by=)`: the key of each row, or one for all. For several `by` columns, a dict of those.
 
         Returns
         -------
@@ -130,9 +133,10 @@ class Preprocessor:
         if not isinstance(name, str) or name not in self.program.undo:
             choices = suggest(name, self.program.undo)
             raise StepArgumentError(f"inverse: there is no field or column {quoted(name)}. {choices}")
+        inverses = with_groups(self.program.undo[name], by, self.program.undo)
         if isinstance(values, Ragged):
-            return cast(Array, values.with_values(invert(self.program.undo[name], values.values, name)))
-        return invert(self.program.undo[name], np.asarray(values), name)
+            return cast(Array, values.with_values(invert(inverses, values.values, name)))
+        return invert(inverses, np.asarray(values), name)
 
     def _route(self, present: frozenset[str]) -> _Route:
         if present not in self._routes:

@@ -1,7 +1,5 @@
 """What steps agree on about values: which are missing, how they sort, and how they hash."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from dz.core.column_types import DictionaryArray, Values, type_of
@@ -39,11 +37,6 @@ def ranks(values: Values) -> Array:
         return positions.astype(np.min_scalar_type(len(positions)))
 
     return type_of(values).map_values(values, rank)
-
-
-def sort_order(keys: Sequence[Values]) -> Array:
-    """The stable order of rows by the first key, then the second, and so on."""
-    return np.lexsort([ranks(key) for key in reversed(keys)])
 
 
 def hash_values(values: Values) -> Array:
