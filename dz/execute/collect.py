@@ -47,6 +47,9 @@ def collect(source: Source, steps: Sequence[Step]) -> OtherRows:
 
 
 def _estimated_bytes(source: Source, listing: Listing, steps: Sequence[Step]) -> int:
+    sizes = [file.size for part in listing.parts for file in part.files]
+    if sizes and sum(sizes) < MAX_TABLE_BYTES / 10:  # So little is read about as soon as it is sampled.
+        return 0
     # A fault on a sample may be chance. If it is not, the run meets it too.
     with contextlib.suppress(DzError):
         return preview.plan(source, listing, steps, _TASK_MEMORY, _SAMPLE_ROWS).output_bytes

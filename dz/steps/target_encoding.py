@@ -26,7 +26,7 @@ from dz.steps.view import Column, View
 MAX_FOLDS = 100
 MAX_MEANS = 25_000_000  # Distinct values times folds.
 _FOLD_SALT = hash_text("target_encode")
-_LEAST_GROUPED_ROWS = 1 << 16
+_LEAST_GROUPED_ROWS = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -147,7 +147,7 @@ class TargetMeans(Statistic):
         if np.isinf(labels).any():
             raise StepError(f"{self.place}: the target holds infinity. Leave such rows out with filter.")
         is_known = ~np.isnan(labels)
-        cells = np.arange(len(labels)) * self.folds + fold_of(table, self.folds)
+        cells = (np.arange(len(labels)) * self.folds + fold_of(table, self.folds)).astype(np.int32)
         return [_Sums(self.expr.evaluate(table), cells, np.where(is_known, labels, 0), is_known)]
 
     def merge(self, a: list[_Sums], b: list[_Sums]) -> list[_Sums]:
@@ -156,7 +156,8 @@ class TargetMeans(Statistic):
             return parts
         keys, sums, counts = self._grouped(parts)
         cells = np.flatnonzero(counts)
-        return [_Sums(keys.values, cells.astype(np.int32), sums.take(cells), counts.take(cells))]
+        small_counts = counts.take(cells).astype(np.min_scalar_type(int(counts.max())))
+        return [_Sums(keys.values, cells.astype(np.int32), sums.take(cells), small_counts)]
 
     def _grouped(self, parts: Sequence[_Sums]) -> tuple[LookupColumn, Array, Array]:
         """The distinct keys, and the sum and the count of every cell."""
