@@ -82,6 +82,7 @@ class WriteStage:
         The shards that are to replace a store are written aside, so that it stays whole unless they all succeed.
         """
         state, aside = self.state, self.work / "aside"
+        self.fence = state.shut_out_earlier_runs()  # Ahead of the listings, which must show every partial file.
         is_cleared = state.resuming and (self.work / "cleared").stat() is not None
         self.written = read_checkpoints(self.work / "checkpoints", WrittenShard) if state.resuming else {}
         if not (is_cleared or self.written):
@@ -150,7 +151,8 @@ class WriteStage:
             return has_old_rows or bool(self._wrong_objects(shard, sizes))
 
         missing = list(filter(is_missing, self.shards))
-        writer = ShardWriter(folder, self.layout, self.content.arrays, self.content.joined, self.content.rows)
+        content = self.content
+        writer = ShardWriter(folder, self.layout, content.arrays, content.joined, content.rows, self.fence)
         jobs = LazyItems(len(missing), lambda at: self._job(missing[at]))
         results = self.runner.map("Writing", writer, jobs, lambda written: written.rows)
         self.written |= zip(map(self._checkpoint_name, missing), results, strict=True)
