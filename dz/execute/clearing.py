@@ -27,9 +27,11 @@ def sizes_in(store: Location) -> dict[str, int]:
 
 def array_documents(manifest: Manifest) -> dict[str, bytes]:
     return {
-        f"{split.path}/{spec.path}/{ROOT}": serialise(array_document(spec, split.rows, manifest.layout.shard_rows))
+        f"{split.path}/{spec.path}/{ROOT}": serialise(
+            array_document(spec, split.rows, manifest.layout.shard_rows, record.items)
+        )
         for split in manifest.splits
-        for spec in manifest.layout.arrays
+        for spec, record in zip(manifest.layout.arrays, split.arrays, strict=True)
     }
 
 
