@@ -266,4 +266,5 @@ class EpochRunner:
             is_scan=in_stored_order,
             buffer_is_batch=is_plain and sources[0].collator.buffer_is_batch,
             has_transform=self.transform is not None,
+            batch_arrays=len(sources[0].collator.batch_schema),
         )
