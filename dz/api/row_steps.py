@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from dz.errors import quoted
 from dz.steps import functions
 from dz.steps.apply import Apply
 from dz.steps.base import StepArgumentError
+from dz.steps.fit_map import FitMapStep, Fitter
 from dz.steps.lags import MAX_LAGS, Lag, Rolling
 from dz.steps.selectors import Cols, frozen
 from dz.steps.serving import Preprocessor
@@ -172,6 +173,36 @@ class RowSteps(Chain):
         {'m': array([1.8])}
         """
         return self._then(functions.MapStep(fn, self._name("map", fn, name), _version(version)))
+
+    def fit_map(self, step: Fitter, *, name: str | None = None, version: object = None) -> Self:
+        """Fit a step of your own on `train`, and replace each batch by what it makes of it.
+
+        Parameters
+        ----------
+        step
+            An object with four methods. `summarize(batch)` sees every batch of `train`, in parallel. `merge(a, b)`
+            makes one summary of two. `finalize(summary)` returns the state: a dict of arrays and plain values, which
+            the store keeps. `transform(batch, state)` returns a batch with the same rows, as for `map`.
+        name
+            What messages call it, and `Store.preprocessor`, which needs the object again. By default `"fit_map"`.
+        version
+            As for `map`.
+
+        Examples
+        --------
+        >>> class ShareOfLargest:
+        ...     def summarize(self, batch):
+        ...         return batch["x"].max()
+        ...     def merge(self, a, b):
+        ...         return max(a, b)
+        ...     def finalize(self, summary):
+        ...         return {"largest": summary}
+        ...     def transform(self, batch, state):
+        ...         return {"x": batch["x"] / state["largest"]}
+        >>> dz.from_numpy({"x": [1, 4, 2]}).fit_map(ShareOfLargest()).head()["x"]
+        array([0.25, 1.  , 0.5 ])
+        """
+        return self._then(FitMapStep(cast(Any, step), self._name("fit_map", step, name), _version(version)))
 
     def flat_map(
         self, fn: Callable[[Batch], Batch | Iterable[Batch]], *, name: str | None = None, version: object = None
