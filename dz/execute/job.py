@@ -1,6 +1,7 @@
 """`Pipeline.write`: decide what the mode asks for, given what is at the target, and see the build through."""
 
 import functools
+import logging
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -17,6 +18,10 @@ from dz.sources.base import Listing
 from dz.storage.lock import exclusive
 from dz.storage.scratch import LostScratchError
 from dz.store.manifest import Manifest, Recipe
+
+_log = logging.getLogger(__name__)
+
+_MOST_RESTARTS = 2
 
 
 def write(request: WriteRequest) -> Manifest:
@@ -110,12 +115,15 @@ def _write_locked(request: WriteRequest, listing: Listing, check: Callable[[], N
 
 
 def _run(new_build: Callable[[], Build], state: BuildState) -> Build:
-    """If the scratch files that an earlier run left turn out to be lost, once more without them."""
-    try:
-        (build := new_build()).run()
-    except LostScratchError:
-        state.scratch.delete_tree()
-        if not state.resuming:
-            raise
-        (build := new_build()).run()
-    return build
+    """Scratch is not synced, so a machine that crashes may spoil some. Then all of it is made again."""
+    restarts = 0
+    while True:
+        try:
+            (build := new_build()).run()
+            return build
+        except LostScratchError as error:
+            state.scratch.delete_tree()
+            restarts += 1
+            if restarts > _MOST_RESTARTS:
+                raise
+            _log.info("Making the scratch files again: %s", error)

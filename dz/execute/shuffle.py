@@ -2,7 +2,7 @@
 
 Rows are scattered into partitions that each fit a task, and each partition is sorted. A scattering task writes one
 object, with a frame for each of at most `FAN_OUT` buckets of partitions; larger buckets are scattered again. So
-requests grow with the input times its logarithm, and never with its square.
+requests grow with the input times its logarithm, and never with its square. `pieces` keeps track of the frames.
 """
 
 import math
@@ -20,7 +20,7 @@ from dz.core.rows import SCAN_BYTES, Concat, Rows
 from dz.core.schema import Array, Field, Schema
 from dz.core.table import Table
 from dz.core.units import ceil_div
-from dz.execute import measure, staging, tasks
+from dz.execute import measure, pieces, staging, tasks
 from dz.execute.checkpoints import CheckpointedRunner
 from dz.execute.flow import Flow
 from dz.execute.origin import locating_errors
@@ -29,7 +29,7 @@ from dz.steps.op import SeriesOp
 from dz.steps.ordering import count_reached, is_sorted, sort_order
 from dz.steps.splits import ShuffleOp
 from dz.storage import Location
-from dz.storage.scratch import Frame, FrameRows, count_rows, stage, staged, write_frames
+from dz.storage.scratch import Frame, count_rows, stage, staged, write_frames
 
 _SAMPLED_KEYS = 64  # For each task.
 _SORTING_BYTES = 40  # What sorting allocates for each row.
@@ -174,22 +174,15 @@ class Exchange:
         def job(span: tasks.Span) -> _ScatterJob:
             bucket = buckets[span.input]
             rows = bucket.rows.slice(span.start, span.stop)
-            return _ScatterJob(rows, span.start, orders[bucket.input], bucket.first, widths[span.input])
+            return _ScatterJob(
+                rows, span.start, orders[bucket.input], bucket.first, bucket.partitions, widths[span.input]
+            )
 
-        outputs = self.runner.run(
-            label,
-            partial(_scatter_rows, list(schema)),
-            tasks.items(spans, job),
-            lambda written: count_rows(frame for _, frame in written),
-            returns=list[tuple[int, Frame]],
-            output="replaces",
-        )
-        frames: dict[tuple[int, int], list[Rows]] = {}
-        for span, (out, written) in zip(spans, outputs, strict=True):
-            for child, frame in written:
-                frames.setdefault((span.input, child), []).append(FrameRows(out, frame, schema))
+        fan_out = max(ceil_div(bucket.partitions, width) for bucket, width in zip(buckets, widths, strict=True))
+        task, jobs = partial(_scatter_rows, list(schema)), tasks.items(spans, job)
+        parts_of_children = pieces.scatter(self.runner, label, task, jobs, spans, fan_out, schema)
         children = []
-        for (index, child), parts in sorted(frames.items()):
+        for (index, child), parts in sorted(parts_of_children.items()):
             parent, width = buckets[index], widths[index]
             first = parent.first + child * width
             children.append(_Bucket(parent.input, first, min(first + width, parent.last), Concat(schema, parts)))
@@ -230,6 +223,7 @@ class _ScatterJob(NamedTuple):
     position: int  # Of the first of `rows` in its bucket.
     order: Order
     first_partition: int
+    partitions: int
     width: int  # The partitions in each of the buckets to write.
 
 
@@ -240,7 +234,10 @@ def _scatter_rows(columns: Sequence[str], job: _ScatterJob, out: Location) -> li
         table[_POSITION] = np.arange(job.position, job.position + len(job.rows))
     partitions = job.order.partitions(table).astype(np.int64)
     buckets = ((partitions - job.first_partition) // job.width).astype(np.uint16)
-    by_bucket, sizes = buckets.argsort(kind="stable"), np.bincount(buckets)
+    by_bucket, sizes = (
+        buckets.argsort(kind="stable"),
+        np.bincount(buckets, minlength=ceil_div(job.partitions, job.width)),
+    )
     for name in table:  # One at a time, so that only one column is held twice.
         table[name] = table[name].take(by_bucket, 0)
     used, ends = np.flatnonzero(sizes).tolist(), np.cumsum(sizes)

@@ -1,9 +1,14 @@
 """Both runners give results in order and the earliest error, however items are grouped into tasks."""
 
+import time
+
+import dask
 import pytest
 
 import dz
+from dz.execute import runner as runner_module
 from dz.execute.runner import Cluster, Threads
+from dz.execute.tasks import LazyItems
 
 
 @pytest.fixture(params=["threads", "cluster"])
@@ -33,3 +38,49 @@ def test_short_items_share_tasks(client, monkeypatch):
     monkeypatch.setattr(client, "submit", lambda *args, **options: tasks.append(1) or submit(*args, **options))
     assert sum(Cluster(client).map(abs, range(5000), lambda result: None, 512)) == sum(range(5000))
     assert len(tasks) < 1000
+
+
+def test_results_that_are_ahead_of_a_slow_task_stay_on_the_workers(client, monkeypatch):
+    def task(item):
+        time.sleep(0.5 if item == 0 else 0)
+        return item, bytes(1000)
+
+    monkeypatch.setattr(runner_module, "_MOST_WAITING_BYTES", 1500)
+    fetched = []
+    results = Cluster(client).map(task, range(6), lambda result: fetched.append(result[0]), 4)
+    assert [item for item, _ in results] == list(range(6))
+    assert fetched.index(0) <= 2
+
+
+@pytest.fixture
+def lone_scheduler():
+    """A client whose cluster has no worker."""
+    from distributed import Client, LocalCluster
+
+    with (
+        LocalCluster(n_workers=0, host="127.0.0.1", dashboard_address="127.0.0.1:0") as cluster,
+        Client(cluster, set_as_default=False, timeout=5) as client,
+    ):
+        yield client
+
+
+def test_a_cluster_with_no_worker_says_so_and_ends_in_time(lone_scheduler, monkeypatch, caplog):
+    monkeypatch.setattr(runner_module, "_LOOK_SECONDS", 0.02)
+    with dask.config.set({"dz.no-workers-timeout": "2 s"}), pytest.raises(dz.DzError, match="has had no worker"):
+        list(Cluster(lone_scheduler).map(abs, range(3), lambda result: None, 8))
+    assert "has no worker" in caplog.text
+
+
+def test_a_scheduler_that_is_lost_gives_a_dz_error(lone_scheduler):
+    cluster = lone_scheduler.cluster
+
+    def item(index):
+        if index == 2:
+            cluster.sync(cluster.scheduler.close)
+        return index
+
+    runner = Cluster(lone_scheduler)
+    with pytest.raises(dz.DzError, match="cluster went away"):
+        list(runner.map(abs, LazyItems(3, item), lambda result: None, 8))
+    with pytest.raises(dz.DzError, match="cluster went away"):
+        runner.check_workers([])
