@@ -15,7 +15,7 @@ from dz.execute.flow import Flow
 from dz.execute.series import GatheredRows
 from dz.steps import join_losses
 from dz.steps.base import Step
-from dz.steps.categories import EncodeOp
+from dz.steps.categories import EncodeOp, as_labels
 from dz.steps.csr import Csr, CsrPart
 from dz.steps.expand import Expanded, Expr, Slot, slots_of
 from dz.steps.functions import FunctionStep
@@ -112,7 +112,7 @@ def _content(flow: Flow, fields: Schema, exprs: Mapping[str, Expr], compact: boo
     arrays: dict[str, Expr] = {name: Slot(name, field) for name, field in schema.items()}
     for op in flow.ops:
         if isinstance(op, EncodeOp) and op.target.name in schema:
-            schema[op.target.name] = replace(op.target.field, categories=list(op.categories))
+            schema[op.target.name] = replace(op.target.field, categories=as_labels(op.categories))
     names = {slot: slot.lstrip("\0").partition("\0")[0] for slot in slots}
     as_fields = {expr.name: name for name, expr in exprs.items() if isinstance(expr, Slot) and expr.name in schema}
     # Arrays that are fields come first, so that they keep the fields' names if a column has the same.

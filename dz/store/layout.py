@@ -76,7 +76,7 @@ class ArraySpec:
         record = ArraySpecRecord(
             slot=self.slot,
             path=self.path,
-            field=self.field.to_json(),
+            field=self.field.to_json(lazy=True),
             chunk_rows=self.chunk_rows,
             codec=self.codec,
             record_bytes=self.record_bytes,
