@@ -23,6 +23,7 @@ from dz.store import sparse
 from dz.store.manifest import Reading
 
 MASK = "mask"
+_LONG_GATHER_BYTES = 128 << 10  # For less, the call of a kernel costs more than it saves.
 
 
 def expansions(reading: Reading, names: Sequence[str]) -> dict[str, Expansion]:
@@ -149,7 +150,8 @@ class Collator:
                 records = buffer[packed_key(key, "records")]
                 if not (compiled and compiled.inflate(records, picks, target)):
                     sparse.inflate(records, picks, target)
-        if numbers and not (compiled and compiled.gather(numbers, picks)):
+        is_little = len(numbers) == 1 and numbers[0][1].nbytes < _LONG_GATHER_BYTES
+        if is_little or not (numbers and compiled and compiled.gather(numbers, picks)):
             for source, target in numbers:
                 source.take(picks, 0, target, "clip")
 
