@@ -153,6 +153,12 @@ class FitterState(Statistic):
             ) from None
 
 
+class FitterStateOfLargeRows(FitterState):
+    """Lists and files may be of any size, so they come in batches of bounded bytes and not of a fixed length."""
+
+    depends_on_cuts = False
+
+
 @dataclass(frozen=True)
 class FitMapStep(MapStep):
     """`fn` is a `Fitter`. A build fits it, tries `transform` with the `state` that it found, and then binds it."""
@@ -178,7 +184,9 @@ class FitMapStep(MapStep):
 
     def statistics(self, view: View) -> dict[str, Statistic]:
         widest = max((column.expr for column in view.columns.values()), key=lambda expr: expr.type.row_bytes)
-        return {self.name: FitterState(widest, self.place, self._op(view, None))}
+        may_be_large = any(field.is_list or field.is_bytes or field.is_sparse for field in view.slots().values())
+        statistic = FitterStateOfLargeRows if may_be_large else FitterState
+        return {self.name: statistic(widest, self.place, self._op(view, None))}
 
     def with_state(self, found: Findings) -> "FitMapStep":
         """The step once its `statistics` are known."""
