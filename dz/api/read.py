@@ -82,7 +82,7 @@ def read_parquet(
 ) -> Pipeline:
     """A pipeline over Parquet files. A column that no step needs is not read.
 
-    Lists of one length become array columns, and `key=value` folders columns.
+    Lists become list columns, or array columns if all have one length, and `key=value` folders columns.
 
     Parameters
     ----------

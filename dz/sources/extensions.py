@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from dz.core.ragged import Ragged
 from dz.errors import DzWarning, SourceError, printable, quoted
 from dz.sources.arrow import ConvertedColumn, from_arrow, is_list, list_lengths, to_numpy
 
@@ -75,7 +76,14 @@ class ExtensionReader:
 
     def convert(self, array: Any, name: str) -> ConvertedColumn:
         """One of the arrays from `columns`."""
-        return from_arrow(array, name, self.place)
+        column, owner = from_arrow(array, name, self.place), name.rpartition(".")[0]
+        if owner in self.undecoded and isinstance(column.values, Ragged):
+            raise SourceError(
+                f"{self.place}, column {quoted(owner)}: some of its vectors are sparse or missing. To read Spark's "
+                "vectors, pass decode=True.",
+                hint={"decode": True},
+            )
+        return column
 
     def _applied(self, name: str, declared: Any, array: Any) -> Any:
         if isinstance(array.type, pa.FixedShapeTensorType):

@@ -88,13 +88,13 @@ def test_arrow_types_become_columns(saved, rows):
 @pytest.mark.parametrize(
     ("parts", "message"),
     [
-        ([{"a": [[1], [2, 3]]}], 'part-0.*"a".*lists of 1 to 2'),
-        ([{"a": [[1], None]}], "missing lists"),
-        ([{"a": [[1]]}, {"a": [None]}], "part-1.*only missing"),
-        ([{"a": [[1]]}, {"a": [[2, 3]]}], r"part-1.*expected int64 \(1,\)"),
+        ([{"a": [[[1], [2, 3]]]}], 'part-0.*"a".*differ in length'),
+        ([{"a": [[[1], None]]}], "lists that are missing"),
+        ([{"a": [[1]]}, {"a": [1]}], r"part-1.*expected int64 \(None,\), as.*found int64\."),
+        ([{"a": [[[1]]]}, {"a": [[[2, 3]]]}], r"part-1.*expected int64 \(1, 1\)"),
         ([{"a": [1]}, {"a": ["x"]}], "part-1.*expected int64.*found text"),
         ([{"a": [1]}, {"a": [1], "b": [2]}], 'part-1.*adds "b"'),
-        ([{"a": [b"\xff"]}], "not UTF-8"),
+        ([{"a": [1]}, {"a": [b"\xff"]}], "part-1.*expected int64.*found bytes"),
     ],
 )
 def test_what_has_no_one_type_is_refused_by_name(saved, rows, parts, message):
