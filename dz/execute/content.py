@@ -105,8 +105,10 @@ def _content(flow: Flow, fields: Schema, exprs: Mapping[str, Expr], compact: boo
         slots = [*mapping.sources(gathered), ROW_STARTS]
         joined = [slot._replace(name=source) for slot in joined for source in mapping.sources([slot.name])]
         splits = {name: rows.stored_rows() for name, rows in zip(splits, deferred, strict=True)}
-    elif lookups := _wide_lookups(flow, slots):
-        reading, slots = Reading(None, lookups, dict(exprs)), prune(lookups, slots)[1]
+    else:
+        expanding, slots = prune(flow.expanding_ops(), slots)
+        lookups = _wide_lookups(flow, slots)
+        reading, slots = Reading(None, (*lookups, *expanding), dict(exprs)), prune(lookups, slots)[1]
         joined = [slot for slot in joined if slot.name in slots]
     schema = next(iter(splits.values())).project(slots)
     arrays: dict[str, Expr] = {name: Slot(name, field) for name, field in schema.items()}
@@ -134,7 +136,7 @@ def _deferrable(flow: Flow) -> list[GatheredRows]:
         return []
     expanded = found[0].series.op.expanded_slots()
     for op in flow.pending:
-        if not isinstance(op, ColumnOp):
+        if not isinstance(op, ColumnOp) or op.effect:
             return []
         if not expanded.isdisjoint(op.reads()):
             if not (isinstance(op, EncodeOp) and op.step == "one_hot"):
