@@ -1,6 +1,7 @@
 """What lies at a build's target, and the note that the build leaves there until it ends."""
 
 import contextlib
+import itertools
 import logging
 import os
 import re
@@ -29,6 +30,7 @@ _log = logging.getLogger(__name__)
 FINDINGS = f"{WORK}/notes"
 _NOTE = f"{WORK}/build.json"
 _FENCE = f"{WORK}/run"
+_DELETED_AT_A_TIME = 32_000
 _LITTER = (".DS_Store", "Thumbs.db", PARTIAL)
 
 
@@ -209,7 +211,8 @@ def _delete_work(store: Location, note: BuildNote | None, *, keep_note: bool = F
             work.delete_tree()
         return
     spared = {(store / LEASE_NAME).url, (store / _NOTE).url}
-    if doomed := [entry.url for entry in work.walk() if entry.url not in spared]:
+    remaining = (entry.url for entry in work.walk() if entry.url not in spared)
+    while doomed := list(itertools.islice(remaining, _DELETED_AT_A_TIME)):
         store.delete(doomed)
     if not keep_note:
         (store / _NOTE).delete()

@@ -3,9 +3,11 @@
 import functools
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 from dz.core.garbage import without_garbage_collection
+from dz.core.units import format_bytes
 from dz.errors import StoreError, warn
 from dz.execute import build_state, recipe
 from dz.execute.build import Build
@@ -14,6 +16,8 @@ from dz.execute.new_parts import find_new_parts
 from dz.execute.origin import LocatedError
 from dz.execute.preview import check_early
 from dz.execute.request import WriteRequest
+from dz.execute.tasks import ENOUGH_TASKS
+from dz.plan.stages import COPIES_IN_A_TASK
 from dz.sources.base import Listing
 from dz.storage.lock import exclusive
 from dz.storage.scratch import LostScratchError
@@ -22,6 +26,7 @@ from dz.store.manifest import Manifest, Recipe
 _log = logging.getLogger(__name__)
 
 _MOST_RESTARTS = 2
+_SHARE_OF_A_WORKER = 0.6  # Of its memory limit. Dask pauses a worker at 0.8.
 
 
 def write(request: WriteRequest) -> Manifest:
@@ -31,6 +36,7 @@ def write(request: WriteRequest) -> Manifest:
         recipe.check_not_own_source(store, listing.parts)
     if store.stat():
         raise StoreError(f"{store} is a file, and a store is a folder. Nothing was changed: write to another path.")
+    request = replace(request, memory=_task_memory(request, listing))
     warnings: list[str] = []
     manifest = _finished_store(request, listing, warnings)
     say_waiting = functools.partial(request.progress.say, f"Waiting for another writer of {store}.")
@@ -43,6 +49,18 @@ def write(request: WriteRequest) -> Manifest:
     for message in warnings:
         warn(message)
     return manifest
+
+
+def _task_memory(request: WriteRequest, listing: Listing) -> int:
+    """Doubled while a shuffle would have too many tasks, and the workers have room. No result depends on it."""
+    memory, input_bytes = request.memory, sum(file.size for part in listing.parts for file in part.files)
+    wanted = input_bytes * COPIES_IN_A_TASK / ENOUGH_TASKS
+    if request.may_raise_memory and wanted > memory:
+        room = _SHARE_OF_A_WORKER * (request.runner.memory_per_thread() or 0)
+        while memory < wanted and 2 * memory <= room:
+            memory *= 2
+        _log.info("A task may use %s", format_bytes(memory))
+    return memory
 
 
 class _Work(NamedTuple):

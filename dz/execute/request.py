@@ -21,3 +21,4 @@ class WriteRequest:
     memory: int
     scratch: Location | None
     progress: Progress
+    may_raise_memory: bool = False

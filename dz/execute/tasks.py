@@ -12,7 +12,7 @@ from dz.core.units import ceil_div
 Item = TypeVar("Item")
 
 _STREAMED_BYTES, _MOST_STREAMED_BYTES = 96 << 20, 1 << 30
-_ENOUGH_TASKS = 20_000  # Several for each thread of a thousand workers. Beyond that, tasks grow with the input.
+ENOUGH_TASKS = 20_000  # Several for each thread of a thousand workers. Beyond that, tasks grow with the input.
 _LEAST_TASK_BYTES = 4 << 20
 _LEAST_TASKS = 8
 
@@ -52,7 +52,7 @@ def rows_per_task(rows: int, row_bytes: float, task_bytes: int) -> int:
 def streamed_rows(rows: Rows, multiple: int = 1) -> int:
     """The rows for a task that holds one table at a time. They depend on no option, so neither do rounded sums."""
     bytes_of_a_row = row_bytes(rows.schema)
-    task_bytes = min(max(_STREAMED_BYTES, len(rows) * bytes_of_a_row // _ENOUGH_TASKS), _MOST_STREAMED_BYTES)
+    task_bytes = min(max(_STREAMED_BYTES, len(rows) * bytes_of_a_row // ENOUGH_TASKS), _MOST_STREAMED_BYTES)
     return max(1, rows_per_task(len(rows), bytes_of_a_row, task_bytes) // multiple) * multiple
 
 

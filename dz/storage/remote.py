@@ -29,6 +29,7 @@ _REQUESTS_PER_CALL = 16  # Each holds a reply in memory.
 _REQUESTS_PER_PROCESS = 100  # As many as aiohttp keeps connections.
 _MAX_DEPTH = 32  # Of folders that are listed one by one. Only links that lead in a circle get this far.
 _MAX_CONFLICTS = 16
+_DELETED_AT_A_TIME = 32_000
 _FORGIVEN_PER_ATTEMPT = 8  # Refusals of a busy server that cost no attempt, as long as other requests get through.
 
 
@@ -175,7 +176,9 @@ class RemoteBackend:
         self._concurrently(delete_batch, range(0, len(urls), batch_size))
 
     def delete_tree(self, url: str) -> None:
-        self.delete([entry.url for entry in self._objects(url, None)])
+        remaining = (entry.url for entry in self._objects(url, None))  # The names are never held all at once.
+        while some := list(itertools.islice(remaining, _DELETED_AT_A_TIME)):
+            self.delete(some)
 
     def _objects(self, url: str, depth: int | None) -> Iterator[Entry]:
         """All that is below a folder, one level after another, and no more pages than the caller takes."""
