@@ -4,6 +4,7 @@ A table's arrays may be read-only, and may be shared with other tables: never wr
 """
 
 import contextlib
+import functools
 import itertools
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -177,7 +178,13 @@ def held_as(values: Values, field: Field) -> Values:
 
 def field_of(values: Values) -> Field:
     is_bytes = isinstance(values.values if isinstance(values, Ragged) else values, BytesArray)
-    return Field(values.dtype, values.shape[1:], is_bytes=is_bytes, is_sparse=isinstance(values, SparseRows))
+    return _shared_field(values.dtype, values.shape[1:], is_bytes, isinstance(values, SparseRows))
+
+
+@functools.lru_cache(1024)
+def _shared_field(dtype: np.dtype[Any], shape: tuple[Any, ...], is_bytes: bool, is_sparse: bool) -> Field:
+    """One object for like columns, of which a table may have thousands: it is made, compared and unified once."""
+    return Field(dtype, shape, is_bytes=is_bytes, is_sparse=is_sparse)
 
 
 def schema_of(table: Table) -> Schema:
@@ -228,8 +235,9 @@ def split_by_rows(table: Table, rows: int) -> Iterator[Table]:
 
 def split_by_bytes(table: Table, most_bytes: int) -> Iterator[Table]:
     """The table in tables whose measured size is about `most_bytes` at most, or else one row."""
-    sizes = [type_of(values).row_bytes(values) for values in table.values()]
-    ends = np.cumsum(sum(sizes))
+    fixed_bytes = sum(values[:1].nbytes for values in table.values() if isinstance(values, np.ndarray))
+    sizes = (type_of(values).row_bytes(values) for values in table.values() if not isinstance(values, np.ndarray))
+    ends = np.cumsum(sum(sizes, np.full(length(table), fixed_bytes)))
     start = 0
     while start < len(ends):
         before = int(ends[start - 1]) if start else 0

@@ -13,10 +13,14 @@ from dz.core import table as tables
 from dz.core.column_types import Array, BytesArray, DictionaryArray, Values, code_dtype, objects, type_of
 from dz.core.ragged import Ragged
 from dz.core.schema import TEXT, Field
+from dz.core.text import TextArray
 from dz.errors import DzWarning, SourceError, printable, quoted
 from dz.sources.columns import MAX_EXACT_INTEGER, InputTable, Missing
 
 _LIST_TYPES = pa.ListType | pa.LargeListType | pa.FixedSizeListType | pa.ListViewType | pa.LargeListViewType
+# The types whose values need no conversion, by their ids, which are quicker to compare.
+_FLOAT_IDS = frozenset(kind.id for kind in (pa.float32(), pa.float64()))
+_NUMBER_IDS = _FLOAT_IDS | {pa.from_numpy_dtype(f"{sign}{size}").id for sign in "iu" for size in (1, 2, 4, 8)}
 
 
 class ConvertedColumn(NamedTuple):
@@ -75,6 +79,8 @@ def with_missing_integers(present: Array, is_missing: Array) -> ConvertedColumn:
 
 def _convert(array: Any, name: str, place: object) -> ConvertedColumn:
     kind, types = array.type, pa.types
+    if kind.id in (_FLOAT_IDS if array.null_count else _NUMBER_IDS):
+        return ConvertedColumn(to_numpy(array))
     if isinstance(kind, pa.FixedShapeTensorType):
         return _tensors(array, name, place)
     if types.is_dictionary(kind):
@@ -108,6 +114,10 @@ def _convert(array: Any, name: str, place: object) -> ConvertedColumn:
     raise unusable(kind, name, place)
 
 
+def is_number(kind: Any) -> bool:
+    return kind.id in _NUMBER_IDS
+
+
 def to_numpy(array: Any) -> Array:
     values: Array = array.to_numpy(zero_copy_only=False)
     return values
@@ -125,10 +135,13 @@ def _text(array: Any) -> DictionaryArray:
     dictionary = array.dictionary
     codes = to_numpy(array.indices.cast(pa.int64()).fill_null(len(dictionary)))
     if len(dictionary) > len(array):
-        # The dictionary of a whole row group: only what these rows use is worth making into Python strings.
+        # The dictionary of a whole row group: only what these rows use is worth keeping.
         used, codes = np.unique(codes, return_inverse=True)
         dictionary = dictionary.cast(pa.large_string()).take(used[used < len(dictionary)])
-    values = objects([*(value or "" for value in dictionary.to_pylist()), ""])
+    strings = pa.concat_arrays([dictionary.cast(pa.large_string()).fill_null(""), pa.array([""], pa.large_string())])
+    strings.validate(full=True)  # Parquet's reader does not check that text is UTF-8.
+    _, offsets, data = strings.buffers()
+    values = TextArray(np.frombuffer(data or b"", np.uint8), np.frombuffer(offsets, np.int64, len(strings) + 1))
     return DictionaryArray(codes.astype(code_dtype(len(values))), values)
 
 

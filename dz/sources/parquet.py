@@ -1,5 +1,6 @@
 """The source `read_parquet`."""
 
+import functools
 import itertools
 import logging
 import re
@@ -147,7 +148,8 @@ class ParquetSource(FileSource):
             return tuple(_reader(part, self.options).column_types().items())
 
         first_types = read_types(parts[0])
-        if all(usage.needs(name, field) for name, kind in first_types for field in possible_fields(kind)):
+        fields_of = functools.cache(possible_fields)
+        if all(usage.needs(name, field) for name, kind in first_types for field in fields_of(kind)):
             return _UnreadColumns()
         stored = state.schema if state else {}
         expected = stored or dict(first_types)
@@ -157,7 +159,7 @@ class ParquetSource(FileSource):
         for types in dict.fromkeys([first_types, *map_ahead(read_types, parts[1:], threads)]):
             spelling = respell(dict(types), expected)
             for name, kind in types:
-                candidates.setdefault(spelling[name], {}).update(dict.fromkeys(possible_fields(kind)))
+                candidates.setdefault(spelling[name], {}).update(dict.fromkeys(fields_of(kind)))
             spellings |= spelling
         unread = {
             name: next(iter(fields)) or _UNUSABLE
