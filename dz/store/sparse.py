@@ -38,7 +38,7 @@ def record_bytes(expansion: Expansion) -> int:
     row, dense = expansion.type.row_bytes, 4 * expansion.dense_width * expansion.depth
     items = expansion.depth * (len(expansion.hot) + len(expansion.runs))
     most = 32 + 8 * items + dense + row // 255
-    suits = expansion.hot and not expansion.products and expansion.type.dtype == np.float32
+    suits = expansion.hot and not (expansion.products or expansion.bits) and expansion.type.dtype == np.float32
     return most if suits and 3 * most <= row <= LARGEST_ROW else 0
 
 
