@@ -94,7 +94,7 @@ class RowSteps(Chain):
         ([[0, 3], [3, 4]], [[4, 5], [5, 6]])
         """
         targets = target if target is None or isinstance(target, str) else as_names(target)
-        horizons = _as_numbers(horizon, MAX_HORIZONS) if _is_sequence(horizon) else horizon
+        horizons: Any = _as_numbers(horizon, MAX_HORIZONS) if _is_sequence(horizon) else horizon
         step = Window(frozen(cols), size, stride, as_keys(by), order, max_gap, targets, horizons, pad, lookback)
         return self._then(step)
 

@@ -129,7 +129,7 @@ def _after(history: Rows, new: Rows) -> Rows:
 
 
 def _flag_imputed_labels(flow: Flow, op: GroupedMapping) -> list[ImputedLabel]:
-    labels = []
+    labels: list[ImputedLabel] = []
     for slot, offsets in op.labels.items():
         if fill := _first_fill_behind(slot, flow.ops[:-1], flow.schema):
             flag = Slot(f"\0imputed{len(labels)}", FLAG)

@@ -45,23 +45,26 @@ class ExtendedRows(Rows):
         return tables.empty(self.inner.project(list(self.op.reads())))
 
     def scan(self, start: int, stop: int, columns: Sequence[str]) -> Iterator[Table]:
-        op = self.op.restricted(columns)
-        if not op.outputs or start >= stop:
-            yield from self.inner.scan(start, stop, columns) if start < stop else ()
+        op = self.op.restricted(set(columns))
+        if start >= stop:
             return
-        needed = list(dict.fromkeys([*(slot.name for slot in op.by), *op.sources(op.writes())]))
-        read = list(dict.fromkeys([*needed, *(name for name in columns if name not in op.writes())]))
-        working_bytes = row_bytes(op.writes()) + _COMPUTING_BYTES * max(field.size for field in op.writes().values())
+        if not op.outputs:
+            yield from self.inner.scan(start, stop, columns)
+            return
+        added, reach = op.writes(), op.span - 1
+        needed = list(dict.fromkeys([*op.segment_slots, *op.sources(added)]))
+        read = list(dict.fromkeys([*needed, *(name for name in columns if name not in added)]))
+        working_bytes = row_bytes(added) + _COMPUTING_BYTES * max(field.size for field in added.values())
         first = self.first_needed(start)
         earlier = self.rows_before(first)
         for position, table in scan_sized(self.inner, first, stop, read, working_bytes):
             carried = tables.length(earlier)
-            given = tables.concat([{name: table[name] for name in needed} for table in (earlier, table)])
-            rows = tables.length(given)
-            with locating_errors(self.inner, position - carried, rows):
-                made = op.compute(given)
-            earlier = tables.cut(op.as_earlier_rows(given | made, needed), max(0, rows - op.span + 1), rows)
-            table = table | tables.cut(made, carried, rows)
+            given = {name: tables.concat_values([earlier[name], table[name]]) for name in needed}
+            with locating_errors(self.inner, position - carried, tables.length(given)):
+                made = op.compute(given, carried)
+            so_far = op.as_earlier_rows(given | made, needed)
+            earlier = {name: values[max(0, len(values) - reach) :] for name, values in so_far.items()}
+            table = table | made
             if position + tables.length(table) > start:
                 yield {name: table[name][max(0, start - position) :] for name in columns}
 
@@ -126,8 +129,8 @@ def add_columns(
 
 
 def _count_rows(splits: int, slots: Sequence[str], series: Series[SeriesColumnsOp], out: Location) -> _RowCounts:
-    counts, op = _RowCounts(), series.op
-    read = [op.filled.get(slot, slot) for slot in slots]
+    counts, op, filled = _RowCounts(), series.op, series.op.filled
+    read = [filled.get(slot, slot) for slot in slots]
 
     def history() -> Iterator[Table]:
         for block in series.blocks:
@@ -138,10 +141,10 @@ def _count_rows(splits: int, slots: Sequence[str], series: Series[SeriesColumnsO
                 counts.rows.append(np.bincount(assigned[assigned >= 0], minlength=splits).tolist())
             else:
                 counts.rows.append([keys.own_rows])
-            for table in series.read_history(block, keys, read):
-                yield op.as_earlier_rows(table, slots)
+            if slots:
+                yield from (op.as_earlier_rows(table, slots) for table in series.read_history(block, keys, read))
 
-    counts.history = stage(out, history() if slots else ())
+    counts.history = stage(out, history())
     return counts
 
 

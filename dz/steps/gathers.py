@@ -53,7 +53,7 @@ class SeveralGather(Gather, kind="gather_several", stored="source target offset 
         return self.offsets
 
     def take(self, table: Table, starts: Array) -> Values:
-        return table[self.source].take(starts[:, None] + self.offsets, 0)
+        return table[self.source].take(np.add.outer(starts, self.offsets), 0)
 
 
 @dataclass(frozen=True)

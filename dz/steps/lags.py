@@ -25,7 +25,7 @@ from dz.steps.view import Column, View
 
 STATS = ("mean", "sum", "min", "max", "std")
 MAX_LAGS = 10_000
-MAX_REACH = 10_000_000  # A task holds this many earlier rows of a column.
+MAX_REACH = 1_000_000  # A task holds this many earlier rows of a column.
 _EXACT_IN_FLOAT64 = 2**53
 
 
@@ -209,13 +209,20 @@ class SeriesColumnsOp(GroupedOp, kind="series", stored="step by order columns ou
         available = (output for output in self.outputs if not any(slot in absent for slot in output.source.slots()))
         return replace(self, outputs=tuple(available))
 
-    def compute(self, table: Table) -> Table:
-        """Its slots for sorted rows, the first of which is taken to begin a group."""
+    def compute(self, table: Table, skipped: int = 0) -> Table:
+        """Its slots for all but the first `skipped` of some sorted rows. The first row is taken to begin a group."""
         rows = tables.length(table)
         if not rows:
             return tables.empty(self.writes())
         bounds = segment_bounds(self.new_groups(table, rows))
-        return {output.target.name: output.compute(output.source.evaluate(table), bounds) for output in self.outputs}
+        made = Table()
+        for output in self.outputs:
+            values = output.compute(output.source.evaluate(table), bounds)
+            # A view of a few rows would keep all the skipped ones alive, for each of many lags.
+            made[output.target.name] = (
+                values.take(np.arange(skipped, rows), 0) if 2 * skipped > rows else values[skipped:]
+            )
+        return made
 
     def as_earlier_rows(self, table: Table, slots: Iterable[str]) -> Table:
         """These slots of rows that it has been run on, as later rows need them."""

@@ -115,7 +115,7 @@ class FillOp(ColumnOp, kind="fill", stored="column source target value"):
         absent = missing(values)
         if absent is None or not absent.any():
             return values
-        filled = values.copy()
+        filled = plain(values).copy()
         np.copyto(filled, np.array(self.value).astype(values.dtype), where=absent)
         return filled
 
@@ -157,7 +157,7 @@ class _Scaling(ColumnStep):
     def terms(self, channel: Any) -> tuple[float, float] | None:
         """The shift and the scale; None if the channel has no values."""
 
-    def convert(self, view: View, name: str, column: Column, found: Any) -> tuple[ColumnOp, Column]:
+    def convert(self, view: View, name: str, column: Column, found: Any) -> tuple["ScaleOp", Column]:
         terms = [self.terms(channel) for channel in found or column.moments or ()]
         if None in terms:
             raise no_values(self.kind, name)

@@ -189,7 +189,7 @@ def segment_bounds(new_segments: Array) -> Array:
 def ranges_of(firsts: Array, counts: Array, step: int = 1) -> Array:
     """`count` numbers from each of `firsts`, `step` apart, end to end."""
     before = np.cumsum(counts) - counts
-    return np.arange(0, step * counts.sum(), step) + np.repeat(firsts - step * before, counts)
+    return np.asarray(np.arange(0, step * counts.sum(), step) + np.repeat(firsts - step * before, counts))
 
 
 def overwritten(values: Values, where: Array, number: Any) -> Values:
@@ -200,5 +200,6 @@ def overwritten(values: Values, where: Array, number: Any) -> Values:
         codes = values.codes.astype(code_dtype(len(text)), copy=False)
         codes[where] = len(text) - 1
         return DictionaryArray(codes, text)
-    values[where] = "" if values.dtype.hasobject else np.array(number).astype(values.dtype)
-    return values
+    array = plain(values)
+    array[where] = "" if array.dtype.hasobject else np.array(number).astype(array.dtype)
+    return array

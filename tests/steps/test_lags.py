@@ -199,6 +199,12 @@ def test_an_append_keeps_lists_that_pass_through(tmp_path):
     assert (batch["items"].lengths.tolist(), batch["t_lag1"][1:].tolist()) == ([1, 2, 3, 4], [1, 2, 3])
 
 
+def test_an_append_keeps_its_rows_when_there_is_nothing_to_fill(tmp_path):
+    for values in ([1, 2], [3]):
+        store = dz.from_numpy({"n": values}).impute("n", "forward").write(tmp_path / "store", mode="append")
+    assert everything(store["train"])["n"].tolist() == [1, 2, 3]
+
+
 def test_an_appended_row_that_is_too_early_raises(tmp_path):
     dz.from_numpy({"t": [1, 5]}).lag("t", 1, order="t").write(tmp_path / "store")
     with pytest.raises(dz.StepError, match="lag: a new row comes before rows that the store holds"):
