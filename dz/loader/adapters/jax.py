@@ -240,6 +240,9 @@ def _expand(expansion: Expansion, packed: DeviceBatch) -> Any:
             level = level[:, :, parents] * factors[:, :, last_factors]
             columns[start] = level.astype(dtype)
             start += len(last_factors)
+    for index, (_, start, width) in enumerate(expansion.bits):
+        if width:
+            columns[start] = jnp.unpackbits(packed[f"bits{index}"], 2, width, "little").astype(dtype)
 
     # A one-hot reaches to whatever starts next. One with no categories starts where that does, and is left out.
     one_hots = {start: index for index, (_, start) in enumerate(expansion.hot) if start not in columns}

@@ -154,4 +154,8 @@ class TensorExpander:
                 level = level.index_select(2, parents) * factors.index_select(2, last_factors)
                 expanded[:, :, start : start + len(last_factors)] = level
                 start += len(last_factors)
+        for index, (_, start, width) in enumerate(expansion.bits):
+            shifts = torch.arange(8, dtype=torch.uint8, device=self._device)
+            bits = (packed[f"bits{index}"].unsqueeze(3) >> shifts) & 1
+            expanded[:, :, start : start + width] = bits.flatten(2)[:, :, :width]
         return expanded.reshape(rows, *expansion.type.shape)
