@@ -45,6 +45,8 @@ def packed_schema(expansion: Expansion) -> Schema:
     }
     for index, (products, _, _) in enumerate(expansion.products):
         parts[f"factors{index}"] = products.factors.field.dtype, products.factors.field.shape[-1]
+    for index, (bits, _, _) in enumerate(expansion.bits):
+        parts[f"bits{index}"] = bits.field.dtype, bits.field.shape[-1]
     return {part: Field(dtype, (expansion.depth, width)) for part, (dtype, width) in parts.items() if width}
 
 

@@ -52,4 +52,16 @@ def to_csr(batch: Batch, name: str, expansion: Expansion) -> Any:
     offsets = np.zeros(rows + 1, index_type)
     np.cumsum(is_stored.sum(1), out=offsets[1:])
     arrays = values[is_stored], indices[is_stored], offsets
-    return ragged.scipy_sparse().csr_array(arrays, shape=(rows, expansion.width))
+    matrix = ragged.scipy_sparse().csr_array(arrays, shape=(rows, expansion.width))
+    for number, (_, at, _) in enumerate(expansion.bits):
+        matrix += _set_bits(packed[f"bits{number}"], at, matrix)
+    return matrix
+
+
+def _set_bits(bits: Array, first_column: int, like: Any) -> Any:
+    """A multi-hot as a `csr_array`. Only the bytes that are not zero are unpacked."""
+    rows, byte_numbers = np.nonzero(bits)
+    owners, bit_numbers = np.nonzero(np.unpackbits(bits[rows, byte_numbers][:, None], 1, bitorder="little"))
+    indices = (first_column + 8 * byte_numbers[owners] + bit_numbers).astype(like.indices.dtype)
+    offsets = rows[owners].searchsorted(np.arange(len(bits) + 1)).astype(like.indptr.dtype)
+    return type(like)((np.ones(len(indices), like.dtype), indices, offsets), shape=like.shape)
