@@ -11,6 +11,7 @@ import numpy as np
 from dz.core.arguments import check_int
 from dz.core.schema import Batch
 from dz.errors import ArgumentError, listed
+from dz.loader.adapters import trainers
 from dz.loader.adapters.common import FieldSelection, cast_for_jax, is_sparse, refuse_keras_sharding
 from dz.loader.runner import EpochRunner
 from dz.loader.sampler.ranks import RankUnknownError
@@ -120,7 +121,7 @@ class KerasBatches(keras.utils.PyDataset):  # type: ignore[misc]
             self._served_indices.add(index)
             if self._sweep_finished:
                 self._finish_sweep()
-            return batch
+            return self._arrange(batch, index)
 
     @property
     def _sweep_finished(self) -> bool:
@@ -169,7 +170,7 @@ class KerasBatches(keras.utils.PyDataset):  # type: ignore[misc]
             self._stream.close()
         self._stream = None
 
-    def _convert(self, batch: Batch) -> tuple[Any, ...]:
+    def _convert(self, batch: Batch) -> Batch:
         arrays = self._selection.select(batch)
         if keras.backend.backend() == "torch" and (sparse := [name for name in arrays if is_sparse(arrays[name])]):
             raise ArgumentError(
@@ -181,6 +182,19 @@ class KerasBatches(keras.utils.PyDataset):  # type: ignore[misc]
 
             for name, values in arrays.items():
                 arrays[name] = cast_for_jax(name, values, np.dtype(jax.dtypes.canonicalize_dtype(values.dtype)))
+        elif keras.backend.backend() == "tensorflow":
+            from dz.loader.adapters.tensorflow import as_tensor
+
+            arrays = {name: as_tensor(values) for name, values in arrays.items()}
+        return arrays
+
+    def _arrange(self, arrays: Batch, index: int) -> tuple[Any, ...]:
+        padded = [name for name in arrays if self._runner.form.is_padded(name) and arrays[name].ndim > 1]
+        if padded and trainers.caller(("keras.",), "PyDatasetAdapter", "get_tf_dataset") is not None:
+            # Keras takes a signature from two batches, which it then drops, and fixes any length that they share.
+            for name in padded:
+                more = (arrays[name].shape[1] + index) % 2
+                arrays[name] = np.pad(arrays[name], [(0, 0), (0, more), *[(0, 0)] * (arrays[name].ndim - 2)])
         weights = {name: arrays[name].astype(keras.backend.floatx()) for name in _flatten(self._weight_structure)}
         return (*_unflatten(self._data_structure, arrays), *_unflatten(self._weight_structure, weights))
 

@@ -39,7 +39,7 @@ def dataset(runner: EpochRunner, fields: Sequence[str], device: Any = None, shap
         arrays = selection.select(batch)
         if runner.transform:
             _require_shapes(arrays, specs)
-        return selection.arrange({name: _as_tensor(values) for name, values in arrays.items()})
+        return selection.arrange({name: as_tensor(values) for name, values in arrays.items()})
 
     def epoch() -> Iterator[Any]:
         if (now := runner.ranks.place().world_size) != world_size:
@@ -71,7 +71,7 @@ def dataset(runner: EpochRunner, fields: Sequence[str], device: Any = None, shap
     return data
 
 
-def _as_tensor(values: Any) -> Any:
+def as_tensor(values: Any) -> Any:
     """Lists and sparse rows in TensorFlow's types. It converts an array by itself."""
     if isinstance(values, Ragged):
         return tf.RaggedTensor.from_row_splits(values.values, values.offsets, validate=False)

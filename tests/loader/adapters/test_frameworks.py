@@ -119,7 +119,7 @@ def test_a_failed_read_does_not_end_a_tf_data_epoch_in_silence(numbers, folder):
 
 @on("tensorflow")
 def test_tf_distribute_shards_a_loader_of_all_rows_but_not_a_ranks_share(numbers, folder):
-    # What a strategy of two workers does to a dataset. A real one would listen on every interface.
+    # What a strategy of two workers does to a dataset. test_distribution.py has a real one, where that can run.
     from tensorflow.python.distribute.input_ops import auto_shard_dataset
 
     for world_size in (1, 2):
@@ -327,7 +327,8 @@ def test_keras_takes_padded_lists_and_sparse_fields(numbers, folder):
         dataset.loader(3).keras("tokens")
     tokens = keras.Input((None,), dtype="int32")
     summing = keras.Model(tokens, keras.ops.sum(tokens, axis=1))
-    assert summing.predict(dataset.loader(2, pad=0).keras("tokens"), verbose=0).tolist() == [18, 0, 8, 0, 0, 0]
+    padded = dataset.loader(2, pad=0, pad_multiple=4)  # Its first two batches have one length, and its last another.
+    assert summing.predict(padded.keras("tokens"), verbose=0).tolist() == [18, 0, 8, 0, 0, 0]
 
     batches = dataset.loader(3, sparse="x").keras("x")
     if keras.backend.backend() == "torch":

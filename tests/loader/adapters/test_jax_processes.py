@@ -38,15 +38,19 @@ def leave():
     jax.distributed.shutdown()
 
 
-def read_shards(dataset, devices, spec, options):
+def read_shards(dataset, devices, spec, options, epochs, state):
     """For each batch of `x`: the global shape, and the index and values of each shard in this process."""
     import jax
 
     mesh = jax.sharding.Mesh(np.array(jax.devices())[devices], ("outer", "inner"))
     sharding = jax.NamedSharding(mesh, jax.sharding.PartitionSpec(*spec))
-    batches = dataset.loader(100, shuffle=True, **options).jax(sharding=sharding)
+    loader = dataset.loader(100, shuffle=True, **options)
+    if state:
+        loader.load_state_dict(state)
+    batches = loader.jax(sharding=sharding)
     return [
         (batch["x"].shape, [(shard.index, np.asarray(shard.data)) for shard in batch["x"].addressable_shards])
+        for _ in range(epochs)
         for batch in batches
     ]
 
@@ -59,8 +63,8 @@ def read(_numbers):
     context = multiprocessing.get_context("spawn")
     pools = [ProcessPoolExecutor(1, context, join, (port, process)) for process in range(2)]
 
-    def read(spec, devices=((0, 1), (3, 4)), rows=ROWS, **options):
-        arguments = _numbers.subset(range(rows)), np.array(devices), spec, options
+    def read(spec, devices=((0, 1), (3, 4)), rows=ROWS, epochs=1, state=None, **options):
+        arguments = _numbers.subset(range(rows)), np.array(devices), spec, options, epochs, state
         futures = [pool.submit(read_shards, *arguments) for pool in pools]
         batches = []
         for (shape, shards), (other_shape, other_shards) in zip(*(future.result() for future in futures), strict=True):
@@ -89,6 +93,18 @@ def test_the_ranks_batches_make_one_global_array(read, spec):
     batches = read(spec, last_batch="pad")
     assert [len(batch) for batch in batches] == [200, 200, 200, 200, 199]
     assert_every_row_once(batches)
+
+
+@pytest.mark.parametrize("virtual_ranks", [None, 4])
+def test_each_epoch_has_a_new_order_and_a_state_gives_the_batches_that_follow(read, _numbers, virtual_ranks):
+    options = {"last_batch": "pad", "virtual_ranks": virtual_ranks}
+    unbroken = read(["outer"], epochs=2, **options)
+    assert_every_row_once(unbroken[5:])
+    assert not np.array_equal(unbroken[0], unbroken[5])
+    stopped = _numbers.subset(range(ROWS)).loader(100, shuffle=True, rank=0, world_size=2, **options)
+    list(stopped)
+    resumed = read(["outer"], epochs=2, state=stopped.state_dict(batches=2), **options)
+    np.testing.assert_array_equal(np.concatenate(resumed), np.concatenate(unbroken[2:]))
 
 
 def test_last_batches_are_kept_only_if_they_have_one_size_on_all_ranks(read):
