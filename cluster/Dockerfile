@@ -5,7 +5,7 @@ FROM python:3.12-slim
 WORKDIR /app
 COPY pyproject.toml README.md ./
 COPY dz dz
-RUN pip install --no-cache-dir ".[hdf5,cluster]" && rm -r dz
+RUN pip install --no-cache-dir ".[hdf5,cluster,s3,azure]" && rm -r dz
 
 COPY cluster cluster
 RUN useradd --create-home --uid 1000 dz

@@ -13,8 +13,15 @@ spec:
   job:
     spec:
       serviceAccountName: dz
-      restartPolicy: OnFailure # A job that is started again resumes.
-      activeDeadlineSeconds: 86400 # Ends one that fails every time, and with it the cluster.
+      restartPolicy: Never # A job that fails ends the cluster. Delete it and apply this again, and the build resumes.
+      # Workers may be preempted, but the build ends with this pod or the scheduler's.
+      affinity: &off-spot-nodes
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+              - matchExpressions:
+                  - { key: cloud.google.com/gke-spot, operator: DoesNotExist }
+                  - { key: cloud.google.com/gke-preemptible, operator: DoesNotExist }
       containers:
         - name: job
           image: &image IMAGE
@@ -41,6 +48,7 @@ spec:
                 limits: { memory: 16Gi }
       scheduler:
         spec:
+          affinity: *off-spot-nodes
           containers:
             - name: scheduler
               image: *image

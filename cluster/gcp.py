@@ -4,11 +4,14 @@ The VMs get no public address, so run this on a VM of the same network, from the
 """
 
 import argparse
+import asyncio
+import sys
 
 import dask
 import job
-from dask_cloudprovider.gcp import GCPCluster
+from dask_cloudprovider.gcp.instances import GCPCluster, GCPScheduler, GCPWorker
 from distributed import Client
+from distributed.core import Status
 
 # Container-Optimized OS has Docker already, so a VM needs no way out to the internet.
 BOOT_IMAGE = "projects/cos-cloud/global/images/family/cos-stable"
@@ -55,14 +58,50 @@ def cluster_options(arguments: argparse.Namespace) -> dict:
     }
 
 
+def cluster_class(wait: float) -> type[GCPCluster]:
+    """A `GCPCluster` that waits at most `wait` seconds for a VM, and goes on without a worker that it cannot get."""
+
+    class Scheduler(GCPScheduler):
+        async def start(self) -> None:
+            try:
+                await asyncio.wait_for(super().start(), wait)
+            except TimeoutError:
+                raise TimeoutError(
+                    f"no scheduler answered within {wait:g} seconds. Check --image, the firewall and the VM's serial "
+                    "log, or raise --wait"
+                ) from None
+
+    class Worker(GCPWorker):
+        async def start(self) -> None:
+            try:
+                await asyncio.wait_for(super().start(), wait)
+            except Exception as error:
+                print(f"Going on without {self.name}: {error!r}", file=sys.stderr)
+
+        async def close(self) -> None:
+            try:
+                await super().close()
+            except Exception as error:  # It may never have been made, and the others must still be deleted.
+                print(f"Could not delete {self.name}: {error!r}", file=sys.stderr)
+            self.status = Status.closed
+
+    class Cluster(GCPCluster):
+        # The constructor assigns its own classes and starts them at once, so these ignore what is assigned.
+        scheduler_class = property(lambda self: Scheduler, lambda self, own: None)
+        worker_class = property(lambda self: Worker, lambda self, own: None)
+
+    return Cluster
+
+
 def main() -> None:
     arguments = new_parser().parse_args()
-    with (
-        dask.config.set({"cloudprovider.gcp.public_ingress": False}),
-        GCPCluster(**cluster_options(arguments)) as cluster,
-        Client(cluster) as client,
-    ):
-        job.build(client, arguments)
+    with dask.config.set({"cloudprovider.gcp.public_ingress": False}):
+        try:
+            cluster = cluster_class(arguments.wait)(**cluster_options(arguments))
+        except RuntimeError as error:
+            sys.exit(str(error))
+        with cluster, Client(cluster) as client:
+            job.build(client, arguments)
 
 
 if __name__ == "__main__":

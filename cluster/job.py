@@ -49,7 +49,8 @@ def build(client: Client, arguments: argparse.Namespace) -> None:
         sys.exit(f"No worker joined within {arguments.wait:g} seconds. Check the workers' logs, or raise --wait.")
     try:
         recipe = pipeline(arguments.source, arguments.target, options)
-        store = recipe.write(arguments.store, mode=arguments.mode, client=client, storage_options=options)
+        with dask.config.set({"dz.no-workers-timeout": arguments.wait}):
+            store = recipe.write(arguments.store, mode=arguments.mode, client=client, storage_options=options)
     except dz.DzError as error:
         sys.exit(f"{type(error).__name__}: {error}")
     for name, split in store.items():

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import fcntl
 import os
 import shutil
 import stat
@@ -12,6 +13,7 @@ from dz.storage.backend import Buffer, Capabilities, ChangedError, Entry, Storag
 
 PARTIAL = ".dz-partial"
 _MAX_BUFFERS = 1024  # IOV_MAX on Linux and macOS.
+_MAX_READ_BYTES = 1 << 30  # Of one system call. macOS refuses 2 GiB, where Linux gives less than was asked for.
 # How SMB, FUSE and WSL mounts say that they do not open or sync a folder. A failing disk says EIO.
 _CANNOT_SYNC = {errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EBADF, errno.EACCES, errno.EPERM}
 
@@ -75,7 +77,7 @@ class LocalBackend:
                     file.write(buffer)
                 if sync:
                     file.flush()
-                    os.fsync(file.fileno())
+                    _sync(file.fileno())
             os.replace(partial, url)
         except BaseException:
             with contextlib.suppress(OSError):
@@ -147,17 +149,19 @@ def _fill(fd: int, offset: int, buffers: list[memoryview]) -> None:
         if not buffers:
             return
         buffers[0] = buffers[0][count:]
-        if not (count := os.preadv(fd, buffers, offset)):
+        are_small = sum(map(len, buffers)) <= _MAX_READ_BYTES
+        if not (count := os.preadv(fd, buffers if are_small else [buffers[0][:_MAX_READ_BYTES]], offset)):
             raise EOFError
         offset += count
 
 
 def pread(fd: int, start: int, stop: int) -> bytes:
     """A range of an open file, short only at its end."""
-    data = os.pread(fd, max(0, stop - start), start)
-    while len(data) < stop - start and (more := os.pread(fd, stop - start - len(data), start + len(data))):
-        data += more
-    return data
+    parts = []
+    while start < stop and (part := os.pread(fd, min(stop - start, _MAX_READ_BYTES), start)):
+        parts.append(part)
+        start += len(part)
+    return b"".join(parts)
 
 
 def make_folders(folder: str, sync: bool) -> list[str]:
@@ -174,12 +178,21 @@ def make_folders(folder: str, sync: bool) -> list[str]:
     return made
 
 
+def _sync(fd: int) -> None:
+    """On macOS `fsync` leaves the data in the drive's own cache. Not every mount there has the call that does not."""
+    if full_sync := getattr(fcntl, "F_FULLFSYNC", None):
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(fd, full_sync)
+            return
+    os.fsync(fd)
+
+
 def _sync_folder(folder: str) -> None:
     """Make the names in a folder survive a power cut, on the mounts that offer this."""
     try:
         fd = os.open(folder, os.O_RDONLY)
         try:
-            os.fsync(fd)
+            _sync(fd)
         finally:
             os.close(fd)
     except OSError as error:

@@ -72,6 +72,14 @@ def test_the_daskjobs_commands_parse_and_its_scheduler_is_private(daskjob, monke
     assert (service["type"], service["selector"]["dask.org/cluster-name"]) == ("ClusterIP", daskjob["metadata"]["name"])
 
 
+def test_only_the_daskjobs_workers_run_on_spot_nodes_and_no_deadline_ends_it(daskjob):
+    job, cluster = daskjob["spec"]["job"]["spec"], daskjob["spec"]["cluster"]["spec"]
+    for pod in (job, cluster["scheduler"]["spec"]):
+        (term,) = pod["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"]["nodeSelectorTerms"]
+        assert {"key": "cloud.google.com/gke-spot", "operator": "DoesNotExist"} in term["matchExpressions"]
+    assert "activeDeadlineSeconds" not in job
+
+
 def test_the_dockerfile_names_files_and_extras_that_exist():
     text = (CLUSTER / "Dockerfile").read_text()
     copied = [name for line in re.findall(r"^COPY (.*)", text, re.MULTILINE) for name in line.split()[:-1]]
@@ -115,11 +123,18 @@ class Compute:
 
     def insert(self, project, zone, body):
         self.vms.append(body)
+        if len(self.vms) == 3:
+            return SimpleNamespace(execute=self.run_out_of_stock)
+        if "registry/dz" not in str(body):  # An image that cannot be pulled: the VM is up, and runs nothing.
+            return SimpleNamespace(execute=lambda: {"id": body["name"]})
         script = yaml.safe_load(next(item["value"] for item in body["metadata"]["items"] if item["key"] == "user-data"))
         run = shlex.split(next(line for line in script["runcmd"] if line.startswith("docker run")))
         command = [sys.executable if word == "python" else word for word in run[run.index("registry/dz") + 1 :]]
         self.stack.enter_context(started(command, cwd=self.folder, stdin=subprocess.DEVNULL))
         return SimpleNamespace(execute=lambda: {"id": body["name"]})
+
+    def run_out_of_stock(self):
+        raise OSError("ZONE_RESOURCE_POOL_EXHAUSTED")
 
     def list(self, **query):
         vm = {"status": "RUNNING", "networkInterfaces": [{"networkIP": "127.0.0.1"}]}
@@ -129,7 +144,9 @@ class Compute:
         return SimpleNamespace(execute=lambda: self.deleted.append(instance))
 
 
-def test_the_gcp_launcher_builds_on_private_vms_and_deletes_them(clicks, tmp_path, monkeypatch):
+@pytest.fixture
+def launch_on_gcp(clicks, tmp_path, monkeypatch):
+    """Runs the launcher with more arguments. Its attribute `compute` is the stand-in for Compute Engine."""
     instances = pytest.importorskip("dask_cloudprovider.gcp.instances")
     import dask
     import gcp
@@ -144,7 +161,7 @@ def test_the_gcp_launcher_builds_on_private_vms_and_deletes_them(clicks, tmp_pat
         options["worker_options"].update(loopback, nthreads=1)
         return options
 
-    names = ["--project=p", "--zone=europe-west4-a", "--image=registry/dz", "--service-account=dz", "--workers=1"]
+    names = ["--project=p", "--zone=europe-west4-a", "--service-account=dz"]
     # The cluster puts its TLS keys into Dask's settings for good.
     with (
         contextlib.ExitStack() as stack,
@@ -154,9 +171,25 @@ def test_the_gcp_launcher_builds_on_private_vms_and_deletes_them(clicks, tmp_pat
         monkeypatch.setattr(instances, "GCPCompute", lambda credentials: compute)
         monkeypatch.setattr(instances, "is_inside_gce", lambda: True)
         monkeypatch.setattr(gcp, "cluster_options", on_loopback)
-        monkeypatch.setattr(sys, "argv", ["gcp.py", *clicks.arguments, *names, "--wait=100"])
-        gcp.main()
-    assert [vm["scheduling"]["preemptible"] for vm in compute.vms] == ["false", "true"]
+
+        def launch(*arguments):
+            monkeypatch.setattr(sys, "argv", ["gcp.py", *clicks.arguments, *names, *arguments])
+            gcp.main()
+
+        launch.compute = compute
+        yield launch
+
+
+def test_the_gcp_launcher_ends_in_time_if_the_image_is_wrong(launch_on_gcp):
+    with pytest.raises(SystemExit, match=r"no scheduler answered within 1 seconds\. Check --image"):
+        launch_on_gcp("--image=registry/wrong", "--wait=1")
+    assert set(launch_on_gcp.compute.deleted) == {vm["name"] for vm in launch_on_gcp.compute.vms} != set()
+
+
+def test_the_gcp_launcher_builds_on_the_private_vms_that_it_can_get_and_deletes_them(clicks, launch_on_gcp):
+    launch_on_gcp("--image=registry/dz", "--workers=2", "--wait=100")
+    compute = launch_on_gcp.compute
+    assert [vm["scheduling"]["preemptible"] for vm in compute.vms] == ["false", "true", "true"]
     assert not any("accessConfigs" in vm["networkInterfaces"][0] for vm in compute.vms)
     assert sorted(compute.deleted) == sorted(vm["name"] for vm in compute.vms)
     clicks.assert_built()
