@@ -234,12 +234,12 @@ class StoreChunks(ChunkSource):
         began, stalled = time.perf_counter(), 0.0
         rows, out, keys = rows[stretch], cut(buffer, stretch), self.collator.buffer_keys
         targets = {slot: out[key] for slot, key in keys.items()} if keys else self._new_table(len(rows))
+        rising = ranges.is_rising(rows)
         if self._local and self._local.slots[0] not in replies:
             slots = self._local.slots
-            if not self._local.read(rows, [targets[slot] for slot in slots]):
+            if not self._local.read(rows, rising, [targets[slot] for slot in slots]):
                 wanted = {slot: requests.exact_requests(self._arrays[slot].costs, rows, 1) for slot in slots}
                 replies |= next(self._replies([wanted], ReplyCache(0), decode_all=False))[0]
-        rising = bool(replies) and ranges.is_rising(rows)
         for slot in list(replies):
             array = self._arrays[slot]
             in_place = array.can_fetch_into and release is None  # What is prefetched would be read twice.

@@ -59,12 +59,12 @@ class LocalChunks:
         self._decoded_bytes = self._chunk_rows * int(self._codings["row_bytes"].max())
         self.index_bytes = len(arrays) * (self._shard_chunks * CHUNK.itemsize + _PATH_BYTES) + INDEX_OVERHEAD_BYTES
 
-    def read(self, rows: Array, targets: Sequence[Array]) -> bool:
+    def read(self, rows: Array, rising: bool, targets: Sequence[Array]) -> bool:
         """Write these rows of each array to its target. If this returns False, `StoredArray.fetch` tells why."""
         if not (compiled := kernels.loaded()):
             return False
         began = time.perf_counter()
-        stretches = Stretches.of(rows, self._chunk_rows)
+        stretches = Stretches.of(rows, self._chunk_rows, rising)
         shards, slots = np.divmod(stretches.blocks, self._shard_chunks)
         shard_numbers = shards.tolist()
         try:

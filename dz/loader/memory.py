@@ -13,8 +13,8 @@ _TASK_BYTES = 4 << 20
 _GROUP_BYTES = 1 << 20
 _GROUP_BATCHES = 64
 _GROUP_ARRAY_BYTES = 64 << 10  # Each array of a group costs some calls, so a group of many is larger.
-_EXPANDING_GROUP_BYTES = 16 << 20
-_EXPANDING_GROUP_BATCHES = 4
+_EXPANDING_GROUP_BYTES = 32 << 20
+_EXPANDING_GROUP_BATCHES = 8
 _SCAN_BYTES = 8 << 20
 _MOST_GROUPS_AHEAD = 16
 _MOST_PLANS_AHEAD = 256
@@ -129,7 +129,7 @@ def _group_batches(memory: int, needs: MemoryNeeds) -> int:
     batches = min(_GROUP_BATCHES, group_bytes // batch_bytes)
     if not needs.buffer_is_batch:
         # Writing wide rows from small ones is so quick that the calls around it count, unless they are shared.
-        batches = max(batches, min(_EXPANDING_GROUP_BATCHES, min(_EXPANDING_GROUP_BYTES, memory // 30) // batch_bytes))
+        batches = max(batches, min(_EXPANDING_GROUP_BATCHES, min(_EXPANDING_GROUP_BYTES, memory // 15) // batch_bytes))
     return max(1, batches)
 
 

@@ -53,16 +53,17 @@ class Stretches(NamedTuple):
     rows: Array
     edges: Array
     blocks: Array
+    rising: bool
 
     @staticmethod
-    def of(rows: Array, block_rows: int) -> "Stretches":
+    def of(rows: Array, block_rows: int, rising: bool) -> "Stretches":
         """`block_rows` is a power of two, and there is at least one row."""
         rows = np.ascontiguousarray(rows, np.int64)
         blocks = rows >> (block_rows.bit_length() - 1)
         is_edge = np.ones(len(rows) + 1, bool)
         np.not_equal(blocks[1:], blocks[:-1], out=is_edge[1:-1])
         (edges,) = is_edge.nonzero()
-        return Stretches(rows, edges, blocks[edges[:-1]])
+        return Stretches(rows, edges, blocks[edges[:-1]], rising)
 
 
 class _ExpansionConstants(NamedTuple):
@@ -84,7 +85,7 @@ class Kernels:
     """The loaded kernels. A method that returns False has declined, and may have written anything to its target."""
 
     def __init__(self, find: Callable[[str, int], Callable[..., int]]) -> None:
-        self._read_rows = find("read_rows", 9)
+        self._read_rows = find("read_rows", 10)
         self._check_chunks = find("check_chunks", 4)
         self._decode_chunks = find("decode_chunks", 6)
         self._place_rows = find("place_rows", 7)
@@ -107,7 +108,7 @@ class Kernels:
         addresses = np.array(list(map(address, targets)), np.int64)
         arrays = address(codings), address(addresses), len(codings)
         rows = address(chunk_tables), address(stretches.rows), address(stretches.edges), len(chunk_tables)
-        nbytes = self._read_rows(*arrays, *rows, address(scratch), chunk_bytes)
+        nbytes = self._read_rows(*arrays, *rows, stretches.rising, address(scratch), chunk_bytes)
         return nbytes if nbytes >= 0 else None
 
     def check_chunks(self, data: Array, chunks: Array) -> bool:
@@ -153,8 +154,8 @@ class Kernels:
         return self._inflate(address(records), record_bytes, rows, address(picks), len(picks), *target) == DONE
 
     def expand(self, expansion: Expansion, packed: Batch, picks: Array, out: Array) -> bool:
-        """As `expansion.fill` of the picked rows. Products are left to that."""
-        if expansion.products or out.nbytes != len(picks) * expansion.type.row_bytes:
+        """As `expansion.fill` of the picked rows. Any but one-hots and plain values are left to that."""
+        if not {"hot"} <= packed.keys() <= {"hot", "dense"} or out.nbytes != len(picks) * expansion.type.row_bytes:
             return False
         picks = np.ascontiguousarray(picks, np.int64)
         constants, hot, item_bytes = _constants(expansion), packed["hot"], out.itemsize

@@ -3,11 +3,15 @@
 from dz.core.intrinsics import apart, inlined, low_zeros
 from dz.loader.kernels.instructions import (
     CRC_LANE_BYTES,
+    JOINED_ITEMS,
     copy,
     crc_of_byte,
     crc_of_empty_lane,
     crc_of_word,
     fill,
+    join_2_planes,
+    join_4_planes,
+    join_8_planes,
     load_8,
     load_16,
     load_32,
@@ -118,26 +122,23 @@ def _decode_stream(source: int, source_bytes: int, target: int, target_bytes: in
     return decode_lz4(source, source_bytes, target, target_bytes, False)
 
 
-@inlined
-def _join_planes(source: int, target: int, items: int, item_bytes: int) -> None:
-    for item in range(items):
-        for plane in range(item_bytes):
-            store_8(target + item * item_bytes + plane, load_8(source + plane * items + item))
-
-
 @apart
 def _unshuffle(source: int, target: int, count: int, item_bytes: int) -> None:
     """Undo Blosc's shuffle, which puts the first byte of every item first, then the second, and so on."""
-    items = count // item_bytes
-    # With a constant size, the compiler makes vector code.
-    if item_bytes == 2:
-        _join_planes(source, target, items, 2)
-    elif item_bytes == 4:
-        _join_planes(source, target, items, 4)
-    elif item_bytes == 8:
-        _join_planes(source, target, items, 8)
-    else:
-        _join_planes(source, target, items, item_bytes)
+    items, joined = count // item_bytes, 0
+    while joined + JOINED_ITEMS <= items:
+        if item_bytes == 2:
+            join_2_planes(target + 2 * joined, source + joined, items)
+        elif item_bytes == 4:
+            join_4_planes(target + 4 * joined, source + joined, items)
+        elif item_bytes == 8:
+            join_8_planes(target + 8 * joined, source + joined, items)
+        else:
+            break
+        joined += JOINED_ITEMS
+    for item in range(joined, items):
+        for plane in range(item_bytes):
+            store_8(target + item * item_bytes + plane, load_8(source + plane * items + item))
     whole = items * item_bytes
     copy(target + whole, source + whole, count - whole)
 

@@ -30,7 +30,9 @@ def object_code() -> bytes:
             symbol.linkage = "internal"
     # No kernel raises or allocates, so once all else is internal, this removes every use of Python and of Numba.
     machine = host_machine()
-    passes = binding.create_pass_builder(machine, binding.create_pipeline_tuning_options(speed_level=2))
+    options = binding.create_pipeline_tuning_options(speed_level=2)
+    options.loop_vectorization = False  # LLVM cannot see that addresses follow each other, and would gather by lane.
+    passes = binding.create_pass_builder(machine, options)
     passes.getModulePassManager().run(module, passes)
     needed = {symbol.name for symbol in [*module.functions, *module.global_variables] if symbol.is_declaration}
     if foreign := {name for name in needed - _LIBC if not name.startswith("llvm.")}:

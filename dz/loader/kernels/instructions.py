@@ -21,6 +21,7 @@ _IS_ARM = platform.machine().lower() in ("arm64", "aarch64")
 _CRC32C_POLYNOMIAL = 0x82F63B78
 
 CRC_LANE_BYTES = 512
+JOINED_ITEMS = 16
 
 
 def _instruction(emit: Callable[..., Any]) -> Callable[..., int]:
@@ -106,6 +107,24 @@ def clear_32_bytes(builder: Any, target: Any) -> None:
 def prefetch(builder: Any, address: Any) -> None:
     """Ask for a line in the second cache. No address can make this fault."""
     _call(builder, "llvm.prefetch.p0", _VOID, builder.inttoptr(address, _POINTER), _INT(0), _INT(2), _INT(1))
+
+
+def _plane_joiner(item_bytes: int) -> Callable[..., int]:
+    """Writes `JOINED_ITEMS` items, of which each byte comes from a plane of its own."""
+    planes, items = ir.VectorType(_BYTE, JOINED_ITEMS), ir.VectorType(ir.IntType(8 * item_bytes), JOINED_ITEMS)
+
+    def emit(builder: Any, target: Any, source: Any, plane_bytes: Any) -> None:
+        joined = items(None)
+        for plane in range(item_bytes):
+            at = builder.inttoptr(builder.add(source, builder.mul(plane_bytes, _LONG(plane))), planes.as_pointer())
+            shifted = builder.shl(builder.zext(builder.load(at, align=1), items), items([8 * plane] * JOINED_ITEMS))
+            joined = builder.or_(joined, shifted)
+        builder.store(joined, builder.inttoptr(target, items.as_pointer()), align=1)
+
+    return _instruction(emit)
+
+
+join_2_planes, join_4_planes, join_8_planes = map(_plane_joiner, (2, 4, 8))
 
 
 @_instruction

@@ -1,7 +1,7 @@
 """Kernels that fill a shuffle buffer: they read chunks, check them, decode them, and place their rows.
 
 `rows` is the address of row numbers. They are cut into `stretches`, each within one chunk or one reply, and `edges`
-is the address of the places where those start, and where the last one stops.
+is the address of the places where those start, and where the last one stops. `rising` says that the rows do.
 """
 
 from dz.core.intrinsics import apart, inlined
@@ -23,12 +23,9 @@ from dz.loader.kernels.records import BLOSC, DECLINED, DONE, RAW, SLACK_BYTES, C
 _CHECKSUM_BYTES = 4
 
 
-@apart
-def _is_range(rows: int, count: int) -> bool:
-    first, differs = load_64(rows), 0
-    for row in range(count):
-        differs |= load_64(rows + 8 * row) ^ (first + row)
-    return differs == 0
+@inlined
+def _is_range(rows: int, count: int, rising: int) -> bool:
+    return count == 1 or (rising != 0 and load_64(rows + 8 * (count - 1)) - load_64(rows) == count - 1)
 
 
 @apart
@@ -86,6 +83,7 @@ def read_rows(
     rows: int,
     edges: int,
     stretches: int,
+    rising: int,
     scratch: int,
     part_bytes: int,
 ) -> int:
@@ -106,7 +104,7 @@ def read_rows(
             start = load_64(edges + 8 * stretch)
             wanted, count = rows + 8 * start, load_64(edges + 8 * stretch + 8) - start
             target = load_64(targets + 8 * array) + start * coding.row_bytes
-            is_range = _is_range(wanted, count)
+            is_range = _is_range(wanted, count, rising)
             is_whole = is_range and count == coding.chunk_rows
             decoded = target if is_whole else scratch
             status = _read_chunk(descriptor, chunk, coding, decoded, scratch + part_bytes, part_bytes)
@@ -152,7 +150,7 @@ def place_rows(origins: int, rows: int, edges: int, stretches: int, rising: int,
     for stretch in range(stretches):
         start = load_64(edges + 8 * stretch)
         wanted, count = rows + 8 * start, load_64(edges + 8 * stretch + 8) - start
-        is_range = rising != 0 and load_64(wanted + 8 * (count - 1)) - load_64(wanted) == count - 1
+        is_range = _is_range(wanted, count, rising)
         _place_rows(load_64(origins + 8 * stretch), wanted, count, is_range, target + start * row_bytes, row_bytes)
     return DONE
 
