@@ -31,8 +31,11 @@ def split(runner: CheckpointedRunner, flow: Flow, op: AssignOp) -> None:
     block_rows = rows_in_a_block(base)
     items = tasks.slices([rows], tasks.streamed_spans([rows], block_rows))
     task = partial(_count, op, block_rows)
-    outputs = runner.run("Splitting", task, items, lambda counts: sum(map(sum, counts)), returns=list[list[int]])
-    ends = np.cumsum([[0] * len(op.names), *(counts for output in outputs for counts in output.result)], axis=0)
+    outputs = runner.run(
+        "Splitting", task, items, lambda counts: int(np.frombuffer(counts, "<i4").sum()), returns=bytes
+    )
+    counts = np.frombuffer(b"".join(output.result for output in outputs), "<i4").reshape(-1, len(op.names))
+    ends = np.cumsum(np.pad(counts, [(1, 0), (0, 0)]), axis=0, dtype=np.int64)
     flow.splits = {
         name: SplitRows(base, flow.pending, op, index, block_rows, ends[:, index])
         for index, name in enumerate(op.names)
@@ -44,8 +47,8 @@ def rows_in_a_block(rows: Rows) -> int:
     return min(_MOST_BLOCK_ROWS, max(_LEAST_BLOCK_ROWS, _BLOCK_BYTES // row_bytes(rows.schema)))
 
 
-def _count(op: AssignOp, block_rows: int, rows: Rows, out: Location) -> list[list[int]]:
-    """For each block, the rows of each split."""
+def _count(op: AssignOp, block_rows: int, rows: Rows, out: Location) -> bytes:
+    """For each block, the rows of each split, as int32: the client holds those of millions of blocks."""
 
     def assigned() -> Iterator[Table]:
         for position, table in scan_sized(rows, 0, len(rows), list(op.reads()), _ASSIGN_BYTES):
@@ -54,7 +57,8 @@ def _count(op: AssignOp, block_rows: int, rows: Rows, out: Location) -> list[lis
             yield {"split": splits}
 
     blocks = tables.regroup(assigned(), block_rows)
-    return [np.bincount(tables.plain(block["split"]), minlength=len(op.names)).tolist() for block in blocks]
+    counts = [np.bincount(tables.plain(block["split"]), minlength=len(op.names)) for block in blocks]
+    return np.array(counts, "<i4").tobytes()
 
 
 class SplitRows(BlockIndexedRows):
