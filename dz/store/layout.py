@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, NotRequired, TypeAlias, TypedDict
@@ -185,12 +186,17 @@ def escape(names: Iterable[str]) -> list[str]:
         if len(path.encode()) > 200:
             path = f"{path[:40]}~{digest(name)[:12]}"
         unique, count = path, 1
-        while unique.casefold() in taken:
+        while _folded(unique) in taken:
             count += 1
             unique = f"{path}~{count}"
-        taken.add(unique.casefold())
+        taken.add(_folded(unique))
         paths.append(unique)
     return paths
+
+
+def _folded(name: str) -> str:
+    """Names that are equal in this form are one name on macOS."""
+    return unicodedata.normalize("NFD", unicodedata.normalize("NFD", name).casefold())
 
 
 def shard_key(split_path: str, array: ArraySpec, shard: int) -> str:
