@@ -7,11 +7,13 @@ import functools
 import importlib
 import logging
 import threading
+from typing import Any
 
 from dz.errors import warn
 
 _log = logging.getLogger(__name__)
 _loading = threading.Lock()
+_loaded: dict[str, Any] = {}
 
 
 @functools.cache
@@ -33,7 +35,15 @@ def _try_import(module: str) -> bool:
 def load(module: str) -> bool:
     """Import a module of kernels, and say whether that worked. The first time on a machine, this compiles them."""
     _log.info("Loading the compiled kernels of %s", module)
-    return _numba_works() and _try_import(module)
+    works = _numba_works() and _try_import(module)
+    if works:
+        _loaded[module] = importlib.import_module(module)
+    return works
+
+
+def if_loaded(module: str) -> Any:
+    """The module, if some large job has loaded it, and otherwise None."""
+    return _loaded.get(module)
 
 
 def ready(module: str) -> bool:

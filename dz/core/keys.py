@@ -11,15 +11,19 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from dz.core import compiled
 from dz.core.text import TextArray, offsets_of, run_indices
 
+KERNELS = "dz.core.kernels.keys"
 WORD = np.dtype("<u8")
 _WORD_BYTES = 8
 _ALL_BITS = 2**64 - 1
 _LOW_BYTES = np.array([2 ** (8 * count) - 1 for count in range(_WORD_BYTES + 1)], WORD)
-_SPREAD, _FIRST_MIXER, _SECOND_MIXER = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
+SPREAD, FIRST_MIXER, SECOND_MIXER = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
 _SORTED_WORDS = 32  # Keys that agree for longer are few, and Python sorts them.
 _HASHED_AT_A_TIME = 1 << 20
+_LEAST_KERNEL_BYTES = 64
+_NO_OFFSETS = np.empty(0, np.int64)
 
 
 class Groups(NamedTuple):
@@ -53,10 +57,13 @@ class KeyArray:
         Those of all keys, end to end. An empty key has one too.
     lengths
         Of each key, in bytes.
+    are_short
+        Whether every key is one word.
     """
 
     def __init__(self, words: NDArray[np.uint64], lengths: NDArray[np.uint32]) -> None:
         self.words, self.lengths = words, lengths
+        self.are_short = len(words) == len(lengths)
 
     @staticmethod
     def from_text(text: TextArray) -> "KeyArray":
@@ -65,9 +72,14 @@ class KeyArray:
     @staticmethod
     def from_spans(data: NDArray[np.uint8], starts: NDArray[np.int64], lengths: NDArray[np.int64]) -> "KeyArray":
         """The keys that lie at these places of `data`."""
+        are_short = lengths.max(initial=0) <= _WORD_BYTES
+        if (kernels := compiled.if_loaded(KERNELS)) and len(data) >= _LEAST_KERNEL_BYTES:
+            packed = np.empty(len(lengths) if are_short else _word_counts(lengths).sum(), np.int64)
+            kernels.pack(*map(_plain, (data, starts, lengths)), packed)
+            return KeyArray(packed.view(WORD), lengths.astype(np.uint32))
         padded = np.concatenate([data, np.zeros(_WORD_BYTES, np.uint8)])
         word_at = np.ndarray(len(data) + 1, WORD, padded, strides=(1,))
-        if lengths.max(initial=0) <= _WORD_BYTES:
+        if are_short:
             words = word_at[starts]
             words &= _LOW_BYTES.take(lengths)
         else:
@@ -109,17 +121,16 @@ class KeyArray:
         return self.words.nbytes + self.lengths.nbytes
 
     @property
-    def are_short(self) -> bool:
-        """Whether every key is one word."""
-        return len(self.words) == len(self.lengths)
-
-    @property
     def _counts(self) -> NDArray[np.int64]:
         return _word_counts(self.lengths)
 
     @cached_property
     def _offsets(self) -> NDArray[np.int64]:
         return offsets_of(self._counts)
+
+    def kernel_arguments(self) -> tuple[NDArray[Any], ...]:
+        offsets = _NO_OFFSETS if self.are_short else self._offsets
+        return _plain(self.words).view(np.int64), _plain(self.lengths), offsets
 
     def cut(self, start: int, stop: int) -> "KeyArray":
         """A range of the keys, without a copy."""
@@ -134,8 +145,10 @@ class KeyArray:
         return KeyArray(self.words.take(run_indices(self._offsets.take(indices), _word_counts(lengths))), lengths)
 
     def key(self, index: int) -> bytes:
-        first = _WORD_BYTES * (index if self.are_short else self._offsets.item(index))
-        return self.words.data.cast("B")[first : first + self.lengths.item(index)].tobytes()
+        length = self.lengths.item(index)
+        if self.are_short:
+            return int.to_bytes(self.words.item(index), length, "little")
+        return self.words[self._offsets.item(index) : self._offsets.item(index + 1)].tobytes()[:length]
 
     def hashes(self) -> NDArray[np.uint64]:
         """Each word is scrambled with the number of bytes from it to its key's end, and the results are added up."""
@@ -144,11 +157,11 @@ class KeyArray:
             return np.concatenate([self.cut(start, start + _HASHED_AT_A_TIME).hashes() for start in starts])
         bytes_left = self.lengths if self.are_short else run_indices(self.lengths, self._counts, -_WORD_BYTES)
         mixed = bytes_left.astype(np.uint64)
-        mixed *= np.uint64(_SPREAD)
+        mixed *= np.uint64(SPREAD)
         mixed ^= self.words
-        mixed *= np.uint64(_FIRST_MIXER)
+        mixed *= np.uint64(FIRST_MIXER)
         mixed ^= mixed >> np.uint64(32)
-        mixed *= np.uint64(_SECOND_MIXER)
+        mixed *= np.uint64(SECOND_MIXER)
         return mixed if self.are_short else np.add.reduceat(mixed, self._offsets[:-1])
 
     def equal(self, other: "KeyArray") -> NDArray[np.bool_]:
@@ -173,6 +186,17 @@ class KeyArray:
             order = order.take(hashes.take(order).argsort(kind="stable"))
             is_first[repeats] = ~self._equal_to_previous(order, repeats)
         return Groups(order, np.flatnonzero(is_first))
+
+    def totals(self, counts: NDArray[Any]) -> tuple["KeyArray", NDArray[np.int64]]:
+        """Each key once, in the order of the hashes, and the sum of its `counts`."""
+        counts = counts.astype(np.int64, copy=False)
+        if kernels := compiled.if_loaded(KERNELS):
+            bits = max(1, len(self).bit_length() - 1)
+            bucket_ends, entries = np.zeros(2**bits + 1, np.int32), np.empty((len(self), 3), np.int64)
+            size = kernels.add_up(*self.kernel_arguments(), _plain(counts), 64 - bits, bucket_ends, entries.reshape(-1))
+            return self.take(entries[:size, 1]), entries[:size, 2].copy()
+        groups = self.groups()
+        return self.take(groups.representatives), np.add.reduceat(counts.take(groups.order), groups.starts)
 
     def _equal_to_previous(self, order: NDArray[np.intp], places: NDArray[np.intp]) -> NDArray[np.bool_]:
         return self.take(order.take(places)).equal(self.take(order.take(places - 1)))
@@ -224,6 +248,12 @@ def _sorted_with_ties(values: NDArray[Any], runs: NDArray[np.intp] | None = None
     return order, _Ties(places, np.cumsum(~repeats.take(places)))
 
 
+def _plain(array: NDArray[Any]) -> NDArray[Any]:
+    """Contiguous and aligned, as kernels take arrays."""
+    flags = array.flags
+    return array if flags.c_contiguous and flags.aligned else array.copy()
+
+
 def _word_counts(lengths: NDArray[Any]) -> NDArray[np.int64]:
     counts: NDArray[np.int64] = (np.maximum(lengths, 1, dtype=np.int64) + (_WORD_BYTES - 1)) >> 3
     return counts
@@ -234,8 +264,8 @@ def hash_key(key: bytes) -> int:
     total = 0
     for start in range(0, len(key), _WORD_BYTES):
         word = int.from_bytes(key[start : start + _WORD_BYTES], "little")
-        mixed = (((len(key) - start) * _SPREAD ^ word) * _FIRST_MIXER) & _ALL_BITS
-        total += (mixed ^ (mixed >> 32)) * _SECOND_MIXER
+        mixed = (((len(key) - start) * SPREAD ^ word) * FIRST_MIXER) & _ALL_BITS
+        total += (mixed ^ (mixed >> 32)) * SECOND_MIXER
     return total & _ALL_BITS
 
 
@@ -268,6 +298,11 @@ class KeyIndex:
 
     def find(self, wanted: KeyArray) -> NDArray[np.int32]:
         """The position of each key, or -1."""
+        if kernels := compiled.if_loaded(KERNELS):
+            positions = np.empty(len(wanted), np.int32)
+            words, lengths, _ = wanted.kernel_arguments()
+            kernels.find(*self.keys.kernel_arguments(), self._slots, self._shift, words, lengths, positions)
+            return positions
         slots = (wanted.hashes() >> np.uint64(self._shift)).view(np.int64)
         found = self._slots.take(slots)
         open_keys = np.flatnonzero(found >= 0)
@@ -281,7 +316,7 @@ class KeyIndex:
 
     def find_one(self, key: bytes) -> int:
         """As `find`, without the fixed cost of whole-array arithmetic."""
-        slot = hash_key(key) >> self._shift
-        while (position := self._slots.item(slot)) >= 0 and self.keys.key(position) != key:
+        slot, keys = hash_key(key) >> self._shift, self.keys
+        while (position := self._slots.item(slot)) >= 0 and keys.key(position) != key:
             slot += 1
         return int(position)

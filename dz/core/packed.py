@@ -15,6 +15,7 @@ from dz.core.text import TextArray, utf8
 Items: TypeAlias = Array | KeyArray  # Flat numbers, or text as UTF-8.
 
 _FEW_VALUES = 16  # Up to here, whole-array arithmetic costs more than it saves.
+_UNPRUNED_SHARE = 8
 _SEARCHED_NUMBERS = 1 << 14  # Up to here, a binary search is as fast as a hash table.
 
 
@@ -95,14 +96,19 @@ class PackedList(LazyList):
         """The position of each value in this list, which must be sorted and distinct; or else `absent`."""
         if not isinstance(values, DictionaryArray):
             return self._find_numbers(values, absent).astype(dtype, copy=False)
-        values, index = values.trimmed(), self._index()
+        values, index = mostly_used(values), self._index()
         if len(values.dictionary) <= _FEW_VALUES:
             positions = [index.find_one(utf8(text)) for text in values.values.tolist()]
-            found = np.array([absent if position < 0 else position for position in positions], dtype)
-        else:
-            found = index.find(KeyArray.from_text(values.text))
-            found = np.where(found < 0, absent, found).astype(dtype, copy=False)
-        return found.take(values.codes)
+            return np.array([absent if position < 0 else position for position in positions], dtype).take(values.codes)
+        text = values.text
+
+        def look_up() -> Array:
+            found = index.find(KeyArray.from_text(text))
+            positions = found.astype(dtype)
+            positions[np.flatnonzero(found < 0)] = absent
+            return positions
+
+        return text.derived((index, absent, dtype), look_up).take(values.codes)
 
     def _find_numbers(self, values: Array, absent: int) -> Array:
         items = self.items
@@ -130,6 +136,13 @@ class PackedList(LazyList):
     def _make_index(self) -> KeyIndex:
         items = self.items
         return KeyIndex(items if isinstance(items, KeyArray) else _number_keys(items))
+
+
+def mostly_used(values: DictionaryArray) -> DictionaryArray:
+    """As `trimmed`, but a large part of a `TextArray` is left whole, since neighbouring tables share work on it."""
+    if isinstance(values.dictionary, TextArray) and len(values.dictionary) <= _UNPRUNED_SHARE * values.codes.size:
+        return values
+    return values.trimmed()
 
 
 def as_list(items: Items) -> list[Any]:

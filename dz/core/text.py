@@ -1,11 +1,13 @@
 """Many texts as one buffer of UTF-8, so that millions of them cost no Python object each."""
 
 import itertools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
+
+T = TypeVar("T")
 
 # From this mean length, copying texts one by one beats an index for each byte.
 _LONG_TEXT_BYTES = 48
@@ -42,13 +44,13 @@ class TextArray:
         Rising integers, one more than there are texts. They need not begin at 0.
     """
 
-    __slots__ = ("_strings", "data", "offsets")
+    __slots__ = ("_derived", "data", "offsets")
 
     def __init__(self, data: NDArray[np.uint8], offsets: NDArray[Any]) -> None:
         first = int(offsets[0])
         self.data = data[first : int(offsets[-1])]
         self.offsets: NDArray[np.int64] = (offsets - first if first else offsets).astype(np.int64, copy=False)
-        self._strings: NDArray[Any] | None = None
+        self._derived: dict[Hashable, Any] = {}
 
     @staticmethod
     def from_strings(strings: Sequence[str]) -> "TextArray":
@@ -100,8 +102,13 @@ class TextArray:
             return [text[start:stop] for start, stop in spans]
         return [data[start:stop].decode("utf-8", "surrogatepass") for start, stop in spans]
 
+    def derived(self, name: Hashable, make: Callable[[], T]) -> T:
+        """What `make` computes from these texts. It is made once, for all the tables that share this dictionary."""
+        if name not in self._derived:
+            self._derived[name] = make()
+        result: T = self._derived[name]
+        return result
+
     def decode(self) -> NDArray[Any]:
-        """An object array of `str`. It is made once, for all the columns that share this dictionary."""
-        if self._strings is None:
-            self._strings = np.fromiter(self.tolist(), object, len(self))
-        return self._strings
+        """An object array of `str`."""
+        return self.derived("strings", lambda: np.fromiter(self.tolist(), object, len(self)))

@@ -16,7 +16,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dz.core.keys import WORD, KeyArray
+from dz.core import compiled
+from dz.core.keys import KERNELS, WORD, KeyArray
 from dz.core.packed import PackedList
 from dz.core.schema import Array
 from dz.core.units import ceil_div
@@ -36,6 +37,7 @@ _LARGEST_HELD_BYTES = 64 << 10  # A tally up to this size is sent on, and not sp
 _LEAST_TALLY_BYTES, _MOST_TALLY_BYTES = 1 << 20, 16 << 20
 _COPIES_IN_A_MERGE = 4
 _BLOCK_KEYS = 4096
+COMPILED_BYTES = 32 << 20  # Of the tallies of a whole pass. From here on, kernels save more than they take to load.
 _HASHES = 2**64
 # A block is the keys' words, their lengths, and their counts, end to end.
 _BLOCK = np.dtype(
@@ -145,7 +147,8 @@ def _write_runs(out: Location, tallies: Sequence[Tally]) -> list[_Run]:
 class Spiller:
     """Keeps the tallies of one task small, by moving large ones to objects in `folder`."""
 
-    def __init__(self, statistics: Sequence[Any], folder: Location, most_bytes: int) -> None:
+    def __init__(self, statistics: Sequence[Any], folder: Location, most_bytes: int, tasks: int) -> None:
+        self.tasks = tasks  # Of the pass.
         self.counts = {position: each for position, each in enumerate(statistics) if isinstance(each, Counts)}
         self.folder, self.most_bytes, self._spills = folder, most_bytes, 0
         self._unspillable_bytes = 0
@@ -157,6 +160,8 @@ class Spiller:
 
     def spill(self, summaries: Sequence[Any]) -> None:
         """Afterwards each summary of `Counts` holds one small tally at most."""
+        if self._held_bytes(summaries) * self.tasks >= COMPILED_BYTES:
+            compiled.ready(KERNELS)
         large: list[Counted] = []
         for position, statistic in self.counts.items():
             statistic.compact(summaries[position])

@@ -70,12 +70,11 @@ class _FitPass:
     statistics: Sequence[Statistic]
     folder: Location
     tally_bytes: int
+    task_count: int
 
-    def run(self, runner: CheckpointedRunner, rows: Rows) -> list[Any]:
-        """What each statistic finalises to."""
-        spans = tasks.streamed_spans([rows])
-        items = tasks.items(spans, lambda span: (span.start, rows.slice(span.start, span.stop)))
-        is_tree = len(spans) > counting.FAN_IN
+    def run(self, runner: CheckpointedRunner, items: Sequence[tuple[int, Rows]]) -> list[Any]:
+        """What each statistic finalises to. An item is a task's rows, after the number of the first."""
+        is_tree = len(items) > counting.FAN_IN
         if is_tree:
             done = runner.map("Fitting", self.summarise_and_park, items, lambda task: task.rows)
             summaries = self._merge_in_tree(runner, [task.summaries for task in done])
@@ -119,7 +118,7 @@ class _FitPass:
     def merge_parked(self, job: tuple[str, list[_Parked]]) -> _Parked:
         name, parked = job
         summaries = self._merged(each.read() for each in parked)
-        counting.Spiller(self.statistics, self.folder / name, self.tally_bytes).spill(summaries)
+        counting.Spiller(self.statistics, self.folder / name, self.tally_bytes, 1).spill(summaries)
         return _Parked.of(summaries, self.folder / f"{name}/summaries")
 
     def summarise_and_park(self, job: tuple[int, Rows]) -> _TaskSummaries:
@@ -131,7 +130,7 @@ class _FitPass:
         (first_row, rows), statistics = job, self.statistics
         rounding = Summariser([statistic for statistic in statistics if statistic.depends_on_cuts])
         exact = Summariser([statistic for statistic in statistics if not statistic.depends_on_cuts])
-        spiller = counting.Spiller(exact.statistics, self.folder / str(first_row), self.tally_bytes)
+        spiller = counting.Spiller(exact.statistics, self.folder / str(first_row), self.tally_bytes, self.task_count)
         rounding_slots = {name: field for each in rounding.statistics for name, field in each.slots().items()}
         columns = list({name: None for statistic in statistics for name in statistic.slots()})
         float64_bytes = max(statistic.expr.type.size * 8 for statistic in statistics)
@@ -178,10 +177,12 @@ def fit(runner: CheckpointedRunner, rows: Rows, statistics: Sequence[Statistic])
     Each task summarises its rows, and the summaries are merged in the order of the rows.
     """
     results: list[Any] = list(statistics)
+    spans = tasks.streamed_spans([rows])
+    items = tasks.items(spans, lambda span: (span.start, rows.slice(span.start, span.stop)))
     while unfinished := {index: each for index, each in enumerate(results) if isinstance(each, Statistic)}:
         folder = runner.scratch / f"fit-{uuid.uuid4().hex}"
-        one_pass = _FitPass(list(unfinished.values()), folder, counting.tally_bytes(runner.task_bytes))
-        for index, result in zip(unfinished, one_pass.run(runner, rows), strict=True):
+        one_pass = _FitPass(list(unfinished.values()), folder, counting.tally_bytes(runner.task_bytes), len(items))
+        for index, result in zip(unfinished, one_pass.run(runner, items), strict=True):
             results[index] = result
     return tuple(results)
 

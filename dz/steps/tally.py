@@ -7,7 +7,7 @@ import numpy as np
 
 from dz.core.column_types import DictionaryArray
 from dz.core.keys import KeyArray
-from dz.core.packed import Items
+from dz.core.packed import Items, mostly_used
 from dz.core.schema import Array
 
 _SIGN = np.uint64(1 << 63)
@@ -38,8 +38,9 @@ class Tally(NamedTuple):
     @staticmethod
     def of_text(text: DictionaryArray) -> "Tally":
         """Empty text is missing, and is not counted."""
-        text = text.trimmed()
-        keys = KeyArray.from_text(text.text)
+        text = mostly_used(text)
+        dictionary = text.text
+        keys = dictionary.derived("keys", lambda: KeyArray.from_text(dictionary))
         tally = Tally(keys, np.bincount(text.codes.reshape(-1), minlength=len(keys)))
         return tally.where((tally.counts > 0) & (keys.lengths > 0))
 
@@ -69,11 +70,7 @@ class Tally(NamedTuple):
 
     def merged(self) -> "Tally":
         """Each key once, with the sum of its counts, in the order of the keys' hashes."""
-        if not len(self.keys):
-            return self
-        groups = self.keys.groups()
-        counts = np.add.reduceat(self.counts.take(groups.order), groups.starts, dtype=np.int64)
-        return Tally(self.keys.take(groups.representatives), counts)
+        return Tally(*self.keys.totals(self.counts)) if len(self.keys) else self
 
     def take(self, indices: Array) -> "Tally":
         return Tally(self.keys.take(indices), self.counts.take(indices))

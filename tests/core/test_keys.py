@@ -5,7 +5,8 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from dz.core.keys import KeyArray, KeyIndex, hash_key
+from dz.core import compiled
+from dz.core.keys import FIRST_MIXER, KERNELS, SECOND_MIXER, SPREAD, KeyArray, KeyIndex, hash_key
 from dz.core.text import TextArray, utf8
 
 
@@ -31,11 +32,45 @@ SAMPLES = {
 samples = pytest.mark.parametrize("strings", SAMPLES.values(), ids=SAMPLES)
 
 
-@pytest.fixture(params=["real hashes", "colliding hashes"])
+@pytest.fixture(params=["real hashes", "colliding hashes", "kernels"])
 def any_hashes(request, monkeypatch):
+    if request.param == "kernels":
+        assert compiled.load(KERNELS)
+        return
+    monkeypatch.setattr(compiled, "if_loaded", lambda module: None)
     if request.param == "colliding hashes":
         hashes = KeyArray.hashes
         monkeypatch.setattr(KeyArray, "hashes", lambda keys: hashes(keys) & np.uint64(0xF8 << 56))
+
+
+def colliding_strings():
+    """Texts of two words that all have one hash, since a second word can be solved for whatever the first is."""
+    undo_first, undo_second = pow(FIRST_MIXER, -1, 2**64), pow(SECOND_MIXER, -1, 2**64)
+    found = []
+    for number in range(3000):
+        first = b"%08d" % number
+        mixed = (12345 - hash_key(first + bytes(8)) + hash_key(bytes(8))) * undo_second % 2**64
+        second = ((mixed ^ mixed >> 32) * undo_first ^ 8 * SPREAD) % 2**64
+        if (key := first + second.to_bytes(8, "little")).isascii():
+            found.append(key.decode())
+    assert len(found) > 3 and {hash_key(text.encode()) for text in found} == {12345}
+    return found * 2
+
+
+def test_keys_with_one_hash_are_told_apart(any_hashes):
+    strings = colliding_strings()
+    distinct, totals = keys_of(strings).totals(np.ones(len(strings), np.uint8))
+    assert sorted(distinct.to_text().tolist()) == sorted(set(strings)) and set(totals) == {2}
+    assert KeyIndex(keys_of(strings[:3])).find(keys_of(strings[:4])).tolist() == [0, 1, 2, -1]
+
+
+@samples
+def test_totals_are_those_of_a_counter_in_the_order_of_the_hashes(strings, any_hashes):
+    distinct, totals = keys_of([*strings, "a"]).totals(np.full(len(strings) + 1, 200, np.uint8))
+    assert sorted(zip(distinct.to_text().tolist(), totals / 200, strict=True)) == sorted(
+        Counter([*strings, "a"]).items()
+    )
+    assert distinct.hashes().tolist() == sorted(distinct.hashes().tolist())
 
 
 @samples
