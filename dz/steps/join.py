@@ -102,7 +102,8 @@ class JoinStep(Step):
         added = {}
         for name, (column, field, values) in table.columns.items():
             slot = view.new_slot(name, field)
-            ops.append(PartnerValuesOp(name, partner, slot, values))
+            is_wide = field.column_type.fixed_size and field.row_bytes >= _WIDE_ROW_BYTES
+            ops.append((WidePartnerValuesOp if is_wide else PartnerValuesOp)(name, partner, slot, values))
             added[name] = replace(column, expr=slot)
         return Bound(ops, (view.with_other_rows() if self.how == "inner" else view).updated(added))
 
@@ -269,14 +270,16 @@ class PartnerValuesOp(ColumnOp, kind="partner_values", stored="column source tar
 
     values: ValueColumn
 
-    @property
-    def expands(self) -> bool:
-        """Whether a compact store should keep the positions, and leave this op to its reader."""
-        field = self.target.field
-        return field.column_type.fixed_size and field.row_bytes >= _WIDE_ROW_BYTES
-
     def made_from(self, slot: str) -> Slot | None:
         return None
 
     def compute(self, values: Values) -> Values:
         return self.values.take(plain(values))
+
+
+class WidePartnerValuesOp(
+    PartnerValuesOp, kind="wide_partner_values", stored="column source target values", since_format=2
+):
+    """One whose rows are much larger than their positions, such as an embedding's."""
+
+    expands = True
