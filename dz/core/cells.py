@@ -37,6 +37,7 @@ class CellKind(IntEnum):
     DAY_FIRST = 19
     MONTH_FIRST = 20
     EITHER_DATE = 21
+    UNJUDGED = 22  # Not empty, and among so much text that it will hardly matter what it is.
 
 
 MISSING = (CellKind.EMPTY, CellKind.MARKER, CellKind.NAN)

@@ -1,5 +1,6 @@
 """How many cells of each kind the columns have. Counts add up over segments and files, and decide the types."""
 
+import itertools
 import json
 import zlib
 from collections.abc import Hashable, Iterable, Mapping, Sequence
@@ -34,6 +35,12 @@ class CellCounts(msgspec.Struct, omit_defaults=True):
     @property
     def total(self) -> int:
         return sum(self.by_kind.values())
+
+    def is_conclusive(self, margin: int = 1) -> bool:
+        """Whether type and warnings are the same whatever the `UNJUDGED` cells are: over a tenth is text, at least."""
+        text = self.count(CellKind.TEXT)
+        is_text = text > 1 and 10 * text > margin * (self.total - self.count(CellKind.EMPTY))
+        return is_text or CellKind.UNJUDGED not in self.by_kind
 
     def pattern(self) -> Hashable:
         """Equal for columns that get the same type. Among numbers alone, or text alone, the counts do not matter."""
@@ -115,6 +122,25 @@ class Census(msgspec.Struct, omit_defaults=True):
             for conversion in set(map(final.get, names))
             if conversion is not None
         )
+
+
+def added(censuses: Iterable[Mapping[str, Census]]) -> dict[str, Census]:
+    """The counts of some tasks together, by delimiter."""
+    totals: dict[str, Census] = {}
+    for by_delimiter in censuses:
+        for delimiter, census in by_delimiter.items():
+            totals.setdefault(delimiter, Census()).add(census)
+    return totals
+
+
+def are_conclusive(censuses: Mapping[str, Census]) -> bool:
+    """Whether no cell that was left `UNJUDGED` can matter."""
+    total = Census()
+    for census in censuses.values():
+        total.add(census)
+    unjudged = [name for name, counts in total.texts.items() if CellKind.UNJUDGED in counts.by_kind]
+    columns = total.by_column(itertools.chain(*total.numbers.values())) if unjudged else {}
+    return all(columns[name].is_conclusive() for name in unjudged)
 
 
 def pack(censuses: Mapping[str, Census]) -> bytes:

@@ -208,15 +208,26 @@ class TextCells:
                     kinds[members] = [kind_of_digits(self.value(member)) for member in members.tolist()]
         return kinds
 
+    def rough_kinds(self) -> Array:
+        """For each value: `TEXT` if its start shows that, or else `EMPTY` or `UNJUDGED`."""
+        kinds = np.where(self._starts_as_text(), np.uint8(CellKind.TEXT), np.uint8(CellKind.UNJUDGED))
+        kinds[self.values.lengths == 0] = CellKind.EMPTY
+        return kinds
+
+    def _starts_as_text(self) -> Array:
+        if self.date_format is not None:
+            return np.zeros(len(self.values), bool)
+        return np.asarray(_starts_only_text().take(self.byte(0).astype(np.intp) << 8 | self.byte(1)))
+
     def _surely_text(self) -> Array:
         """The values whose start, or whose letters, spare looking at their shape."""
         is_letter = self.data >= ord("A")
         if self.date_format is not None or not is_letter.any():
             return np.zeros(len(self.values), bool)
-        is_word: Array = _starts_only_text()[self.byte(0), self.byte(1)]
+        is_word = self._starts_as_text()
         if len(self.data) > _MAX_LETTERS * len(self.values) // 2 and not is_word.all():
             is_word |= np.add.reduceat(np.append(is_letter, False), self.offsets[:-1], dtype=np.int32) > _MAX_LETTERS
-        return is_word if is_word.all() else is_word | _are_ids(self.values)
+        return is_word if is_word.all() else is_word | _are_ids(self)
 
     def _read_dates(self, date: re.Match[bytes], members: Array, otherwise: CellKind) -> Array:
         """Fill `times` for the values of one shape, and give their kinds."""
@@ -249,6 +260,7 @@ class ParsedColumns(NamedTuple):
     rows: int
     numbers: list[NumberCells]
     texts: dict[int, TextCells]
+    are_lines: bool = False  # Whether each row is known to be one line, and each line a row.
 
     def take(self, rows: Array) -> "ParsedColumns":
         texts = {index: cells.take(rows) for index, cells in self.texts.items()}
@@ -280,28 +292,29 @@ def _starts_only_text() -> Array:
     return table
 
 
-# A set of signs is a bit for each letter in either case, one for any digit, and one for all else but - and _.
-_DIGIT, _OTHER_SIGN = 1 << 26, 1 << 27
-_SIGN_BITS = np.full(256, _OTHER_SIGN, np.uint32)
-_SIGN_BITS[list(string.ascii_letters.encode())] = [1 << (index % 26) for index in range(52)]
-_SIGN_BITS[list(b"0123456789")], _SIGN_BITS[list(b"-_")] = _DIGIT, 0
+# What each byte adds to a value's weight: an e 1, any other letter 2, a digit `_DIGIT`, and all else but - and _ more.
+_DIGIT, _OTHER_SIGN = 1 << 10, 1 << 20
+_LONGEST_ID = 256  # Up to here, no part of a weight runs over into the next.
+_WEIGHTS = np.full(256, _OTHER_SIGN, np.uint32)
+_WEIGHTS[list(string.ascii_letters.encode())] = 2
+_WEIGHTS[list(b"eE")], _WEIGHTS[list(string.digits.encode())], _WEIGHTS[list(b"-_")] = 1, _DIGIT, 0
+_MONTH_STARTS = np.array([int.from_bytes(month[:3].encode(), "big") for month in dates.MONTHS])
 
 
-def _signs(text: str) -> int:
-    return int(np.bitwise_or.reduce(_SIGN_BITS[list(text.encode())]))
-
-
-# What letters and digits spell besides text, as the signs that it must have and those that it may: 12, 1e5,
-# 20260131T1200Z with its zones, and 1st-feb-2026.
-_NOT_IDS = [("", "e"), ("t", "zutcgmt"), *((month[:3], f"{month}stndrh") for month in dates.MONTHS)]
-_REQUIRED_SIGNS = np.array([[_signs(f"0{required}")] for required, _ in _NOT_IDS], np.uint32)
-_TELLING_SIGNS = ~np.array([[_signs(f"0{allowed}")] for _, allowed in _NOT_IDS], np.uint32) | _REQUIRED_SIGNS
-
-
-def _are_ids(values: TextArray) -> Array:
+def _are_ids(cells: TextCells) -> Array:
     """The values such as 4caa2e3e, whose letters and digits are neither number nor date. Few of them share a shape."""
-    bits = np.zeros(len(values.data) + 1, np.uint32)
-    _SIGN_BITS.take(values.data, out=bits[:-1], mode="wrap")
-    signs = np.bitwise_or.reduceat(bits, values.offsets[:-1])
-    is_mixed = (signs & (_DIGIT | _OTHER_SIGN) == _DIGIT) & (values.lengths > 0)
-    return np.asarray(is_mixed & (signs & _TELLING_SIGNS != _REQUIRED_SIGNS).all(axis=0))
+    data, offsets, lengths = cells.data, cells.offsets, cells.values.lengths
+    byte_weights = np.zeros(len(data) + 1, np.uint32)
+    _WEIGHTS.take(data, out=byte_weights[:-1], mode="wrap")
+    weights = np.add.reduceat(byte_weights, offsets[:-1], dtype=np.uint32)
+    has_letters = weights & (_DIGIT - 2) > 0  # A single e may be that of 1e5.
+    are_ids = has_letters & (weights > _DIGIT) & (weights < _OTHER_SIGN) & (lengths > 0) & (lengths <= _LONGEST_ID)
+    if lengths.max() >= len("20260131T120000"):
+        are_ids &= cells.byte(8) | 0x20 != ord("t")
+    lower = data | 0x20
+    is_letter = lower >= ord("a")
+    starts = np.flatnonzero(is_letter[:-2] & is_letter[1:-1] & is_letter[2:])
+    words = sum(lower[starts + index].astype(np.int64) << 8 * (2 - index) for index in range(3))
+    month_starts = starts[(words == _MONTH_STARTS[:, None]).any(axis=0)]
+    are_ids[offsets.searchsorted(month_starts, "right") - 1] = False
+    return np.asarray(are_ids)

@@ -59,7 +59,7 @@ def parse_with_kernel(
     found = dict(zip(text_columns, _coded(data, values, rows), strict=True))
     if declined and (again := parse_with_kernel(data, layout, declined, {})):
         found |= again.texts
-    return ParsedColumns(rows, numbers, found)
+    return ParsedColumns(rows, numbers, found, are_lines=quote < 0)
 
 
 def _coded(data: bytes, keys: Array, rows: int) -> list[TextCells]:

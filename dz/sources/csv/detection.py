@@ -88,7 +88,7 @@ def inspect(file: File, given: CsvOptions) -> Detection:
         if parser.reader and parser.reader.bytes_read > _SURVEY_BYTES:
             break
     (report,), whole = parser.reports, parser.reader is None
-    decision = decide([file], job, [parser.censuses])
+    decision = decide([file], job, parser.censuses)
     content = FileContent(file, given.encoding)
 
     among_rows = report.tallies.get(NOTES, LineTally()).first

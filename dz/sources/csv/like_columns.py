@@ -49,24 +49,34 @@ class LikeColumns:
 
     def counts(self) -> list[CellCounts]:
         """Of each column."""
-        cells, width = self.cells, len(self.names)
-        counts = [CellCounts() for _ in self.names]
-        if not self.rows:
-            return counts
-        present = np.flatnonzero(np.bincount(cells.kinds))
-        kinds = self._by_column(cells.kinds) if len(present) > 1 else np.full((width, self.rows), present[0], np.uint8)
-        for kind in (_KINDS[value] for value in present):
-            is_kind = kinds == kind.value
-            totals = is_kind.sum(axis=1, dtype=np.int32)
-            indices = np.flatnonzero(totals)
-            examples = self._examples(indices * self.rows + is_kind.argmax(axis=1)[indices])
-            for index, total, example in zip(indices.tolist(), totals[indices].tolist(), examples, strict=True):
-                counts[index].by_kind[kind], counts[index].examples[kind] = total, example
+        counts, cells = self._counts(self.cells.kinds), self.cells
         if cells.times is not None and cells.has_short_year is not None:
             for index in np.flatnonzero(self._by_column(cells.times.nanoseconds > 0).any(axis=1)):
                 counts[index].has_nanoseconds = True
             for index in np.flatnonzero(self._by_column(cells.has_short_year).any(axis=1)):
                 counts[index].has_short_years = True
+        return counts
+
+    def rough_counts(self) -> list[CellCounts]:
+        """As `counts`, but cells stay `UNJUDGED` where the starts of enough others show that the column is text."""
+        counts = self._counts(self.cells.rough_kinds())
+        # Twice the share that the whole input needs, which leaves room for its other segments.
+        return counts if all(own.is_conclusive(margin=2) for own in counts) else self.counts()
+
+    def _counts(self, kind_of_value: Array) -> list[CellCounts]:
+        counts = [CellCounts() for _ in self.names]
+        if not self.rows:
+            return counts
+        present = np.flatnonzero(np.bincount(kind_of_value))
+        # If all values are of one kind, a column's first cell stands for the others.
+        kinds = self._by_column(kind_of_value) if len(present) > 1 else np.full((len(counts), 1), present[0])
+        for kind in (_KINDS[value] for value in present):
+            is_kind = kinds == kind.value
+            totals = np.array([np.count_nonzero(line) for line in is_kind]) * (self.rows // kinds.shape[1])
+            indices = np.flatnonzero(totals)
+            examples = self._examples(indices * self.rows + is_kind.argmax(axis=1)[indices])
+            for index, total, example in zip(indices.tolist(), totals[indices].tolist(), examples, strict=True):
+                counts[index].by_kind[kind], counts[index].examples[kind] = total, example
         return counts
 
     def _by_column(self, per_value: Array) -> Array:

@@ -35,7 +35,7 @@ def sample(files: Sequence[File], options: CsvOptions, rows: int) -> Sample:
     estimate = max(count, round(count * sum(file.size for file in files) / max(bytes_read, 1)))
     is_all = survey.reader is None and len(survey.reports) == len(files)
 
-    decision = decide(files, job, [survey.censuses])
+    decision = decide(files, job, survey.censuses)
     if decision.doubts:
         doubt = decision.doubts[0]
         if is_all:

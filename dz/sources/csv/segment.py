@@ -153,7 +153,7 @@ class ParsedSegment:
             from dz.sources.csv.compiled import parse_with_kernel
 
             if columns := parse_with_kernel(data, layout, self._wanted, self._forms):
-                if not layout.dialect.has_quotes(data):  # Each row is a line, which spares counting them.
+                if columns.are_lines:  # This spares counting them.
                     self.lines = columns.rows - (not data.endswith((b"\n", b"\r")))
                 return columns
         parse = functools.partial(parse_with_arrow, layout=layout, options=self.options, wanted=self._wanted)

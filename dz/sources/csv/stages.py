@@ -16,7 +16,7 @@ from dz.core.rows import Concat
 from dz.errors import printable
 from dz.sources.base import OpenedSource, StageRunner
 from dz.sources.csv.blocks import FileBlock, plan_tasks
-from dz.sources.csv.census import Census
+from dz.sources.csv.census import Census, added, are_conclusive
 from dz.sources.csv.infer import TypeDecision, decide_types
 from dz.sources.csv.messages import file_warnings, files_named, issue_warnings, no_rows_error, skipped_rows
 from dz.sources.csv.options import MAX_SKIPPED
@@ -45,11 +45,17 @@ def parse_files(files: Sequence[File], job: ParseJob, runner: StageRunner) -> Op
         *(job.first_file, layout.dialect, layout.header_rows, layout.first_line, layout.encoding or "by block"),
     )
     _log.info("Blocks of %d bytes, parsed by %s", job.block_bytes, "the kernel" if job.use_kernel else "pyarrow")
-    tasks = _parse("Parsing", job, plan_tasks(files, job.block_bytes), runner)
+    planned = plan_tasks(files, job.block_bytes)
+    tasks = _parse("Parsing", replace(job, counts_roughly=True), planned, runner)
+    censuses = added(task.result.censuses() for task in tasks)
+    if not are_conclusive(censuses):
+        _log.info("A column that began as text has little of it, so all of its cells have to be judged")
+        tasks = _parse("Parsing again", job, planned, runner)
+        censuses = added(task.result.censuses() for task in tasks)
     warnings = file_warnings(_blocks(tasks))
     _check_rows(files, job, tasks)
 
-    decision = decide(files, job, (task.result.censuses() for task in tasks))
+    decision = decide(files, job, censuses)
     if decision.doubts:
         raise decision.doubts[0]
     fields = {conversion: conversion.field for conversion in set(decision.columns.values())}
@@ -72,13 +78,9 @@ def parse_files(files: Sequence[File], job: ParseJob, runner: StageRunner) -> Op
     return OpenedSource(rows, counts, skipped, records.to_plain(job.stored.notes if job.stored else notes))
 
 
-def decide(files: Sequence[File], job: ParseJob, censuses: Iterable[Mapping[str, Census]]) -> TypeDecision:
-    """The types that fit the cells of all these censuses, which are by delimiter."""
-    totals: dict[str, Census] = {}
-    for by_delimiter in censuses:
-        for delimiter, census in by_delimiter.items():
-            totals.setdefault(delimiter, Census()).add(census)
-    counts = {delimiter: census.by_column(job.names) for delimiter, census in totals.items()}
+def decide(files: Sequence[File], job: ParseJob, censuses: Mapping[str, Census]) -> TypeDecision:
+    """The types that fit the cells of these censuses, which are by delimiter."""
+    counts = {delimiter: census.by_column(job.names) for delimiter, census in censuses.items()}
     return decide_types(counts, job.names, job.layout, job.options, job.stored, files_named(files))
 
 

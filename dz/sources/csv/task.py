@@ -80,6 +80,7 @@ class ParseJob:
     segment_bytes: int
     conversions: ByDelimiter[Conversion] | None = None
     use_kernel: bool = False
+    counts_roughly: bool = False  # In the columns that the head of a file shows to be text.
     max_skipped: int = MAX_SKIPPED
 
     @staticmethod
@@ -192,8 +193,8 @@ class BlockParser:
 
         present = set(layout.names)
         for columns in like_columns(segment.texts, options, likeness):
-            counts = columns.counts()
             fixed, earlier = likeness(columns.names[0])
+            counts = columns.rough_counts() if self.job.counts_roughly and earlier.type == "text" else columns.counts()
             for name, own_counts in zip(columns.names, counts, strict=True):
                 if fixed is None:
                     own_counts.surplus_in = str(file)

@@ -84,6 +84,14 @@ def test_hexadecimal_ids_are_text_and_parsed_once(either_path):
     assert [label for label, _ in result.stages] == ["Parsing"]
 
 
+def test_a_column_that_only_begins_as_text_has_all_of_its_cells_judged(monkeypatch):
+    monkeypatch.setattr("dz.sources.csv.detect._GUESS_BYTES", 0)
+    cells = ["ab", "1", "2", "3"] * 10 + ["4"] * 200
+    result = read_alike(csv_of({"n": ["1"] * len(cells), "v": cells}), sizes=[150])
+    assert result.lists["v"] == cells
+    assert '10 of its 240 values, such as "ab", are not numbers' in result.warnings[0]
+
+
 def test_powers_that_float64_holds_stay_numbers():
     assert read("x,y\n1e5,1\n100e100,2\n1e0005,3\n1e999,4\n").lists["x"] == [1e5, 1e102, 1e5, float("inf")]
 
