@@ -19,7 +19,6 @@ from dz.steps.categories import EncodeOp, as_labels
 from dz.steps.csr import Csr, CsrPart
 from dz.steps.expand import Expanded, Expr, Slot, slots_of
 from dz.steps.functions import FunctionStep
-from dz.steps.join import PartnerValuesOp
 from dz.steps.op import ColumnOp, prune
 from dz.store import layout, shard, sparse
 from dz.store.layout import ROW_STARTS
@@ -107,8 +106,7 @@ def _content(flow: Flow, fields: Schema, exprs: Mapping[str, Expr], compact: boo
         splits = {name: rows.stored_rows() for name, rows in zip(splits, deferred, strict=True)}
     else:
         expanding, slots = prune(flow.expanding_ops(), slots)
-        lookups = _wide_lookups(flow, slots)
-        reading, slots = Reading(None, (*lookups, *expanding), dict(exprs)), prune(lookups, slots)[1]
+        reading = Reading(None, tuple(expanding), dict(exprs))
         joined = [slot for slot in joined if slot.name in slots]
     schema = next(iter(splits.values())).project(slots)
     arrays: dict[str, Expr] = {name: Slot(name, field) for name, field in schema.items()}
@@ -121,12 +119,6 @@ def _content(flow: Flow, fields: Schema, exprs: Mapping[str, Expr], compact: boo
     others = {slot: field for slot, field in schema.items() if slot not in as_fields}
     schema = {slot: fields[name] for slot, name in as_fields.items()} | others
     return Content(splits, arrays, schema, names | as_fields, reading, joined)
-
-
-def _wide_lookups(flow: Flow, slots: Sequence[str]) -> tuple[PartnerValuesOp, ...]:
-    """The ops of joins that make wide ones among these slots, if the rows still carry their partners' positions."""
-    lookups = (op for op in flow.ops if isinstance(op, PartnerValuesOp) and op.expands)
-    return tuple(op for op in lookups if op.target.name in slots and op.source.name in flow.schema)
 
 
 def _deferrable(flow: Flow) -> list[GatheredRows]:
