@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 from dz.api.column_steps import ColumnSteps
 from dz.api.images import ImageSteps
+from dz.api.list_steps import ListSteps
 from dz.api.lookup_steps import LookupSteps
 from dz.api.row_steps import RowSteps
 from dz.api.split_steps import SplitSteps
@@ -27,7 +28,7 @@ MEMORY = "256MB"
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Pipeline(ColumnSteps, ImageSteps, SplitSteps, LookupSteps, RowSteps, Shown):
+class Pipeline(ColumnSteps, ImageSteps, ListSteps, SplitSteps, LookupSteps, RowSteps, Shown):
     """A source and the steps to apply to it. Get one from `dz.read_csv` or any other source.
 
     It is immutable and lazy: each step returns a new one, and nothing is read until `head`, `plan`, `write` or

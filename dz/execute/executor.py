@@ -17,6 +17,7 @@ from dz.execute.checkpoints import CheckpointedRunner
 from dz.execute.find_files import find_files
 from dz.execute.flow import Flow
 from dz.execute.match import match, with_table_in_storage
+from dz.execute.pack import pack
 from dz.execute.row_mapping import MappingOutcome, ReadHistory, map_rows
 from dz.execute.shuffle import Exchange
 from dz.execute.split import split
@@ -30,6 +31,7 @@ from dz.steps.fit_map import FitMapStep
 from dz.steps.functions import FunctionStep
 from dz.steps.join import JoinStep, MatchOp
 from dz.steps.op import Op, RowOp, SeriesOp, prune
+from dz.steps.pack import PackOp
 from dz.steps.program import Program
 from dz.steps.scaling import FillOp
 from dz.steps.splits import AssignOp, ShuffleOp, StratifyOp
@@ -216,7 +218,11 @@ class Executor(ABC):
         self.warnings += match(self.runner, self.flow, self._take_op(MatchOp))
 
     def _rewrite(self, stage: Stage) -> None:
-        op: Filter | FlatMap | FindFilesOp = self._take_op((Filter, FlatMap, FindFilesOp))  # type: ignore[assignment]
+        op: Filter | FlatMap | FindFilesOp | PackOp
+        op = self._take_op((Filter, FlatMap, FindFilesOp, PackOp))  # type: ignore[assignment]
+        if isinstance(op, PackOp):
+            self.copied_bytes[stage.name] = pack(self.runner, self.flow, op, self.identity_salt)
+            return
         slots = self.live_slots(stage)
         if isinstance(op, FindFilesOp):
             self.skipped += find_files(self.runner, self.flow, op, slots)

@@ -59,6 +59,10 @@ def _check_split(other: Step, between: Sequence[Step], step: SplitStep) -> None:
             f"{other.kind} comes before {step.kind}, so it would be fitted on the validation rows too, and leak them "
             f"into training. Put {step.kind} first."
         )
+    if other.kind == "pack":
+        raise StepError(
+            f"{step.kind} comes after pack, so one list's parts would leak across splits. Put {step.kind} first."
+        )
     if other.kind in ("augment", "flat_map") and isinstance(step, RandomSplitStep) and step.by is None:
         raise StepError(
             f"{step.kind} without by comes after {other.kind}, so rows made from one source row would leak into "

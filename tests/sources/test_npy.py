@@ -60,10 +60,10 @@ def test_a_padded_structured_array_gives_a_column_for_each_member(saved, rows):
     assert_same_batch(rows(saved(array)), wanted)
 
 
-def test_an_object_array_is_read_if_its_rows_have_one_shape(saved, rows):
+def test_an_object_array_is_read_if_only_the_first_axes_of_its_rows_differ(saved, rows):
     assert_same_batch(rows(saved(ragged(*CUBE))), {"x": CUBE})
     with pytest.raises(dz.SourceError, match=r"a\.np.*different shapes"):
-        rows(saved(ragged(np.zeros(2), np.zeros(3))))
+        rows(saved(ragged(np.zeros((2, 2)), np.zeros((3, 3)))))
 
 
 def test_an_object_array_runs_no_code_unless_trusted(saved, rows, tmp_path):
