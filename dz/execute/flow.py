@@ -62,7 +62,7 @@ class Flow:
         """Apply an op that needs no stage."""
         self.ops.append(op)
         if isinstance(op, TargetEncodeOp):
-            self.apply_pending()
+            self.apply_needed(op.reads())
             self.replace(
                 with_ops(rows, [op if name == self.fitted_split else op.for_other_rows()])
                 for name, rows in self.splits.items()
@@ -89,6 +89,13 @@ class Flow:
         self.pending = self.pending[len(applied) :]
         self.replace(with_ops(rows, applied) for rows in self.inputs)
         self.calls_function |= any(op.effect is Effect.CALL for op in applied)
+
+    def apply_needed(self, slots: Iterable[str]) -> None:
+        """Apply the pending ops that these slots depend on. The others go on waiting."""
+        needed, _ = prune(self.pending, slots)
+        ids = set(map(id, needed))
+        self.pending = [*needed, *(op for op in self.pending if id(op) not in ids)]
+        self.apply_pending(len(needed))
 
     def expanding_ops(self) -> list[RowOp]:
         """The pending ops that expand and what follows from them, if they can all be left to a store's reader."""
