@@ -24,7 +24,12 @@ if TYPE_CHECKING:
     from dz.api.store import Store
     from dz.plan.estimate import Plan
 
-MEMORY = "256MB"
+
+class _DefaultMemory(str):
+    """A task's memory when the user names none. A huge build may take more, if its workers have it."""
+
+
+MEMORY = _DefaultMemory("256MB")
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -136,7 +141,7 @@ class Pipeline(ColumnSteps, ImageSteps, ListSteps, SplitSteps, LookupSteps, RowS
         client
             A `distributed.Client`. By default the active one, and else Dask's threaded scheduler.
         memory
-            What one task may use.
+            What one task may use. Left out, it grows for an input of terabytes, as far as the workers' memory allows.
         scratch
             A folder for staged files, which are gone after the commit. By default they lie inside the store.
         progress
@@ -173,6 +178,7 @@ class Pipeline(ColumnSteps, ImageSteps, ListSteps, SplitSteps, LookupSteps, RowS
             memory=parse_bytes(memory or MEMORY, "memory"),
             scratch=None if scratch is None else Location.of(scratch, storage_options),
             progress=progress_for(progress),
+            may_raise_memory=isinstance(memory or MEMORY, _DefaultMemory),
         )
         return Store(request.store, job.write(request))
 
