@@ -63,13 +63,14 @@ class Plan(Shown):
         splits = ", ".join(name if rows is None else f"{name} {rows:,}" for name, rows in self.splits.items())
         saved = self.stored_bytes - self.compact_bytes
         saving = f"saves {format_bytes(saved)}" if saved > 0.02 * self.stored_bytes else "saves no space"
+        billing = "; a bucket with soft delete bills it for seven more days" if self.scratch_bytes else ""
         return "dz.Plan" + ("" if self.exact else ", estimated from the first rows"), [
             ("source", f"{about}{self.source_rows:,} rows{source_size}"),
             ("rows", f"{about}{self.rows:,} ({splits})"),
             *field_rows(self.fields),
             ("output", f"{format_bytes(self.output_bytes)}, about {format_bytes(self.stored_bytes)} stored"),
             ("compact", f"about {format_bytes(self.compact_bytes)} stored, which {saving}"),
-            ("scratch", f"about {format_bytes(self.scratch_bytes)}"),
+            ("scratch", f"about {format_bytes(self.scratch_bytes)}{billing}"),
             ("requests", f"about {self.requests:,}"),
             ("memory per task", f"about {format_bytes(self.memory_per_task)}"),
             *((f"stage {stage.name}", str(stage)) for stage in self.stages),
