@@ -314,9 +314,9 @@ class KeyIndex:
             open_keys = open_keys[candidates >= 0]
         return found
 
-    def find_one(self, key: bytes) -> int:
+    def find_one(self, key: bytes, absent: int = -1) -> int:
         """As `find`, without the fixed cost of whole-array arithmetic."""
         slot, keys = hash_key(key) >> self._shift, self.keys
         while (position := self._slots.item(slot)) >= 0 and keys.key(position) != key:
             slot += 1
-        return int(position)
+        return absent if position < 0 else int(position)

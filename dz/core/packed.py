@@ -96,10 +96,12 @@ class PackedList(LazyList):
         """The position of each value in this list, which must be sorted and distinct; or else `absent`."""
         if not isinstance(values, DictionaryArray):
             return self._find_numbers(values, absent).astype(dtype, copy=False)
-        values, index = mostly_used(values), self._index()
+        index = self._index()
+        if len(values.dictionary) > _FEW_VALUES:
+            values = mostly_used(values)
         if len(values.dictionary) <= _FEW_VALUES:
-            positions = [index.find_one(utf8(text)) for text in values.values.tolist()]
-            return np.array([absent if position < 0 else position for position in positions], dtype).take(values.codes)
+            positions = [index.find_one(utf8(text), absent) for text in values.values.tolist()]
+            return np.array(positions, dtype).take(values.codes)
         text = values.text
 
         def look_up() -> Array:

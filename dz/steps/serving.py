@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from dz.core import table as tables
-from dz.core.column_types import Values
+from dz.core.column_types import DictionaryArray, Values
 from dz.core.list_input import coerce_rows
 from dz.core.parsing import ValueFormat, coerce
 from dz.core.ragged import Ragged
@@ -15,15 +15,24 @@ from dz.core.table import Table
 from dz.errors import StepError, listed, quoted, suggest, warn
 from dz.steps import join_losses
 from dz.steps.base import StepArgumentError
+from dz.steps.fusion import fused
 from dz.steps.group_scaling import with_groups
-from dz.steps.op import invert, run_ops
+from dz.steps.op import Op, invert, run_ops
 from dz.steps.program import Program
+
+_ONE_CODE = np.zeros(1, np.intp)
+_ONE_CODE.flags.writeable = False
+_NONE = type(None)
+# What a request's JSON gives, by the dtype that holds it as it is.
+_PLAIN_TYPES: dict[str, tuple[type, ...]] = {"text": (str, _NONE), "float64": (float, int, _NONE), "int64": (int,)}
 
 
 class _Route(NamedTuple):
     """How input with one set of columns is served."""
 
     program: Program
+    ops: list[Op]  # Those of the program, with like ones fused.
+    plain_types: dict[str, tuple[type, ...]]  # By column: the types of which a single value needs no parsing.
     imputed: dict[str, str]
     joined: dict[str, list[join_losses.JoinedSlot]]  # By field.
 
@@ -92,11 +101,15 @@ class Preprocessor:
             raise StepArgumentError(f"A preprocessor takes a dict by column name or a DataFrame, not {found}.")
         keys = {str(key): key for key in data}
         route = self._route(frozenset(self.columns.keys() & keys.keys()))
-        table = {name: self._column(name, data[keys[name]], name in route.imputed) for name in route.program.schema}
+        table: Table = {}
+        for name, plain_types in route.plain_types.items():
+            given = data[keys[name]]
+            one_row = _plain_row(given, self.columns[name].dtype) if type(given) in plain_types else None
+            table[name] = self._column(name, given, name in route.imputed) if one_row is None else one_row
         if len({len(values) for values in table.values()}) > 1:
             lengths = ", ".join(f"{quoted(name)} has {len(values):,}" for name, values in table.items())
             raise StepError(f"The input's columns have different numbers of rows: {lengths}.")
-        table = run_ops(route.program.ops, table)
+        table = run_ops(route.ops, table)
         batch = {name: _as_stored(expr.evaluate(table), expr.type) for name, expr in route.program.exprs.items()}
         for name, slots in route.joined.items():
             _warn_of_losses(batch[name], slots, table)
@@ -144,8 +157,14 @@ class Preprocessor:
             joined = {
                 name: slots for name, expr in program.exprs.items() if (slots := join_losses.joined_slots([expr]))
             }
-            self._routes[present] = _Route(program, program.imputed(), joined)
+            plain_types = {name: self._plain_types(name) for name in program.schema}
+            self._routes[present] = _Route(program, list(fused(program.ops)), plain_types, program.imputed(), joined)
         return self._routes[present]
+
+    def _plain_types(self, name: str) -> tuple[type, ...]:
+        field, value_format = self.columns[name], self.value_formats.get(name)
+        has_markers = value_format is not None and value_format.missing
+        return () if field.shape or has_markers else _PLAIN_TYPES.get(field.type_name, ())
 
     def _column(self, name: str, data: Any, is_imputed: bool) -> Values:
         field, place = self.columns[name], f"Column {quoted(name)}"
@@ -163,6 +182,16 @@ class Preprocessor:
         if values.shape[1:] != field.shape or not values.ndim:
             raise StepError(f"{place} has the shape {values.shape}, but a row of it must be {field.shape}.")
         return coerce(values, field, place, allow_missing=is_imputed, value_format=self.value_formats.get(name))
+
+
+def _plain_row(value: Any, dtype: np.dtype[Any]) -> Values | None:
+    """One value as a column, at a small part of the cost of `coerce`; None if it does not fit."""
+    if dtype.kind == "O":
+        return DictionaryArray(_ONE_CODE, np.array([value or ""], object))
+    try:
+        return np.array([value], dtype)
+    except OverflowError:
+        return None
 
 
 def _as_stored(values: Values, field: Field) -> Array:

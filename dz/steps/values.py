@@ -4,16 +4,32 @@ import numpy as np
 
 from dz.core.column_types import DictionaryArray, Values, type_of
 from dz.core.hashing import hash_text, mix
+from dz.core.keys import KeyArray
 from dz.core.schema import Array
+from dz.core.table import plain
+from dz.core.text import TextArray
 from dz.errors import BadRowError, quoted
 
 
 def missing(values: Values) -> Array | None:
     """Where the values are NaN, NaT or empty text; None if none can be."""
     if isinstance(values, DictionaryArray):
-        blank = values.values == ""
+        dictionary = values.dictionary
+        blank = dictionary.lengths == 0 if isinstance(dictionary, TextArray) else dictionary == ""
         return blank.take(values.codes) if blank.any() else None
     return np.isnan(values) if values.dtype.kind in "fcmM" else None
+
+
+def with_blanks_filled(text: DictionaryArray, filler: str) -> DictionaryArray:
+    dictionary = text.dictionary
+    if not isinstance(dictionary, TextArray):
+        return DictionaryArray(text.codes, np.where(dictionary == "", filler, dictionary))
+
+    def fill() -> TextArray:
+        choices = TextArray.concat([dictionary, TextArray.from_strings([filler])])
+        return choices.take(np.where(dictionary.lengths == 0, len(dictionary), np.arange(len(dictionary))))
+
+    return DictionaryArray(text.codes, dictionary.derived(("filled", filler), fill))
 
 
 def require_present(values: Values, step: str, column: str) -> None:
@@ -29,14 +45,14 @@ def require_present(values: Values, step: str, column: str) -> None:
 
 def ranks(values: Values) -> Array:
     """Numbers that compare and sort as the values do."""
-
-    def rank(distinct: Array) -> Array:
-        if distinct.dtype.kind != "O":
-            return distinct
-        positions: Array = np.unique(distinct, return_inverse=True)[1]
-        return positions.astype(np.min_scalar_type(len(positions)))
-
-    return type_of(values).map_values(values, rank)
+    if not isinstance(values, DictionaryArray):
+        return plain(values)
+    values = values.trimmed()
+    keys = KeyArray.from_text(values.text)
+    groups = keys.groups()
+    group_ranks = np.empty(len(groups.starts), np.min_scalar_type(len(keys)))
+    group_ranks[keys.take(groups.representatives).argsort()] = np.arange(len(group_ranks))
+    return group_ranks.take(groups.numbers()).take(values.codes)
 
 
 def hash_values(values: Values) -> Array:

@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 import dz
-from tests.support import everything
+from tests.support import assert_same_batch, everything
 
 ROWS = dz.from_numpy(
     {"user": ["c", "a", "b", "a", "c", ""], "item": [5, 5, 5, 9, 7, 7], "age": [1.0, 2, 3, 4, 5, 6], "y": [0, 1] * 3}
@@ -134,3 +134,17 @@ def test_lists_are_encoded_item_by_item(build):
     assert store.fields["tags"].cardinalities == [3]
     flat = dz.from_numpy({"tags": ["b", "a", "b", "c", "a"]}).hash_encode("tags", 99).head()["tags"]
     assert rows.hash_encode("tags", 99).head()["tags"].values.tolist() == flat.tolist()
+
+
+def test_one_row_of_plain_values_is_served_as_it_is_in_a_batch(tmp_path, build):
+    lines = "".join(f"{row},{row / 4 if row % 5 else ''},u{row % 40},{'é' * (row % 3)}\n" for row in range(100))
+    (tmp_path / "rows.csv").write_text(f"n,x,user,note\n{lines}", "utf-8")
+    rows = dz.read_csv(tmp_path / "rows.csv").impute("x").impute("note", "constant", value="none").encode("user")
+    store = build(rows)
+    assert everything(store["train"])["note"][:3].tolist() == ["none", "é", "éé"]
+    serve = store.preprocessor()
+    for row in ([7, 2.5, "u3", "é"], [-(2**63), None, None, None], [0, 2**60 + 1, "", " "], [True, 1, "new", "nan"]):
+        one = dict(zip(serve.columns, row, strict=True))
+        assert_same_batch(serve(one), serve({name: [value] for name, value in one.items()}))
+    with pytest.raises(dz.StepError, match="cannot be read as int64"):
+        serve({**one, "n": 2**63})
