@@ -1,6 +1,7 @@
 """One Parquet file as tables of a bounded size."""
 
 import contextlib
+import functools
 import itertools
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -15,7 +16,7 @@ from dz.core import table as tables
 from dz.core.column_types import STRING_OVERHEAD_BYTES
 from dz.core.rows import SCAN_BYTES
 from dz.errors import SourceError, printable, quoted
-from dz.sources.arrow import ConvertedColumn, to_input_table
+from dz.sources.arrow import ConvertedColumn, is_number, to_input_table
 from dz.sources.columns import InputTable, by_column_name, respell, select_names
 from dz.sources.extensions import ExtensionReader, decoded_row_bytes
 from dz.sources.npy_header import mislabelled
@@ -44,6 +45,9 @@ class _ColumnSize(NamedTuple):
     is_int96: bool
 
 
+_NUMBER_SIZE = _ColumnSize(8, 0, False, False)
+
+
 class ParquetReader:
     """A file whose footer has been read. `folder_values` are the columns that its `key=value` folders give."""
 
@@ -52,13 +56,23 @@ class ParquetReader:
         with self._failing(), file.open(1) as stream:
             parquet = pq.ParquetFile(stream)
             self.metadata, self.schema = parquet.metadata, parquet.schema_arrow
-            self.empty = {field.name: pa.nulls(0, field.type) for field in self.schema}
             indexes = (self.schema.pandas_metadata or {}).get("index_columns", [])
             self.stored = _stored_names(self.schema, indexes, file)
             self.ranges = _range_indexes(indexes, self.metadata.num_rows)
         own = [*{**self.ranges, **self.stored, **folder_values}]
         own_names = {wanted: name for name, wanted in respell(own, options.columns or ()).items()}
         self.chosen = {name: own_names[name] for name in select_names(own_names, options.columns, file)}
+
+    @functools.cached_property
+    def empty(self) -> dict[str, Any]:
+        return {field.name: pa.nulls(0, field.type) for field in self.schema}
+
+    @functools.cached_property
+    def _plain_numbers(self) -> dict[str, Any]:
+        """The type of each chosen column that holds numbers and nothing else, as most in a wide table do."""
+        kinds = {field.name: field.type for field in self.schema if is_number(field.type) and not _is_extended(field)}
+        fields = {name: self.stored.get(own_name) for name, own_name in self.chosen.items()}
+        return {name: kinds[field] for name, field in fields.items() if field in kinds}
 
     def column_types(self) -> dict[str, Any]:
         """The Arrow type of each column, also of those that are left unread."""
@@ -67,6 +81,8 @@ class ParquetReader:
 
     def _types_of(self, name: str) -> dict[str, Any]:
         """The columns that one of the file's gives: several for a struct."""
+        if name in self._plain_numbers:
+            return {name: self._plain_numbers[name]}
         return {member: array.type for member, array in self._arrays([name], self.empty, range(0), self._extensions())}
 
     def read(
@@ -88,7 +104,11 @@ class ParquetReader:
 
             def batches(fields: Sequence[str], rows: int, **options: Any) -> Iterator[Any]:
                 stream = stack.enter_context(self.file.open(1))
-                options |= {"buffer_size": 1 << 20, "pre_buffer": at_once, "page_checksum_verification": True}
+                options |= {
+                    "buffer_size": max(1 << 14, min(1 << 20, 8 * SCAN_BYTES // max(1, len(fields)))),
+                    "pre_buffer": at_once,
+                    "page_checksum_verification": True,
+                }
                 parquet = pq.ParquetFile(stream, metadata=self.metadata, **options)
                 yield from parquet.iter_batches(rows, groups, fields, use_threads=False)
 
@@ -115,7 +135,9 @@ class ParquetReader:
         for field in self.schema:
             leaves = range(first_leaf, first_leaf + _leaf_count(field.type))
             first_leaf = leaves.stop
-            if field.name in fields:
+            if field.name in fields and is_number(field.type):
+                sizes[field.name] = _NUMBER_SIZE
+            elif field.name in fields:
                 widths = {leaf: max(8, self.metadata.schema.column(leaf).length) for leaf in leaves}
                 found = [_column_size(group, widths) for group in row_groups] or [_ColumnSize(0, 0, False, False)]
                 sizes[field.name] = _ColumnSize(*map(max, zip(*found, strict=True)))
@@ -128,8 +150,7 @@ class ParquetReader:
         """
         coded, measured, room = [], [], 8 * SCAN_BYTES
         for field, size in sorted(sizes.items(), key=lambda item: item[1].text_bytes):
-            kind = self.schema.field(field).type
-            if not size.text_bytes or pa.types.is_dictionary(kind):
+            if not size.text_bytes or pa.types.is_dictionary(kind := self.schema.field(field).type):
                 continue
             can_code = kind in (pa.string(), pa.large_string()) and not size.is_delta_encoded
             if can_code and size.text_bytes <= min(SCAN_BYTES, room):
@@ -147,7 +168,9 @@ class ParquetReader:
     ) -> Iterator[tuple[str, Any]]:
         for name in names:
             own_name = self.chosen[name]
-            if own_name in self.stored:
+            if name in self._plain_numbers:
+                yield name, stored[self.stored[own_name]]
+            elif own_name in self.stored:
                 field = self.schema.field(self.stored[own_name])
                 yield from extensions.columns(name, field, stored[field.name])
             elif own_name in self.ranges:
@@ -201,8 +224,14 @@ class ParquetReader:
             ) from None
 
 
+def _is_extended(field: Any) -> bool:
+    return b"ARROW:extension:name" in (field.metadata or ())
+
+
 def _leaf_count(kind: Any) -> int:
     """How many columns of the file make up a value of this type."""
+    if is_number(kind):
+        return 1
     kind = getattr(kind, "storage_type", kind)
     return sum(_leaf_count(kind.field(number).type) for number in range(kind.num_fields)) or 1
 
@@ -251,7 +280,7 @@ def _side_by_side(streams: Sequence[Iterator[Any] | None], decode: bool) -> Iter
         arrays: list[dict[str, Any]] = [{} for _ in streams]
         for number, batch in held.items():
             arrays[number] = dict(zip(batch.schema.names, batch.slice(0, count).columns, strict=True))
-            held[number] = batch.slice(count)
+            held[number] = batch.slice(count) if count < len(batch) else ()
         yield count, arrays
 
 
