@@ -12,7 +12,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -22,6 +22,8 @@ from dz.core.units import ceil_div
 ALIGNMENT = 64
 _WORTH_KEEPING = 16 << 10
 _HUGE_PAGE = 2 << 20
+
+NewArray: TypeAlias = Callable[[tuple[int, ...], np.dtype[Any]], Array]
 
 
 def address(array: Array) -> int:
@@ -39,12 +41,12 @@ def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     return np.ndarray(shape, dtype, spare, -address(spare) % ALIGNMENT)
 
 
-def allocate(schema: Schema, rows: int, new_array: Callable[[tuple[int, ...], np.dtype[Any]], Array] = empty) -> Batch:
+def allocate(schema: Schema, rows: int, new_array: NewArray = empty) -> Batch:
     """Room for some rows of each field."""
     return {key: new_array((rows, *field.shape), field.dtype) for key, field in schema.items()}
 
 
-def allocate_together(schema: Schema, rows: int, new_array: Callable[[tuple[int, ...], np.dtype[Any]], Array]) -> Batch:
+def allocate_together(schema: Schema, rows: int, new_array: NewArray) -> Batch:
     """As `allocate`, in one block, which huge pages can serve. Any of the arrays keeps all of it alive."""
     sizes = [0 if field.dtype.hasobject else ceil_div(rows * field.row_bytes, ALIGNMENT) for field in schema.values()]
     *starts, total = (ALIGNMENT * lines for lines in itertools.accumulate(sizes, initial=0))

@@ -194,7 +194,7 @@ class StoreChunks(ChunkSource):
             del new
             self._fill(rows, each, replies, None, buffer)
         if picks is None and self.collator.buffer_is_batch:
-            return self.collator.finish_batch(buffer)
+            return buffer
         batch = allocate(self.collator.batch_schema, count)
         self.collator.write_batch(buffer, np.arange(count) if picks is None else picks, batch)
         return self.collator.finish_batch(batch)
@@ -294,7 +294,7 @@ def _fill_array(
         if isinstance(chunks, list):
             decode.decode_into(spec, chunks, first, rows[start:stop], rising, out[start:stop])
         elif chunks is not None:
-            decode.gather_into(spec, chunks, first, rows[start:stop], rising, out[start:stop])
+            decode.gather_into(chunks, first * spec.chunk_rows, rows[start:stop], rising, out[start:stop])
     return stalled
 
 
@@ -333,7 +333,7 @@ class SourceChunks(ChunkSource):
         return batch
 
     def _plan(self, rows: Array, is_batch: bool) -> FillPlan:
-        if is_batch and self._chunk_rows == 1 and self._cache is None and not self.collator.list_keys:
+        if is_batch and self._chunk_rows == 1 and self._cache is None:
             # The arrays that the source reads large rows into can be the batch, which saves a copy.
             return FillPlan(None, None, [functools.partial(self._take_as_buffer, rows)], waits=False)
         slices = requests.task_slices(rows, self._chunk_rows, max(1, 2 * _SOURCE_TASK_BYTES // self.chunk_bytes))

@@ -70,12 +70,12 @@ class Collator:
         The slots to read.
     buffer_schema, batch_schema
         The arrays of a shuffle buffer, and of a batch before `finish_batch`.
-    list_keys
-        Those of a buffer's arrays that hold lists.
     buffer_keys
         Each slot's key in a buffer, if chunks are decoded straight into it. If None, they go through `write_buffer`.
     buffer_is_batch
         Whether a buffer whose rows are in order is a batch as it stands.
+    decodes_files
+        Whether batches are made from encoded files, which is slow.
     """
 
     def __init__(
@@ -113,8 +113,9 @@ class Collator:
                 del self.buffer_schema[keys[slot]]
                 keys[slot] = packed_key(keys[slot], "records")
                 self.buffer_schema[keys[slot]] = Field(np.dtype(np.uint8), (record_bytes[slot],))
-        self.buffer_is_batch = not holds_slots and self.buffer_schema.keys() == self.batch_schema.keys()
-        self.list_keys = [key for key, field in self.buffer_schema.items() if field is list_rows.HELD]
+        is_converted = holds_slots or self._lists
+        self.buffer_is_batch = not is_converted and self.buffer_schema.keys() == self.batch_schema.keys()
+        self.decodes_files = bool(self._ops) and any(stored[slot].is_bytes for slot in self.slots)
 
     def write_buffer(self, table: Table, out: Batch) -> None:
         """Write stored rows to a stretch of a shuffle buffer."""

@@ -57,12 +57,11 @@ def decode_into(
         if is_whole_chunk(spec, stop - start, rising):
             _decode(chunk, spec, out[start:stop])
         else:
-            gather_into(spec, _decode(chunk, spec), number, rows[start:stop], rising, out[start:stop])
+            gather_into(_decode(chunk, spec), number * spec.chunk_rows, rows[start:stop], rising, out[start:stop])
 
 
-def gather_into(spec: ArraySpec, values: Array, first_chunk: int, rows: Array, rising: bool, out: Array) -> None:
-    """Write `rows` to `out`, from the decoded `values` of the chunks from `first_chunk` on."""
-    first_row = first_chunk * spec.chunk_rows
+def gather_into(values: Array, first_row: int, rows: Array, rising: bool, out: Array) -> None:
+    """Write `rows` to `out`, from decoded `values` that begin with the row `first_row`."""
     start, count = rows.item(0) - first_row, len(rows)
     if rising and rows.item(-1) - first_row == start + count - 1:
         if 0 < out.nbytes <= _SHORT_COPY_BYTES and out.dtype.kind in "biuf":
@@ -73,8 +72,6 @@ def gather_into(spec: ArraySpec, values: Array, first_chunk: int, rows: Array, r
         values.take(rows - first_row, 0, out, "clip")  # Any other mode goes through a buffer.
     else:
         out[...] = values[rows - first_row]  # `take` would first copy all the values.
-    if spec.field.is_list:
-        list_rows.detach(out)
 
 
 def is_whole_chunk(spec: ArraySpec, count: int, rising: bool) -> bool:

@@ -75,17 +75,25 @@ class _ShuffleBuffer(NamedTuple):
 
 
 class Epoch(Generic[T]):
-    """One pass. `finish(batch, step)` runs in the decoding threads, and makes what is handed out."""
+    """One pass. `finish(batch, step)` runs in the decoding threads, and makes what is handed out.
+
+    It may share the `pool` that buffers and batches come from.
+    """
 
     def __init__(
-        self, inputs: Sequence[EpochInput], budget: MemoryBudget, meter: Meter, finish: Callable[[Batch, int], T]
+        self,
+        inputs: Sequence[EpochInput],
+        budget: MemoryBudget,
+        meter: Meter,
+        finish: Callable[[Batch, int], T],
+        pool: BufferPool | None = None,
     ) -> None:
         self._inputs, self._budget, self._meter, self._finish = inputs, budget, meter, finish
         self._collators = [each.source.collator for each in inputs]
         self._decoders = ThreadPool(budget.decode_threads, "dz-decode")
         self._fetchers = ThreadPool(budget.fetch_threads, "dz-read")
         self._requesters, self._excess_wait = ThreadPool(budget.decode_threads, "dz-read"), 0.0  # For sources.
-        self._pool = BufferPool(budget.idle_bytes)
+        self._pool = pool or BufferPool(budget.idle_bytes)
         self._stages: list[ReadAhead[Any]] = []
         self._stopped, self._pid = False, os.getpid()
 
@@ -142,7 +150,7 @@ class Epoch(Generic[T]):
             for each in self._inputs
         ]
         rare: Mapping[int, RareRows] = {
-            reader: RareRows(each.rare_rows, each.source.collator)
+            reader: RareRows(each.rare_rows, allocate(each.source.collator.buffer_schema, len(each.rare_rows)))
             for reader, each in enumerate(self._inputs)
             if each.rare_rows is not None
         }
@@ -247,8 +255,8 @@ class Epoch(Generic[T]):
         began = time.perf_counter()
         made: list[T] = []
         if portion.ends_group:
-            joined = map(self._collators[0].finish_batch, collate.split_group(arrays, portion.group.sizes))
-            batches = zip(joined, portion.group.steps, strict=True)
+            joined = self._collators[0].finish_batch(arrays)
+            batches = zip(collate.split_group(joined, portion.group.sizes), portion.group.steps, strict=True)
             made = self._decoders.shield(list, (self._finish(batch, step) for batch, step in batches))
             group.value = None
         self._meter.count_work(worked + time.perf_counter() - began)

@@ -1,5 +1,6 @@
 """Other forms that a field of a batch may be asked for in: lists as a padded array, and one-hots as CSR."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -12,14 +13,22 @@ from dz.loader import buffers, kernels
 from dz.loader.collate import packed_key, packed_schema
 from dz.steps.expand import Expansion
 
+_BOOL = np.dtype(bool)
+_fill_value = functools.lru_cache(maxsize=64, typed=True)(ragged.fill_value)
 
-def pad_lists(rows: Ragged, value: Any, multiple: int = 1) -> tuple[Array, Array]:
+
+def pad_lists(
+    rows: Ragged, value: Any, multiple: int = 1, new_array: buffers.NewArray = buffers.empty
+) -> tuple[Array, Array]:
     """The rows filled with `value` to the longest's length, rounded up to `multiple`; and where they are real."""
     lengths, items = rows.lengths, rows.values
-    width = ceil_div(int(lengths.max(initial=0)), multiple) * multiple
-    padded = buffers.empty((len(rows), width, *items.shape[1:]), items.dtype)
-    mask = buffers.empty((len(rows), width), np.dtype(bool))
-    filler = ragged.fill_value(value, items.dtype)
+    width = ceil_div(lengths.item(lengths.argmax()) if len(lengths) else 0, multiple) * multiple
+    # Each batch has another width. In powers of two, it finds memory that an earlier one has let go of.
+    count = len(lengths) * width
+    room = 1 << (count - 1).bit_length()
+    padded = new_array((room, *items.shape[1:]), items.dtype)[:count].reshape(len(lengths), width, *items.shape[1:])
+    mask = new_array((room,), _BOOL)[:count].reshape(len(lengths), width)
+    filler = _fill_value(value, items.dtype)
     if (compiled := kernels.loaded()) and compiled.pad_rows(rows, filler, padded, mask):
         return padded, mask
     places = np.arange(width, dtype=np.min_scalar_type(width))  # Narrow numbers are compared many at a time.

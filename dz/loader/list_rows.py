@@ -1,8 +1,11 @@
-"""How the loader holds a list column between decoding and a batch: as an object array, with an array for each row.
+"""How the loader holds a list column between decoding and a batch: as an object array, with an object for each row.
 
-Every stage then takes, places and mixes lists as it does text, and each row's items are copied once, into its batch.
-A sparse column is two such lists.
+Every stage then takes, places and mixes lists as it does text, and no row keeps its chunk alive. A row of numbers is
+their `bytes`, which Python cuts and joins several times as fast as arrays; any other is an array. A sparse column is
+two such lists.
 """
+
+import io
 
 import numpy as np
 
@@ -10,10 +13,9 @@ from dz.core import ragged
 from dz.core.column_types import objects
 from dz.core.ragged import Ragged
 from dz.core.schema import Array, Field
-from dz.loader import buffers
 
 HELD = Field(np.dtype(object))
-ROW_OVERHEAD_BYTES = 128  # A NumPy array without its items.
+ROW_OVERHEAD_BYTES = 128  # The larger of those objects, without its items.
 
 
 def held_field(field: Field) -> Field:
@@ -22,20 +24,19 @@ def held_field(field: Field) -> Field:
 
 
 def split(rows: Ragged) -> Array:
-    """Views of the rows. Any of them keeps all the items alive."""
-    return objects(rows)
-
-
-def detach(held: Array) -> None:
-    """Replace views by copies, so that a few rows do not keep their whole chunk alive."""
-    held[:] = objects([row.copy() for row in held.tolist()])
+    """A copy of each row."""
+    items = rows.values
+    if items.dtype.hasobject:
+        return objects(row.copy() for row in rows)
+    sizes = rows.lengths * items[:1].nbytes
+    return np.fromiter(map(io.BytesIO(items.tobytes()).read, sizes.tolist()), object, len(rows))
 
 
 def join(held: Array, item: Field) -> Ragged:
-    """The rows end to end, in new, aligned memory."""
-    arrays = held.tolist()
-    rows = ragged.of_lengths(None, list(map(len, arrays)))
-    rows.values = buffers.empty((rows.offsets.item(-1), *item.shape), item.dtype)
-    if arrays:
-        np.concatenate(arrays, out=rows.values)
-    return rows
+    """The rows end to end, in new memory."""
+    rows = held.tolist()
+    sizes = np.fromiter(map(len, rows), np.int64, len(rows))
+    if item.dtype.hasobject:
+        return ragged.of_lengths(np.concatenate([np.empty((0, *item.shape), object), *rows]), sizes)
+    items = np.frombuffer(bytearray().join(rows), item.dtype).reshape(-1, *item.shape)
+    return ragged.of_lengths(items, sizes // (item.dtype.itemsize * item.size))

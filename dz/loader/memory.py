@@ -48,7 +48,7 @@ class MemoryNeeds:
     buffer_is_batch
         Whether rows are decoded in the form that batches have.
     has_transform
-        A transform may be slow, so each batch is then a task of its own.
+        A transform, or decoding files, may be slow, so each batch is then a task of its own.
     batch_arrays
         The arrays in a batch.
     """

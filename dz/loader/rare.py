@@ -6,9 +6,6 @@ from typing import NamedTuple
 import numpy as np
 
 from dz.core.schema import Array, Batch
-from dz.loader import list_rows
-from dz.loader.buffers import allocate
-from dz.loader.collate import Collator
 
 
 class RareSplit(NamedTuple):
@@ -23,11 +20,10 @@ class RareSplit(NamedTuple):
 
 
 class RareRows:
-    """Holds the rising `rows` as a shuffle buffer does, from when each is first read."""
+    """Holds the rising `rows` in `arrays`, as a shuffle buffer does, from when each is first read."""
 
-    def __init__(self, rows: Array, collator: Collator) -> None:
-        self._rows, self._list_keys = rows, collator.list_keys
-        self._arrays = allocate(collator.buffer_schema, len(rows))
+    def __init__(self, rows: Array, arrays: Batch) -> None:
+        self._rows, self._arrays = rows, arrays
         self._planned = np.zeros(len(rows), bool)
 
     def split(self, rows: Array) -> RareSplit:
@@ -43,10 +39,7 @@ class RareRows:
 
         def exchange(buffer: Batch) -> None:
             for key, values in self._arrays.items():
-                new_rows = buffer[key][new_places]
-                if key in self._list_keys:
-                    list_rows.detach(new_rows)
-                values[new_homes] = new_rows
+                values[new_homes] = buffer[key][new_places]
                 values.take(kept_homes, 0, buffer[key][len(to_read) :], "clip")
 
         return RareSplit(to_read, places, exchange)

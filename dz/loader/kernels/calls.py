@@ -170,6 +170,7 @@ class Kernels:
         items, offsets = np.ascontiguousarray(rows.values), np.ascontiguousarray(rows.offsets, np.int64)
         if items.dtype.hasobject or not len(items) or offsets.item(0) != 0 or offsets.item(-1) != len(items):
             return False
-        padding = np.full(out.shape[1:], filler, out.dtype)
+        padding = np.empty(out.shape[1:], out.dtype)
+        padding[...] = filler
         lists = address(items), items.nbytes // len(items), address(offsets), len(rows)
         return self._pad_rows(*lists, address(padding), len(padding), address(out), address(mask)) == DONE
