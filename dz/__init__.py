@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from dz.api.csv import detect_csv, read_csv
     from dz.api.dataset import Dataset, Mix, mix
     from dz.api.images import read_images
+    from dz.api.json_lines import read_json
     from dz.api.pipeline import Pipeline
     from dz.api.read import from_dask, from_numpy, from_pandas, read_files, read_parquet, zip
     from dz.api.store import Store, open
@@ -43,6 +44,7 @@ sys.meta_path.append(MovedModuleFinder())
 # Each name is imported on first use, so that `import dz` and `dz --help` do not wait for NumPy.
 _HOMES = {
     "dz.api.csv": "detect_csv read_csv",
+    "dz.api.json_lines": "read_json",
     "dz.api.dataset": "Dataset Mix mix",
     "dz.api.images": "read_images",
     "dz.api.pipeline": "Pipeline",
@@ -103,6 +105,7 @@ __all__ = [
     "read_files",
     "read_hdf5",
     "read_images",
+    "read_json",
     "read_npy",
     "read_npz",
     "read_parquet",

@@ -61,6 +61,7 @@ def test_two_ranks_resume_with_the_rest_of_the_epoch(tmp_path):
     ("name", "size", "framework"),
     [
         ("class_folders_tensorflow", "1MB", "tensorflow"),
+        ("photos_pytorch", "1MB", "torch"),
         ("pickles_tensorflow", "1MB", "tensorflow"),
         ("one_hot_tensorflow", "30MB", "tensorflow"),
         ("windows_jax", "500kB", "jax"),

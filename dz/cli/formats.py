@@ -22,6 +22,8 @@ _SUFFIXES = {
     "hdf5": "h5|hdf5|hdf|he5",
     "zarr": "zarr",
     "pickle": r"(pkl|pickle|pck|p)(\.(gz|bz2|xz))?",
+    "json": r"(jsonl?|ndjson)(\.\w+)?",
+    "images": "jpe?g|png|webp|gif|bmp|tiff?|avif",
 }
 # The first bytes of the formats that dz reads. Any other file goes to the CSV reader, which names what is not text.
 _SIGNATURES = {
@@ -30,7 +32,10 @@ _SIGNATURES = {
     "npz": rb"PK\x03\x04.{26}[^\0]+?\.npy",
     "hdf5": rb"\x89HDF|MATLAB 7\.3",
     "pickle": rb"\x80[\x02-\x05]",
+    "json": rb'\s*\{\s*"[^"\n]*"\s*:',
+    "images": rb"\xff\xd8\xff|\x89PNG",
 }
+TABLE_READERS = ("read_csv", "read_parquet", "read_json")
 _ZARR_FILES = ("zarr.json", ".zarray", ".zgroup")
 _PER_FILE_FORMATS = ("npy", "npz", "pickle")
 _PLACEHOLDER = re.compile(r"\{[^\W\d]\w*\}")
@@ -79,6 +84,8 @@ def detect(path: str, storage_options: StorageOptions) -> str:
     _, matches = listing.find([location])
     files = [match.file.location for match in matches]
     kinds = list(dict.fromkeys(filter(None, map(_by_name, files))))
+    # A chart or a file of settings often lies beside the data.
+    kinds = [kind for kind in kinds if kind not in ("images", "json")] or kinds
     if len(kinds) > 1:
         raise SourceError(
             f"{printable(location)} holds files of several formats: {listed(kinds)}. Pass a glob, or --format.",

@@ -25,7 +25,7 @@ def show(paths: Sequence[str], rows: int, reading: formats.ReadOptions) -> None:
         terminal.result(replace(read, name="detect_csv", args=(paths[0],)).on(dz))
     else:
         terminal.result(printable(parts[0].name))
-    tabular = read.name in ("read_csv", "read_parquet")
+    tabular = read.name in formats.TABLE_READERS
     sample = source.sample(parts, max(rows, _SAMPLE_ROWS) if tabular else rows)
     is_exact = tables.length(sample.table) >= sample.rows or (len(parts) == 1 and not sample.staged)
     kind = {"read_files": "one row from each file"}.get(read.name, read.name.removeprefix("read_"))
@@ -35,9 +35,9 @@ def show(paths: Sequence[str], rows: int, reading: formats.ReadOptions) -> None:
         "rows": f"{'' if is_exact else 'about '}{sample.rows:,}",
     }
     terminal.result("".join(f"  {label:<13}{text}\n" for label, text in facts.items()))
-    first = tables.to_batch(tables.cut(sample.table, 0, rows))
+    first = tables.cut(sample.table, 0, rows)
     columns = [
-        [name, str(tables.field_of(values)), *map(format_cell, values)]
+        [name, str(tables.field_of(values)), *map(format_cell, tables.plain(values))]
         for name, values in list(first.items())[:_MAX_COLUMNS]
     ]
     if sum(2 + max(map(len, column)) for column in columns) <= shutil.get_terminal_size().columns:

@@ -13,7 +13,7 @@ from dz.errors import ArgumentError, quoted
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
-FORMATS = ("csv", "parquet", "npy", "npz", "hdf5", "zarr", "pickle")
+FORMATS = ("csv", "parquet", "npy", "npz", "hdf5", "zarr", "pickle", "json", "images")
 
 
 RECIPE, READING, WRITING, GENERAL = "Recipe", "Reading (what is not given is detected)", "Writing", "Options"
@@ -146,6 +146,7 @@ recipe = _group(
     ("--codes", "Make text columns into the field ids of codes, not into one-hots. Ids are kept.", _FLAG),
     ("--max-categories", "Keep only the most frequent N values of each text column.", POSITIVE),
     ("--min-count", "Keep only the values that occur N times or more.", POSITIVE),
+    ("--image-size", "Decode images to this many pixels a side.", POSITIVE),
     ("--shuffle", "Shuffle each split on disk.", _FLAG),
     ("--seed", "For the split and the shuffle.", {**_COUNT, "default": 0}),
     ("--as-is", "Store a table's columns without encoding them.", _FLAG),
@@ -155,7 +156,7 @@ reading = _group(
     READING,
     ("--format", f"{', '.join(FORMATS)}.", {"type": click.Choice(FORMATS), "metavar": "FORMAT"}),
     ("--on-error", "skip leaves bad rows or files out.", {"type": click.Choice(["raise", "skip"])}),
-    ("--columns", "CSV, Parquet: read only these.", _NAMES),
+    ("--columns", "CSV, Parquet, JSON Lines: read only these.", _NAMES),
     ("--names", "Names for all columns, or for a file's items.", _NAMES),
     (
         "--types",
@@ -186,6 +187,7 @@ reading = _group(
     ("--decode", "Parquet, HDF5, Zarr: apply fill values, scales and other metadata.", _FLAG),
     ("--per-file", "npy, npz, pickle: each file is one row.", _FLAG),
     ("--squeeze", "Per file: drop a leading axis of length 1.", _FLAG),
+    ("--max-side", "Images: scale larger ones down to this many pixels.", POSITIVE),
     ("--trusted", "Let pickles run code.", _FLAG),
 )
 

@@ -12,6 +12,7 @@ import numpy as np
 import dz
 from dz.cli import survey as surveys
 from dz.cli.calls import PythonCall, PythonExpression, call, literal
+from dz.cli.formats import TABLE_READERS
 from dz.cli.survey import TableSurvey
 from dz.core import table as tables
 from dz.core.schema import Batch, Field, Schema
@@ -41,6 +42,7 @@ class RecipeOptions:
     split_by: str | None = None
     codes: bool = False
     min_count: int | None = None
+    image_size: int | None = None
 
     @property
     def split_columns(self) -> dict[str, str | None]:
@@ -75,7 +77,7 @@ def steps(
     if options.skip_labels and options.target is None:
         raise ArgumentError("--skip-label needs --target.")
     target = options.target
-    is_table, is_per_file = read.name in ("read_csv", "read_parquet"), read.name == "read_files"
+    is_table, is_per_file = read.name in TABLE_READERS, read.name in ("read_files", "read_images")
     if base is not None:
         survey = surveys.of_store(base)
     else:
@@ -141,6 +143,10 @@ def _calls(
         made.append(call("split_by", options.split_by))
     if dropped:
         made.append(call("drop", dropped))
+    if options.image_size is not None:
+        if not (files := [name for name, field in survey.schema.items() if field.is_bytes and name not in dropped]):
+            raise ArgumentError("--image-size needs a column of image files. For a table that has one, pass --as-is.")
+        made.append(call("decode_image", files, options.image_size))
     if is_usual:
         made += [call("impute", dz.numeric()), call("standardize", dz.numeric())]
         limits = {"max_categories": options.max_categories, "min_count": options.min_count}

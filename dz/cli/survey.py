@@ -60,6 +60,9 @@ def of_sample(
     count = tables.length(sample.table)
     rows = f"its {count:,} rows" if count >= sample.rows else f"the first {count:,} rows"
     for name in judged:
+        if survey.schema[name].kind in "LSC":
+            survey.left_out[name] = f"is {survey.schema[name]}, which the usual recipe has no step for"
+            continue
         values = tables.plain(sample.table[name])
         present = _present(values)
         distinct = len(set(present.tolist())) if values.dtype.kind in "Oiu" and values.ndim == 1 else 0
@@ -76,6 +79,8 @@ def of_sample(
                 f"Column {quoted(name)} has {distinct:,} different values in {rows}, and each becomes a column of x. "
                 "--codes makes it one code, --max-categories limits it, and --drop leaves the column out."
             )
+    if survey.schema[target].kind in "LSC":
+        return survey
     labels = tables.plain(sample.table[target])
     survey.classes = labels.dtype.kind == "O"
     if labels.ndim == 1 and (missing_count := count - len(_present(labels))):

@@ -7,7 +7,6 @@ import pandas as pd
 import pytest
 
 import dz
-from dz.cli.page import charts
 from tests.support import python
 
 
@@ -111,10 +110,6 @@ def write_feather(path):
     pd.DataFrame({"a": [1, 2]}).to_feather(path)
 
 
-def write_png(path):
-    Path(path).write_bytes(charts._png(np.zeros((2, 2), np.uint8)))
-
-
 def write_matlab(path):
     Path(path).write_bytes(b"MATLAB 5.0 MAT-file, Platform: GLNXA64".ljust(124) + b"\0\x01IM" + bytes(64))
 
@@ -122,7 +117,7 @@ def write_matlab(path):
 @pytest.mark.parametrize("line", ["inspect {}", "build {} s.zarr --as-is"])
 @pytest.mark.parametrize(
     ("name", "write", "words"),
-    [("a.feather", write_feather, "Feather"), ("a.png", write_png, "PNG"), ("a.mat", write_matlab, "MATLAB")],
+    [("a.feather", write_feather, "Feather"), ("a.mat", write_matlab, "MATLAB")],
 )
 def test_a_known_binary_file_is_named_for_what_it_is(run, line, name, write, words):
     write(name)

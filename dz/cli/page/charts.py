@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from dz.cli.page.sampling import SampledColumn
+from dz.cli.page.sampling import THUMBNAIL_PIXELS, THUMBNAILS, SampledColumn
 from dz.core.display import escape
 from dz.core.schema import Array
 from dz.core.units import ceil_div
@@ -18,7 +18,6 @@ _BINS = 24
 _BARS = 8
 _WIDTH, _HEIGHT = 288, 84
 _VALUES = 200_000  # Of an array field, for each split.
-_THUMBNAILS, _PIXELS = 6, 64
 
 
 def card(column: SampledColumn, target: bool) -> str:
@@ -44,10 +43,11 @@ def card(column: SampledColumn, target: bool) -> str:
         for label, cells in figures.items()
     )
     head = "".join(f'<th class="s{index}">{escape(split)}</th>' for index, split in enumerate(flat))
+    pictures = _pictures(first if column.thumbnails is None else column.thumbnails)
     badge = '<span class="badge">target</span>' if target else ""
     return (
         f'<article><header><h4 title="{escape(column.name)}">{escape(column.name)}</h4>{badge}'
-        f"<small>{escape(column.kind)}</small></header>{_pictures(first)}{chart}"
+        f"<small>{escape(column.kind)}</small></header>{pictures}{chart}"
         f"<table><tr><td></td>{head}</tr>{rows}</table></article>"
     )
 
@@ -164,7 +164,7 @@ def _pictures(rows: Array) -> str:
     """A few rows of an array field: vectors as lines, images as they are, and volumes by their middle slice."""
     if rows.ndim < 2 or rows.dtype.kind not in "biuf" or not rows.size:
         return ""
-    some = rows[np.unique(np.linspace(0, len(rows) - 1, _THUMBNAILS).astype(int))]
+    some = rows[np.unique(np.linspace(0, len(rows) - 1, THUMBNAILS).astype(int))]
     some = some.reshape(len(some), *(size for size in some.shape[1:] if size > 1))
     if some.ndim == 4 and some.shape[1] == 3 and some.shape[3] != 3:
         some = np.moveaxis(some, 1, -1)
@@ -173,7 +173,7 @@ def _pictures(rows: Array) -> str:
         some = some[:, some.shape[1] // 2]
     if some.ndim < 2:
         return ""
-    side = _PIXELS if some.ndim > 2 else _WIDTH
+    side = THUMBNAIL_PIXELS if some.ndim > 2 else _WIDTH
     steps = [slice(None, None, ceil_div(size, side)) for size in some.shape[1:3]]
     levels = np.nan_to_num(some[(slice(None), *steps)].astype(float), posinf=0, neginf=0) / 2
     levels = (levels - levels.min()) / (np.ptp(levels) or 1)

@@ -3,15 +3,16 @@
 import contextlib
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 
 import dz
-from dz.core.column_types import objects
-from dz.core.schema import Array
+from dz.core import images
+from dz.core.column_types import BytesArray, objects
+from dz.core.schema import Array, Field
 from dz.core.table import Table, plain
 from dz.errors import StepError
 from dz.loader.reader import StoreReader
@@ -23,6 +24,7 @@ from dz.steps.scaling import FillOp, ScaleOp
 
 ROWS = 10_000  # Of each split.
 SPLITS = 4
+THUMBNAILS, THUMBNAIL_PIXELS = 6, 64
 _BYTES = 32 << 20  # Of one field of one split.
 _PLACES = 125  # Each costs a chunk, and in a bucket a request.
 _INDEXED = re.compile(r"\[\d+\]$")
@@ -41,6 +43,8 @@ class SampledColumn:
         For each split, in the source's units. What is missing is NaN, NaT or `""`.
     absent
         What the page calls the missing values.
+    thumbnails
+        Of a field of files: the pixels of some that are images.
     """
 
     name: str
@@ -48,6 +52,7 @@ class SampledColumn:
     kind: str
     values: Samples
     absent: str = "missing"
+    thumbnails: Array | None = None
 
 
 def rows_of(length: int, wanted: int) -> Array:
@@ -111,8 +116,11 @@ def columns(store: "dz.Store") -> Iterator[SampledColumn]:
     fit, targets = _FittedSteps.of(preprocessor.program), preprocessor.program.targets
     readers = {split: StoreReader(store.location, store.manifest, split) for split in list(store)[:SPLITS]}
     for name, field in sorted(store.fields.items(), key=lambda item: item[0] not in targets):
-        wanted = max(1, min(ROWS, _BYTES // max(1, field.row_bytes)))
+        wanted = max(1, min(ROWS, _BYTES // next(iter(readers.values())).row_bytes([name])))
         stored = {split: reader.take(rows_of(len(reader), wanted), [name])[name] for split, reader in readers.items()}
+        if field.kind in "LSC":
+            yield _sizes(name, field, stored)
+            continue
         original = stored
         if field.dtype.kind == "f" and not field.categories:
             with contextlib.suppress(StepError):
@@ -124,6 +132,21 @@ def columns(store: "dz.Store") -> Iterator[SampledColumn]:
             yield SampledColumn(name, name, "encoded", {s: _labels(field.categories, v) for s, v in stored.items()})
         else:
             yield _plain(name, name, str(field), stored, original, fit)
+
+
+def _sizes(name: str, field: Field, stored: Mapping[str, Any]) -> SampledColumn:
+    """A field whose rows vary in size, by those sizes."""
+    if field.is_list:
+        return SampledColumn(name, name, f"{field}: items in a row", {s: rows.lengths for s, rows in stored.items()})
+    if field.is_sparse:
+        counts = {split: np.diff(rows.indptr) for split, rows in stored.items()}
+        return SampledColumn(name, name, f"{field}: values in a row", counts)
+    sizes = {split: BytesArray(files).lengths for split, files in stored.items()}
+    files, thumbnails = next(iter(stored.values())).ravel(), []
+    for data in files[:: max(1, len(files) // THUMBNAILS)][:THUMBNAILS]:
+        with contextlib.suppress(images.BadImageError, dz.DzError):  # It is no image, or Pillow is not installed.
+            thumbnails.append(images.decode(data, THUMBNAIL_PIXELS, THUMBNAIL_PIXELS, "RGB", crop=True))
+    return SampledColumn(name, name, "bytes in a row", sizes, thumbnails=np.array(thumbnails))
 
 
 def _joined_columns(
