@@ -28,7 +28,7 @@ FLAG = Field(np.dtype(bool))
 IS_HISTORY = "\0history"  # In an append: whether a row was carried over from the build before.
 SPLIT = "\0split"  # Where the splits are sorted together: the position of the row's split among them.
 _IS_STORED = "\0stored"  # Whether a compact store keeps the row for one split.
-_SKIPPED_BYTES = 1 << 20  # Two reads cost about as much as reading this much more in one.
+_SKIPPED_BYTES = 256 << 10  # Two reads cost about as much as reading this much more in one.
 
 SomeOp = TypeVar("SomeOp", bound=GroupedOp)
 

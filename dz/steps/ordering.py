@@ -25,6 +25,18 @@ def sortable(values: Values) -> Array:
     return ranks.take(values.codes)
 
 
+def differs_from_previous(values: Values) -> Array:
+    """For each row but the first."""
+    if not isinstance(values, DictionaryArray):
+        return np.asarray(values[1:] != values[:-1])
+    differs: Array = values.codes[1:] != values.codes[:-1]
+    # A dictionary may hold one text under two codes.
+    rows, texts = np.flatnonzero(differs), values.text
+    before, after = (KeyArray.from_text(texts.take(values.codes.take(each))) for each in (rows, rows + 1))
+    differs[rows] = ~before.equal(after)
+    return differs
+
+
 def is_sorted(keys: Sequence[Values]) -> bool:
     undecided = np.True_
     for key in map(sortable, keys):

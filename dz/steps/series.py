@@ -17,7 +17,7 @@ from dz.errors import BadRowError, listed, quoted
 from dz.steps.base import Step, StepArgumentError, check_names, key_slot
 from dz.steps.expand import Slot
 from dz.steps.op import Effect, RowMapping, SeriesOp
-from dz.steps.ordering import sortable
+from dz.steps.ordering import differs_from_previous
 from dz.steps.values import require_present
 from dz.steps.view import View
 
@@ -110,8 +110,7 @@ class GroupedOp(SeriesOp):
         """For each of the sorted rows but the first: whether it begins a group."""
         changed = np.zeros(max(0, rows - 1), bool)
         for slot in self.by:
-            values = sortable(table[slot.name])
-            changed |= values[1:] != values[:-1]
+            changed |= differs_from_previous(table[slot.name])
         return changed
 
     def new_segments(self, table: Table, rows: int) -> Array:

@@ -3,8 +3,9 @@ import bisect
 import numpy as np
 import pytest
 
+from dz.core.column_types import DictionaryArray, objects
 from dz.core.table import as_values
-from dz.steps.ordering import count_reached, is_sorted, sort_order
+from dz.steps.ordering import count_reached, differs_from_previous, is_sorted, sort_order
 
 POOLS = [
     np.array([False, True]),
@@ -44,3 +45,10 @@ def test_rows_sort_and_fall_between_bounds_as_python_tuples_do(seed):
     bounds = [bound[np.lexsort(bounds[::-1])] for bound in bounds]
     reached = count_reached(list(map(as_values, bounds)), values)
     assert reached.tolist() == [bisect.bisect_right(as_rows(bounds), row) for row in rows]
+
+
+def test_one_text_under_two_codes_is_one_key():
+    values = DictionaryArray(np.array([0, 2, 2, 1, 0], "i1"), objects(["a longer text", "b", "a longer text"]))
+    assert differs_from_previous(values).tolist() == [False, False, True, True]
+    assert sort_order([values]).tolist() == [0, 1, 2, 4, 3]
+    assert differs_from_previous(values[:1]).tolist() == []
