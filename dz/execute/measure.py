@@ -11,10 +11,14 @@ import numpy as np
 from dz.core import table as tables
 from dz.core.column_types import type_of
 from dz.core.rows import Rows
-from dz.core.schema import Schema
+from dz.core.schema import Array, Schema
+from dz.core.units import format_bytes
+from dz.errors import BadRowError, quoted
 from dz.execute import tasks
 from dz.execute.checkpoints import CheckpointedRunner
+from dz.execute.origin import locating_errors
 
+MAX_ROW_BYTES = 256_000_000  # Of one list, bytes or sparse column.
 _MILESTONE_BYTES = 4_000_000
 # A row counts for no more than this in a stretch, so that one huge row does not make every shard tiny.
 _LARGEST_COUNTED_ROW = 4 * _MILESTONE_BYTES
@@ -106,6 +110,10 @@ def _measure_task(names: Sequence[str], rows: Rows) -> _TaskSizes:
         if not tables.length(table):
             continue
         sizes = {name: type_of(values).row_bytes(values) for name, values in table.items()}
+        for name, each in sizes.items():
+            if each.max() > MAX_ROW_BYTES and rows.schema[name].kind in "LSC":
+                with locating_errors(rows, position, len(each)):
+                    raise _too_large(name, each)
         decoded_bytes.update({name: int(each.sum()) for name, each in sizes.items()})
         memory_bytes += tables.nbytes(table)
         totals = counted_bytes + np.cumsum(np.minimum(sum(sizes.values()), _LARGEST_COUNTED_ROW))
@@ -113,3 +121,12 @@ def _measure_task(names: Sequence[str], rows: Rows) -> _TaskSizes:
         milestones += (position + totals.searchsorted(passed)).tolist()
         position, counted_bytes = position + len(totals), int(totals[-1])
     return _TaskSizes(len(rows), decoded_bytes, memory_bytes, milestones)
+
+
+def _too_large(slot: str, row_sizes: Array) -> BadRowError:
+    row, column = int((row_sizes > MAX_ROW_BYTES).argmax()), slot.partition("\0")[0]
+    return BadRowError(
+        f"Column {quoted(column)} holds {format_bytes(int(row_sizes[row]))} in one row, and the limit is "
+        f"{format_bytes(MAX_ROW_BYTES)}. Cut such rows with map or flat_map, or leave them out with filter.",
+        row,
+    )

@@ -10,9 +10,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from dz.core.schema import Field, labels_or_references
-from dz.core.units import ceil_div
 from dz.store.layout import ArraySpec
-from dz.store.shard import LEVEL, type_size
+from dz.store.shard import LEVEL, LIST_LEVEL, type_size
 
 Document: TypeAlias = dict[str, Any]
 
@@ -43,12 +42,12 @@ def array_document(spec: ArraySpec, rows: int, shard_rows: int, items: int | Non
     field, chunk_rows, first_axis = spec.field.item, spec.chunk_rows, "row"
     if spec.blocks:
         chunk_rows, first_axis = spec.blocks.items, f"{spec.path}_item"
-        reserved = spec.blocks.items * spec.blocks.per_shard
-        rows, shard_rows = ceil_div(rows, shard_rows) * reserved if items is None else items, reserved
+        rows, shard_rows = items or 0, spec.blocks.items * spec.blocks.per_shard
     codecs = [_to_bytes_codec(field)]
     if spec.codec != "raw":
         shuffle = "shuffle" if spec.codec == "shuffle-lz4" else "noshuffle"
-        blosc = {"cname": "lz4", "clevel": LEVEL, "shuffle": shuffle, "typesize": type_size(field), "blocksize": 0}
+        level = LIST_LEVEL if spec.blocks else LEVEL
+        blosc = {"cname": "lz4", "clevel": level, "shuffle": shuffle, "typesize": type_size(field), "blocksize": 0}
         codecs.append({"name": "blosc", "configuration": blosc})
     sharding = {
         "chunk_shape": [chunk_rows, *field.shape],
@@ -61,12 +60,6 @@ def array_document(spec: ArraySpec, rows: int, shard_rows: int, items: int | Non
         "dimension_names": [first_axis, *(f"{spec.path}_axis{axis + 1}" for axis in range(len(field.shape)))],
         "attributes": _attributes(spec),
     }
-
-
-def rows_described(document: Document, spec: ArraySpec, shard_rows: int) -> int:
-    """A number of rows for which `array_document` gives the shape that `document` has."""
-    length = int(document["shape"][0])
-    return length // (spec.blocks.items * spec.blocks.per_shard) * shard_rows if spec.blocks else length
 
 
 def side_array_document(field: Field, rows: int, chunk_rows: int) -> Document:

@@ -31,6 +31,7 @@ from dz.store.blocks import CHECKSUM_BYTES as CHECKSUM_BYTES
 from dz.store.layout import ArraySpec, Codec, Weight
 
 LEVEL = 5
+LIST_LEVEL = 1  # Token ids shrink almost as much at this level, in two thirds of the time.
 DIGEST_CHARS = 16
 _LARGEST_SHARD = 1 << 40
 _BLOSC_LIMIT = 1 << 30
@@ -131,12 +132,12 @@ def type_size(field: Field) -> int:
     return _ENCODINGS[field.column_type].item_bytes(field.dtype)
 
 
-def compress(data: Array, codec: Codec, field: Field) -> Buffer:
+def compress(data: Array, codec: Codec, field: Field, level: int = LEVEL) -> Buffer:
     """Flat bytes as a chunk, less its checksum. A raw chunk is a view of `data`."""
     if codec == "raw":
         return data.data
     # One block, since Blosc's own threads would order several differently from run to run.
-    return bytes(blosc.compress(data, b"lz4", LEVEL, int(codec == "shuffle-lz4"), len(data), type_size(field)))
+    return bytes(blosc.compress(data, b"lz4", level, int(codec == "shuffle-lz4"), len(data), type_size(field)))
 
 
 def encode_lists(rows: Ragged, spec: ArraySpec) -> bytes:
@@ -147,7 +148,7 @@ def encode_lists(rows: Ragged, spec: ArraySpec) -> bytes:
         items = rows.values[start : start + block_items]
         if missing := block_items - len(items):
             items = np.concatenate([items, field.column_type.blank_batch(field.dtype, (missing, *field.shape))])
-        bodies.append(compress(flatten(items, field), spec.codec, field))
+        bodies.append(compress(flatten(items, field), spec.codec, field, LIST_LEVEL))
     return blocks.join(bodies)
 
 

@@ -118,3 +118,18 @@ def test_an_append_that_outgrows_the_reserved_range_is_refused_and_harms_nothing
     with pytest.raises(dz.StoreError, match="too long"):
         dz.from_numpy({"x": dz.Ragged(np.arange(10**6), [0, 10**6])}).write(tmp_path / "s", mode="append")
     assert zarr_rows(tmp_path / "s", "train", "x") == [[1], [2, 3]]
+
+
+def test_a_row_beyond_the_limit_is_named(build, monkeypatch):
+    monkeypatch.setattr("dz.execute.measure.MAX_ROW_BYTES", 100)
+    with pytest.raises(dz.StepError, match=r'"x" holds 164 B in one row.*row 1 '):
+        build(dz.from_numpy({"x": dz.Ragged(np.arange(22), [0, 1, 21, 22])}).shuffle())
+
+
+def test_a_row_of_a_million_items_among_short_ones_loads_in_little_memory(build, monkeypatch):
+    monkeypatch.undo()
+    lengths = np.where(np.arange(5000) == 2500, 10**6, np.arange(5000) % 4)
+    lists = dz.Ragged(np.arange(lengths.sum(), dtype="i4"), np.r_[0, lengths.cumsum()])
+    store = build(dz.from_numpy({"x": lists}).shuffle(), memory="32MB")
+    items = [batch["x"].values for batch in store["train"].loader(64, shuffle=True, memory="32MB")]
+    np.testing.assert_array_equal(np.sort(np.concatenate(items)), lists.values)
