@@ -69,7 +69,7 @@ def match(runner: CheckpointedRunner, flow: Flow, op: MatchOp) -> list[str]:
         counts[span.input] += output.result.counts
     if op.how == "inner":
         # The view then finds the partners once, both for itself and for the columns that are taken from them.
-        flow.apply_pending()
+        flow.apply_needed([op.partner.name])
         flow.replace(
             SplitRows(rows, [], _ByPartner(op), _MATCHED, block_rows, np.cumsum([0, *of_blocks]))
             for rows, of_blocks in zip(flow.inputs, counts, strict=True)

@@ -123,15 +123,14 @@ def _count_classes(op: StratifyOp, rows: Rows) -> _ClassSizes:
 def _merged_sizes(op: StratifyOp, parts: Iterable[_ClassSizes]) -> _ClassSizes:
     total = _ClassSizes(np.zeros(0, np.uint64), np.zeros(0, np.int64))
     for part in parts:
-        classes = np.union1d(total.classes, part.classes)
+        classes, positions = np.unique(np.concatenate([total.classes, part.classes]), return_inverse=True)
         if len(classes) > MAX_CLASSES:
             raise StepError(
                 f"split: column {quoted(op.column)} has more than {MAX_CLASSES:,} classes, which is the most that "
                 "stratify takes. Put measurements into classes first, with bucketize and a list of edges."
             )
         sizes = np.zeros(len(classes), np.int64)
-        for each in (total, part):
-            sizes[classes.searchsorted(each.classes)] += each.sizes
+        np.add.at(sizes, positions, np.concatenate([total.sizes, part.sizes]))
         total = _ClassSizes(classes, sizes)
     return total
 

@@ -252,8 +252,8 @@ class MatchOp(Op, kind="match", stored="keys partner columns how", since_format=
 
     def warning(self, alone: int, rows: int, example: str) -> str:
         outcome = {
-            "left": 'have missing values in its columns. Fill those with impute, or pass how="inner" to drop the rows',
-            "inner": 'were dropped. Pass how="left" to keep them',
+            "left": 'have missing values in its columns. Add their keys there, or pass how="inner" to drop them',
+            "inner": 'were dropped. Add their keys there, or pass how="left" to keep them',
         }[self.how]
         return (
             f"join: {alone:,} of {rows:,} rows, the first with {example}, have no partner in the other table, and "

@@ -1,4 +1,4 @@
-"""The other table of a join as a store keeps it: its keys, of one or more columns, and each of its other columns."""
+"""A table that rows are looked up in, as a store keeps it: its keys, of one or more columns, and its values."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

@@ -181,29 +181,31 @@ class TargetMeans(Statistic):
 
     def finalise(self, summary: list[_Sums]) -> tuple[LookupColumn, LookupColumn, LookupColumn]:
         keys, sums, counts = self._grouped(summary)
-        sums, counts = sums.reshape(-1, self.folds), counts.reshape(-1, self.folds)
-        if np.count_nonzero(counts.sum(0)) < 2:
+        # From here on, each fold is a row.
+        sums, counts = (np.ascontiguousarray(cells.reshape(-1, self.folds).T) for cells in (sums, counts))
+        if np.count_nonzero(counts.sum(1)) < 2:
             raise StepError(
                 f"{self.place}: the train split has too few rows with a target ({counts.sum():,.0f}) to encode each "
                 "from the other folds. Give it more."
             )
-        by_fold = np.empty(sums.shape)
+        by_fold = np.empty(sums.shape[::-1])
         for fold in range(self.folds):
-            # To subtract the fold from the total would leave a trace of its labels in the rounding.
-            by_fold[:, fold] = self._means(sums, counts, [other for other in range(self.folds) if other != fold])
-        return keys, LookupColumn.of(self._means(sums, counts, range(self.folds))), LookupColumn.of(by_fold)
+            by_fold[:, fold] = self._means(_of_other_folds(sums, fold), _of_other_folds(counts, fold))
+        return keys, LookupColumn.of(self._means(sums.sum(0), counts.sum(0))), LookupColumn.of(by_fold)
 
-    def _means(self, sums_by_fold: Array, counts_by_fold: Array, folds: Iterable[int]) -> Array:
-        sums, counts = np.zeros((2, len(sums_by_fold)))
-        for fold in folds:
-            sums += sums_by_fold[:, fold]
-            counts += counts_by_fold[:, fold]
+    def _means(self, sums: Array, counts: Array) -> Array:
         mean_of_all = sums.sum() / counts.sum()
         is_seen = counts > 0
         is_seen[-1] = False
         means: Array = np.full(len(sums), mean_of_all)
         np.divide(sums + self.smoothing * mean_of_all, counts + self.smoothing, out=means, where=is_seen)
         return means
+
+
+def _of_other_folds(by_fold: Array, fold: int) -> Array:
+    """To subtract the fold from the total would leave a trace of its labels in the rounding."""
+    total: Array = by_fold[:fold].sum(0) + by_fold[fold + 1 :].sum(0)
+    return total
 
 
 @dataclass(frozen=True)

@@ -142,8 +142,11 @@ def test_the_other_pipeline_may_have_steps_a_join_and_a_key_from_its_paths(tmp_p
 def test_a_compact_store_keeps_a_wide_column_once(build):
     rng = np.random.default_rng(0)
     other = dz.from_numpy({"item": np.arange(20), "vector": rng.random((20, 200), "f4"), "small": np.ones(20, "f4")})
-    pipeline = sales(rng.integers(0, 20, 2000)).join(other, "item").shuffle().select(x=["vector", "small"], v="vector")
-    plain, compact = build(pipeline), build(pipeline, compact=True)
+    joined = sales(rng.integers(0, 20, 2000)).join(other, "item").join(ITEMS, "item", how="inner")
+    later = joined.target_encode("item", "id").standardize("vector").shuffle()
+    pipeline = later.select(x=["vector", "small", "item_target"], v="vector")
+    with pytest.warns(dz.DzWarning, match="were dropped"):
+        plain, compact = build(pipeline), build(pipeline, compact=True)
     assert_same_store(compact, plain)
     np.testing.assert_equal(next(iter(compact["train"].loader(2000))), everything(plain["train"]))
     assert max(array.field.row_bytes for array in compact.manifest.layout.arrays) <= 8
