@@ -25,6 +25,7 @@ from dz.storage import File
 
 _UNNAMED_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
 _MOST_BATCH_ROWS = 1 << 18
+_MANY_COLUMNS = 500
 # Where the footer cannot bound a batch, this many rows are read at a time, and measured.
 _MEASURED_BATCH_ROWS = 256
 
@@ -101,6 +102,11 @@ class ParquetReader:
             if not self.metadata.num_rows:
                 yield self._table(names, self.empty, {}, range(0))
                 return
+
+            # To read thousands of short columns one by one costs more than to decode them.
+            stored_bytes = sum(self.metadata.row_group(number).total_byte_size for number in groups)
+            if len(names) >= _MANY_COLUMNS and stored_bytes <= 8 * SCAN_BYTES:
+                at_once = True
 
             def batches(fields: Sequence[str], rows: int, **options: Any) -> Iterator[Any]:
                 stream = stack.enter_context(self.file.open(1))

@@ -256,15 +256,15 @@ class FrameRows(Rows):
         """
         entry_types = [(np.dtype(dtype), (rows, *shape)) for dtype, shape in header.entry_types]
         is_small_share = 2 * int(ranges[:, 1].sum()) < len(data)
-        supply = iter(ranges.tolist())
+        starts = iter(ranges[:, 0].tolist())
         table: Table = {}
         for name in columns:
             field, column = self.schema[name], header.columns[name]
             dtype, shape = entry_types[column[0]]
-            start, _ = next(supply)
-            per_row: Array = np.ndarray(shape, dtype, data, start)
+            per_row: Array = np.ndarray(shape, dtype, data, next(starts))
             shared: list[memoryview] = []
-            for start, size in itertools.islice(supply, len(column) // 2 - 1):
+            for size in column[4::2]:
+                start = next(starts)
                 buffer = data[start : start + size]
                 shared.append((buffer.copy() if 2 * size < len(data) else buffer).data)
             if is_small_share or shared:

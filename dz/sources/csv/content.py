@@ -48,8 +48,8 @@ _OTHER_FORMATS = {
     rb"CDF[\x01\x02\x05]\0": "a classic NetCDF file. Convert it to Zarr with xarray, and use dz.read_zarr",
     rb"(RDX[23]\n)?X\n\0\0\0": "a data file of R. Export the table with write.csv",
     rb'.{4}\0{4}\{"': "a safetensors file. Load it with safetensors.numpy, and use dz.from_numpy",
-    rb"\x89PNG\r\n": f"a PNG image. {_ONE_EACH}",
-    rb"\xff\xd8\xff": f"a JPEG image. {_ONE_EACH}",
+    rb"\x89PNG\r\n": "a PNG image. Use dz.read_images",
+    rb"\xff\xd8\xff": "a JPEG image. Use dz.read_images",
     rb"GIF8[79]a|II\*\0|MM\0\*|BM.{4}\0{4}|RIFF.{4}WEBP|.{128}DICM\x02\0": f"an image. {_ONE_EACH}",
     rb"RIFF.{4}(WAVE|AVI )|fLaC[\0\x80]|OggS\0|ID3[\x02-\x04]\0|\0.{3}ftyp": f"sound or video. {_ONE_EACH}",
     rb"\xd0\xcf\x11\xe0": "an Excel workbook. Save the sheet as CSV",
@@ -58,7 +58,7 @@ _OTHER_FORMATS = {
     rb"%PDF-": "a PDF document. Export the table as CSV",
     rb"\s*<(?i:!doctype html|html[ >]|\?xml )": "a web page or XML, as a failed download leaves. Fetch the file again",
     rb"version https://git-lfs": "a Git LFS pointer. Fetch the file with `git lfs pull`",
-    rb'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:': "JSON. Convert it to CSV or Parquet first",
+    rb'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:': "JSON. Use dz.read_json if it has one object on each line",
 }
 # In these, every byte of ASCII stands for itself, so a file can be cut at any line end.
 _ASCII_SAFE = re.compile(r"utf-8|ascii|cp125\d|cp(437|850|852|866)|iso8859-\d+|mac-\w+|koi8-\w")

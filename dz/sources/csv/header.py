@@ -60,6 +60,7 @@ class _HeadingFinder:
         self.used = max(line.used for line in self.body)
         self.known = {folded(name) for name in like or options.names or ()} - {""}
         self.doubts: list[Problem] = []
+        self._agreements: dict[int, tuple[list[int], list[int]]] = {}  # By the line's number.
 
     def find(self) -> Heading:
         lines, given = self.lines, self.options.header
@@ -106,11 +107,16 @@ class _HeadingFinder:
         advice = f"Pass header={not is_header} if it is {otherwise}, or header={is_header} to confirm."
         self.doubts.append(Problem.of(line.number, what, advice, header=...))
 
+    def _agreement(self, line: Line) -> tuple[list[int], list[int]]:
+        if line.number not in self._agreements:
+            self._agreements[line.number] = agreement(line, self.families)
+        return self._agreements[line.number]
+
     def _fits(self, line: Line) -> bool:
         return line.width == self.width or (line.width >= self.used and line.used <= self.width)
 
     def _is_known(self, line: Line) -> bool:
-        return 2 * len(self.known & set(map(folded, line.cells))) > len(self.known) > 0
+        return bool(self.known) and 2 * len(self.known & set(map(folded, line.cells))) > len(self.known)
 
     def _is_names(self, line: Line) -> bool:
         """Whether it differs from the rows as a header would."""
@@ -119,14 +125,14 @@ class _HeadingFinder:
             return self._is_numbered(line, quietly=True) or (
                 len(set(cells)) == len(cells) >= self.used and not line.typed
             )
-        same, other = agreement(line, self.families)
+        same, other = self._agreement(line)
         return (bool(other) and len(other) >= len(same)) or self._is_numbered(line, quietly=True)
 
     def _is_commented_names(self, line: Line) -> bool:
         return line.is_comment and self._is_names(line) and line.width == self.width > 2
 
     def _is_row(self, line: Line) -> bool:
-        same, other = agreement(line, self.families)
+        same, other = self._agreement(line)
         return self._fits(line) and bool(same) and not other and not self._is_names(line)
 
     def _first_line(self) -> int:
@@ -288,7 +294,7 @@ class _HeadingFinder:
             return line.filled >= self.used or line.width == 1 or line.text.startswith("|")
         if not self._fits(line) or (line.is_comment and (line.filled < self.used or self.width < 3)):
             return False
-        same, other = agreement(line, self.families)
+        same, other = self._agreement(line)
         units = sum(bool(_UNIT.fullmatch(line.cells[index])) for index in other)
         if set(line.cells) == {"", "-"} and not line.cells[0]:  # Units, none of which applies.
             return self.typed and least == 1
@@ -306,7 +312,7 @@ class _HeadingFinder:
             return self._is_known(top) or top.typed < top.filled
         if not rest:
             return not top.typed and (self.like is None or bool(self.known)) and not self.options.names
-        same, other = agreement(top, self.families)
+        same, other = self._agreement(top)
         if top.cells[: top.used] == [str(number) for number in range(top.used)] and "text" in self.families[: top.used]:
             return top.used > 1 or not self.typed
         if (other and not same) or self._is_numbered(top, quietly=bool(other)):

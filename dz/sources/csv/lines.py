@@ -57,7 +57,7 @@ class Line:
         """The width without the empty cells at the end."""
         return next((self.width - back for back, cell in enumerate(reversed(self.cells)) if cell), 0)
 
-    @property
+    @functools.cached_property
     def typed(self) -> int:
         """The cells that are numbers, dates or booleans."""
         return self.width - self.families.count("text") - self.families.count("missing")
@@ -134,23 +134,26 @@ def body_of(lines: Sequence[Line], width: int) -> list[Line]:
 
 def column_families(body: Sequence[Line], width: int) -> list[str]:
     """What most values of each column are; `missing` if it has none."""
-    families = []
-    for index in range(width):
-        counts = Counter(line.families[index] for line in body)
+
+    @functools.cache
+    def most_common(found: tuple[str, ...]) -> str:
+        counts = Counter(found)
         del counts["missing"]
-        families.append(max(counts, key=lambda family: (counts[family], family != "text"), default="missing"))
-    return families
+        return max(counts, key=lambda family: (counts[family], family != "text"), default="missing")
+
+    if not body:
+        return ["missing"] * width
+    return [most_common(found) for found in zip(*(line.families[:width] for line in body), strict=True)]
 
 
 def agreement(line: Line, families: Sequence[str]) -> tuple[list[int], list[int]]:
     """Of the columns of numbers, dates or booleans: those where the line does too, and the others it fills."""
-    pairs = [(index, *pair) for index, pair in enumerate(zip(line.families, families, strict=False))]
-    pairs = [
-        (index, found, family)
-        for index, found, family in pairs
-        if family not in ("text", "missing") and found != "missing"
-    ]
-    return [i for i, found, family in pairs if found == family], [i for i, found, family in pairs if found != family]
+    same: list[int] = []
+    other: list[int] = []
+    for index, (found, family) in enumerate(zip(line.families, families, strict=False)):
+        if family not in ("text", "missing") and found != "missing":
+            (same if found == family else other).append(index)
+    return same, other
 
 
 def stands_out(top: Line, rows: Sequence[Line]) -> bool:

@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
 from dz.core import records
+from dz.core.garbage import without_garbage_collection
 from dz.core.parsing import CsvNotes
 from dz.core.rows import Concat
 from dz.errors import printable
@@ -78,6 +79,7 @@ def parse_files(files: Sequence[File], job: ParseJob, runner: StageRunner) -> Op
     return OpenedSource(rows, counts, skipped, records.to_plain(job.stored.notes if job.stored else notes))
 
 
+@without_garbage_collection()
 def decide(files: Sequence[File], job: ParseJob, censuses: Mapping[str, Census]) -> TypeDecision:
     """The types that fit the cells of these censuses, which are by delimiter."""
     counts = {delimiter: census.by_column(job.names) for delimiter, census in censuses.items()}

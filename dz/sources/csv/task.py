@@ -11,6 +11,7 @@ import numpy as np
 
 from dz.core import table as tables
 from dz.core.column_types import Values
+from dz.core.garbage import without_garbage_collection
 from dz.core.schema import Array
 from dz.core.table import Table
 from dz.errors import SourceError
@@ -84,6 +85,7 @@ class ParseJob:
     max_skipped: int = MAX_SKIPPED
 
     @staticmethod
+    @without_garbage_collection()
     def of(
         files: Sequence[File], options: CsvOptions, stored: StoredColumns | None, block_bytes: int, segment_bytes: int
     ) -> "ParseJob":
