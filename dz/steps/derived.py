@@ -1,6 +1,7 @@
 """polynomial, time_features and cast, with their ops."""
 
 import itertools
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -163,6 +164,9 @@ class CastOp(ColumnOp, kind="cast", stored="column source target"):
     @property
     def may_refuse(self) -> bool:
         return True
+
+    def fusion_key(self) -> Hashable | None:
+        return ()
 
     def compute(self, values: Values) -> Values:
         field = self.target.field

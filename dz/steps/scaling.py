@@ -2,9 +2,10 @@
 
 import math
 from abc import abstractmethod
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -26,7 +27,7 @@ from dz.steps.statistics import (
     merge_moments,
     place,
 )
-from dz.steps.values import missing
+from dz.steps.values import missing, with_blanks_filled
 from dz.steps.view import Column, View
 
 
@@ -111,13 +112,20 @@ class FillOp(ColumnOp, kind="fill", stored="column source target value"):
 
     def compute(self, values: Values) -> Values:
         if isinstance(values, DictionaryArray):
-            return DictionaryArray(values.codes, np.where(values.values == "", self.value, values.values))
+            return with_blanks_filled(values, self.value)
         absent = missing(values)
         if absent is None or not absent.any():
             return values
         filled = plain(values).copy()
-        np.copyto(filled, np.array(self.value).astype(values.dtype), where=absent)
+        filled.reshape(-1)[np.flatnonzero(absent)] = np.array(self.value).astype(values.dtype)
         return filled
+
+    def fusion_key(self) -> Hashable | None:
+        return () if self.source.type.dtype.kind == "f" else None
+
+    def fused_compute(self, ops: Sequence[Self]) -> Callable[[Array], Array]:
+        fills = np.array([[op.value] for op in ops], np.float64)
+        return lambda matrix: np.where(np.isnan(matrix), fills.astype(matrix.dtype), matrix)
 
 
 @dataclass(frozen=True)
@@ -206,20 +214,36 @@ class ScaleOp(ColumnOp, kind="scale", stored="column source target shift scale t
     trailing: int  # The axes after the channel axis.
 
     @cached_property
-    def _terms(self) -> tuple[Array, Array | None, Array]:
-        dtype, shape = self.target.field.dtype, (-1, *[1] * self.trailing) if len(self.shift) > 1 else ()
-        shift, scale = np.reshape(self.shift, shape), np.reshape(self.scale, shape)
-        # What float32 cannot hold of the shift is subtracted apart, where it would show in the result.
-        rest = shift - shift.astype(dtype)
-        shows = (np.abs(rest) > 1e-7 * scale).any()
-        return shift.astype(dtype), np.asarray(rest, dtype) if shows else None, scale.astype(dtype)
+    def _scaler(self) -> "_Scaler":
+        shape = (-1, *[1] * self.trailing) if len(self.shift) > 1 else ()
+        return _Scaler(np.reshape(self.shift, shape), np.reshape(self.scale, shape), self.target.field.dtype, None)
 
     def compute(self, values: Values) -> Values:
-        shift, rest, scale = self._terms
-        out: Array = np.subtract(plain(values), shift, dtype=shift.dtype)
-        if rest is not None:
-            out -= rest
-        out /= scale
+        return self._scaler(plain(values))
+
+    def fusion_key(self) -> Hashable | None:
+        return ()
+
+    def fused_compute(self, ops: Sequence[Self]) -> Callable[[Array], Array]:
+        shift, scale = np.array([op.shift for op in ops]), np.array([op.scale for op in ops])
+        return _Scaler(shift, scale, self.target.field.dtype, 1)
+
+
+class _Scaler:
+    """`(values - shift) / scale` in `dtype`. The terms of one column lie along `column_axis`, or else along all."""
+
+    def __init__(self, shift: Array, scale: Array, dtype: np.dtype[Any], column_axis: int | None) -> None:
+        self.shift, self.scale = shift.astype(dtype), scale.astype(dtype)
+        # What float32 cannot hold of the shift is subtracted apart, where it would show in the result.
+        rest = shift - self.shift
+        shows = (np.abs(rest) > 1e-7 * scale).any(column_axis, keepdims=True)
+        self.rest = np.where(shows, rest, 0).astype(dtype) if shows.any() else None
+
+    def __call__(self, values: Array) -> Array:
+        out: Array = np.subtract(values, self.shift, dtype=self.shift.dtype)
+        if self.rest is not None:
+            out -= self.rest
+        out /= self.scale
         return out
 
 
