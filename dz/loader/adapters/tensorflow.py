@@ -14,6 +14,7 @@ from dz.core.units import ceil_div
 from dz.errors import ArgumentError, listed, quoted
 from dz.loader import options
 from dz.loader.adapters.common import PREFETCH_BATCHES, FieldSelection, coordinates, is_sparse, refuse_keras_sharding
+from dz.loader.adapters.trainers import keras_is_probing
 from dz.loader.collate import MASK
 from dz.loader.runner import EpochRunner
 from dz.loader.sampler.schedule import Position
@@ -47,6 +48,9 @@ def dataset(runner: EpochRunner, fields: Sequence[str], device: Any = None, shap
                 f"This dataset got its length when the loader had world_size={world_size}, and now it has {now}. Call "
                 "loader.tensorflow after the job has started."
             )
+        if keras_is_probing():  # That must cost no epoch, nor the rest of one that is being resumed.
+            yield from runner.read(Position(runner.cursor.upcoming().epoch), slice(None), selection.names, convert)
+            return
         batches: Generator[Any] = runner.epoch(selection.names, convert)
         with contextlib.closing(batches):
             progress = runner.cursor.progress

@@ -1,12 +1,14 @@
 """What the trainer that asks for batches expects of them.
 
-Lightning tells an iterable nothing of its epoch, and accelerate does not tell it that one rank reads for all. Both
-show on the call stack, whatever `DataLoader` lies between. No trainer is imported here.
+Lightning tells an iterable nothing of its epoch, accelerate does not tell it that one rank reads for all, and Keras
+does not tell it that a pass is only a look. Each shows on the call stack, whatever `DataLoader` lies between. No
+trainer is imported here.
 """
 
 import inspect
 import logging
 import math
+import sys
 from collections.abc import Iterator, Sized
 from types import FrameType
 from typing import Any, NamedTuple
@@ -138,6 +140,12 @@ def trainer_start(consumer: Consumer, cursor: Cursor, loaded: Position | None) -
     return start
 
 
+def keras_is_probing() -> bool:
+    """Whether Keras is taking a batch to build its model from, after which it starts over. It may be in any thread."""
+    frames = (frame for innermost in sys._current_frames().values() for frame in _frames(("keras.",), innermost))
+    return any(frame.f_code.co_name.endswith("symbolic_build") for frame in frames)
+
+
 def calling_dispatcher() -> Any:
     """The `DataLoader` from `accelerator.prepare` that is on the stack, if any."""
     return caller(ACCELERATE, "DataLoaderDispatcher")
@@ -153,8 +161,8 @@ def caller(packages: tuple[str, ...], class_name: str, method: str | None = None
     return None
 
 
-def _frames(packages: tuple[str, ...]) -> Iterator[FrameType]:
-    frame = inspect.currentframe()
+def _frames(packages: tuple[str, ...], innermost: FrameType | None = None) -> Iterator[FrameType]:
+    frame = innermost or inspect.currentframe()
     while frame is not None:
         if str(frame.f_globals.get("__name__")).startswith(packages):
             yield frame

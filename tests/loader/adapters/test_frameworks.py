@@ -398,6 +398,20 @@ def test_keras_resumes_with_a_short_epoch_and_goes_on_with_whole_ones(numbers, f
     assert epochs == [first[2000:], ids(reference)]
 
 
+@on("jax")
+def test_the_batch_that_keras_takes_from_tf_data_to_build_its_model_costs_no_epoch(numbers, folder):
+    if not importlib.util.find_spec("tensorflow"):
+        raise unittest.SkipTest("tensorflow is not installed")
+    loader, reference = (numbers.loader(500, shuffle=True, rank=1, world_size=2) for _ in range(2))
+    first = ids(reference)
+    loader.load_state_dict(reference.state_dict(batches=1))
+    two_inputs().fit(
+        loader.tensorflow().map(lambda batch: ({name: batch[name] for name in BOTH}, batch["y"])), epochs=2
+    )
+    second = ids(reference)
+    assert loader.state_dict() == reference.state_dict() and loader.stats.rows == len(first[500:] + second)
+
+
 @on(*BACKENDS)
 def test_keras_goes_on_through_an_epoch_with_steps_per_epoch(numbers, folder):
     loader, reference = (numbers.loader(100, shuffle=True) for _ in range(2))
