@@ -144,6 +144,7 @@ def as_dtype(dtype: Any) -> np.dtype[Any]:
 class Cast(ColumnStep):
     dtype: np.dtype[Any]
     kind = "cast"
+    takes_lists = True
     kinds = "biufcOMm"
 
     def convert(self, view: View, name: str, column: Column, found: Any) -> tuple[ColumnOp, Column]:
