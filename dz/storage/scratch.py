@@ -16,7 +16,7 @@ import numpy as np
 
 from dz.core import table as tables
 from dz.core.column_types import type_of
-from dz.core.rows import SCAN_BYTES, Concat, Rows
+from dz.core.rows import SCAN_BYTES, Concat, Rows, Sliced
 from dz.core.schema import Array, Schema
 from dz.core.table import Table
 from dz.errors import StoreError
@@ -72,7 +72,7 @@ def stage(out: Location, parts: Iterable[Table]) -> list[Frame]:
 
 def staged(out: Location, frames: Iterable[Sequence[int]], schema: Schema) -> Rows:
     """The rows of `frames`. A column that was written as another number or time type is cast to the schema's."""
-    return Concat(schema, [FrameRows(out, Frame(*frame), schema) for frame in frames])
+    return StagedRows(out, np.array(list(frames), np.int64).reshape(-1, len(Frame._fields)), schema)
 
 
 def count_rows(frames: Iterable[Frame]) -> int:
@@ -164,6 +164,36 @@ def joined(parts: Iterable[Table]) -> Iterator[Table]:
         held, held_bytes = [], 0
     if held:
         yield tables.concat(held)
+
+
+class StagedRows(Rows):
+    """The rows of some frames of one object. `frames` has a row for each, since a client may hold a million."""
+
+    def __init__(self, location: Location, frames: Array, schema: Schema) -> None:
+        self.schema, self.location, self.frames = schema, location, frames
+        self.ends = frames[:, 0].cumsum()
+
+    def __len__(self) -> int:
+        return int(self.ends[-1]) if len(self.ends) else 0
+
+    def scan(self, start: int, stop: int, columns: Sequence[str]) -> Iterator[Table]:
+        return self._by_frame().scan(start, stop, columns)
+
+    def take(self, indices: Array, columns: Sequence[str]) -> Table:
+        return self._by_frame().take(indices, columns)
+
+    def slice(self, start: int, stop: int) -> Rows:
+        if (start, stop) == (0, len(self)):
+            return self
+        first, last = int(self.ends.searchsorted(start, "right")), int(self.ends.searchsorted(stop))
+        before = int(self.ends[first - 1]) if first else 0
+        return Sliced(
+            StagedRows(self.location, self.frames[first : last + 1], self.schema), start - before, stop - before
+        )
+
+    def _by_frame(self) -> Rows:
+        frames = map(Frame._make, self.frames.tolist())
+        return Concat(self.schema, [FrameRows(self.location, frame, self.schema) for frame in frames])
 
 
 class FrameRows(Rows):
