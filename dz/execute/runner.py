@@ -350,6 +350,11 @@ def _dumps(value: Any) -> bytes:
     """Pickled here, so that Dask neither searches a task's arguments for keys nor hashes them."""
     import cloudpickle
 
+    # Plain pickle takes half the time, and serves unless a function or a class has to travel by value.
+    with contextlib.suppress(Exception):
+        data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+        if b"__main__" not in data and not cloudpickle.list_registry_pickle_by_value():
+            return data
     try:
         return bytes(cloudpickle.dumps(value))
     except (pickle.PicklingError, TypeError) as error:

@@ -180,13 +180,20 @@ class S3Service(HttpService):
             self._call("delete_object", url)
 
     def delete(self, url: str, *more_urls: str) -> None:
-        if not more_urls:
-            self._call("delete_object", url)
-            return
-        objects = [{"Key": self._object(each)["Key"]} for each in (url, *more_urls)]
-        for refusal in self._call("delete_objects", url, Delete={"Objects": objects, "Quiet": True}).get("Errors", ()):
+        if more_urls:
+            with contextlib.suppress(StorageFailedError):  # Older servers refuse the checksum that a batch carries.
+                self._delete_batch([url, *more_urls])
+                return
+        for each in (url, *more_urls):
+            with contextlib.suppress(FileNotFoundError):
+                self._call("delete_object", each)
+
+    def _delete_batch(self, batch: list[str]) -> None:
+        objects = [{"Key": self._object(url)["Key"]} for url in batch]
+        reply = self._call("delete_objects", batch[0], Delete={"Objects": objects, "Quiet": True})
+        for refusal in reply.get("Errors", ()):
             if refusal.get("Code") != "NoSuchKey":
-                raise self._failure(url, 400, refusal)
+                raise self._failure(batch[0], 400, refusal)
 
     def _write_if(self, operation: str, url: str, replacing: str | None, **parameters: Any) -> Any:
         if replacing is None:

@@ -1,11 +1,13 @@
 """Both runners give results in order and the earliest error, however items are grouped into tasks."""
 
 import time
+from types import SimpleNamespace
 
 import dask
 import pytest
 
 import dz
+from dz.execute import job
 from dz.execute import runner as runner_module
 from dz.execute.runner import Cluster, Threads
 from dz.execute.tasks import LazyItems
@@ -84,3 +86,19 @@ def test_a_scheduler_that_is_lost_gives_a_dz_error(lone_scheduler):
         list(runner.map(abs, LazyItems(3, item), lambda result: None, 8))
     with pytest.raises(dz.DzError, match="cluster went away"):
         runner.check_workers([])
+
+
+@pytest.mark.parametrize(
+    ("terabytes", "per_thread", "may_raise", "expected"),
+    [(1, 4e9, True, 256), (2, 4e9, True, 512), (10, 4e9, True, 2048), (10, 1e9, True, 512), (10, 4e9, False, 256)],
+)
+def test_a_tasks_default_memory_follows_the_input_and_the_workers(terabytes, per_thread, may_raise, expected):
+    runner = SimpleNamespace(memory_per_thread=lambda: per_thread)
+    request = SimpleNamespace(memory=256_000_000, may_raise_memory=may_raise, runner=runner)
+    listing = SimpleNamespace(parts=[SimpleNamespace(files=[SimpleNamespace(size=terabytes * 10**12)])])
+    assert job._task_memory(request, listing) == expected * 1_000_000
+
+
+def test_a_cluster_tells_the_memory_of_a_thread(client):
+    limits = [worker["memory_limit"] for worker in client.scheduler_info()["workers"].values()]
+    assert Cluster(client).memory_per_thread() == min(limits)

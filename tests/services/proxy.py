@@ -13,7 +13,8 @@ from urllib.parse import unquote
 _CONDITIONS = ("If-Match", "If-None-Match")
 
 
-class Exchange(NamedTuple):
+class RelayedRequest(NamedTuple):
+    sender: str
     method: str
     path: str
     status: int | None  # None if there was no reply.
@@ -119,7 +120,7 @@ class _Handler(BaseHTTPRequestHandler):
         if fault == "lost_reply":
             status, headers, content = 500, [], b""
         with self.server.lock:
-            self.server.log.append(Exchange(self.command, unquote(self.path), status))
+            self.server.log.append(RelayedRequest(self.client_address[0], self.command, unquote(self.path), status))
         if status is None:
             self.close_connection = True
             return

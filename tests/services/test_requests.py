@@ -126,6 +126,15 @@ def test_deletes_go_in_batches(cloud):
     assert len(cloud.proxy.requests()) == 40 + 2
 
 
+def test_deletes_go_singly_where_a_batch_is_refused(cloud):
+    if cloud.protocol == "gs":
+        pytest.skip("GCS takes batches from anyone")
+    urls = [cloud.put(name, b"1") for name in "ab"]
+    cloud.proxy.fail(400, -1, methods="POST")
+    cloud.location("").delete([cloud / "absent", *urls])
+    assert cloud.names() == []
+
+
 def test_a_move_replaces_its_targets(cloud):
     cloud.put("a", b"old")
     cloud.location("").move([(cloud.put(f"new/{name}", name.encode()), cloud / name) for name in "ab"])
