@@ -27,6 +27,7 @@ MAX_FOLDS = 100
 MAX_MEANS = 25_000_000  # Distinct values times folds.
 _FOLD_SALT = hash_text("target_encode")
 _LEAST_GROUPED_ROWS = 1 << 18
+_ADDED_AT_A_TIME = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -155,9 +156,9 @@ class TargetMeans(Statistic):
         if sum(len(part.cells) for part in later) < max(_LEAST_GROUPED_ROWS, len(first.cells)):
             return parts
         keys, sums, counts = self._grouped(parts)
-        cells = np.flatnonzero(counts)
-        small_counts = counts.take(cells).astype(np.min_scalar_type(int(counts.max())))
-        return [_Sums(keys.values, cells.astype(np.int32), sums.take(cells), small_counts)]
+        counts = counts.astype(np.min_scalar_type(int(counts.max())))
+        is_used = counts > 0
+        return [_Sums(keys.values, np.arange(len(sums), dtype=np.int32)[is_used], sums[is_used], counts[is_used])]
 
     def _grouped(self, parts: Sequence[_Sums]) -> tuple[LookupColumn, Array, Array]:
         """The distinct keys, and the sum and the count of every cell."""
@@ -167,22 +168,25 @@ class TargetMeans(Statistic):
                 f"{self.place} has more than {MAX_MEANS // self.folds:,} distinct values, which is the most for "
                 f"{self.folds} folds. Put hash_encode ahead of target_encode, or use fewer folds."
             )
-        sums, counts = np.zeros((2, (len(keys) + 1) * self.folds))
+        sums, counts = (np.zeros((len(keys) + 1) * self.folds) for _ in range(2))
         start = 0
         for part in parts:
             positions = np.append(new_positions[start : start + len(part.keys)], -1).astype(np.int64)
             start += len(part.keys)
             # Missing keys are at -1, which is the last row.
             moves = (positions - np.arange(len(positions))) * self.folds
-            cells = part.cells + moves.take(part.cells // self.folds)
-            np.add.at(sums, cells, part.sums)
-            np.add.at(counts, cells, part.counts.astype(np.float64, copy=False))
+            for first in range(0, len(part.cells), _ADDED_AT_A_TIME):
+                some = slice(first, first + _ADDED_AT_A_TIME)
+                cells = part.cells[some] + moves.take(part.cells[some] // self.folds)
+                np.add.at(sums, cells, part.sums[some])
+                np.add.at(counts, cells, part.counts[some].astype(np.float64))
         return keys, sums, counts
 
     def finalise(self, summary: list[_Sums]) -> tuple[LookupColumn, LookupColumn, LookupColumn]:
         keys, sums, counts = self._grouped(summary)
         # From here on, each fold is a row.
-        sums, counts = (np.ascontiguousarray(cells.reshape(-1, self.folds).T) for cells in (sums, counts))
+        sums = np.ascontiguousarray(sums.reshape(-1, self.folds).T)
+        counts = np.ascontiguousarray(counts.reshape(-1, self.folds).T)
         if np.count_nonzero(counts.sum(1)) < 2:
             raise StepError(
                 f"{self.place}: the train split has too few rows with a target ({counts.sum():,.0f}) to encode each "
