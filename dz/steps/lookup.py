@@ -49,7 +49,9 @@ class LookupColumn(Serializable, kind="lookup_column", stored="field rows packed
         else:
             flat = plain(values).reshape(-1)
             absent = missing(flat)
-            column = LookupColumn.of(np.unique(flat if absent is None else flat[~absent]))
+            # With counts, NumPy sorts. Without, it hashes whole numbers, which takes many times as long.
+            distinct, _ = np.unique(flat if absent is None else flat[~absent], return_counts=True)
+            column = LookupColumn.of(distinct)
         return column, column.find(values)
 
     def __len__(self) -> int:
