@@ -98,10 +98,15 @@ def inlined(value: Any) -> Any:
 def is_larger(value: Any, most_bytes: int) -> bool:
     """Whether `inlined(value)` takes more bytes than that. Lists that are surely too long are not read."""
     lengths: list[int] = []
-    short = _through_json(value, lambda packed: lengths.append(len(packed)))
-    if 2 * sum(lengths) > most_bytes:
+    short = json.dumps(value, separators=(",", ":"), default=lambda packed: lengths.append(len(packed)))
+    if 2 * sum(lengths) > most_bytes or len(short) - len("null") * len(lengths) > most_bytes:
         return True
-    return len(json.dumps(inlined(value) if lengths else short, separators=(",", ":"))) > most_bytes
+    return bool(lengths) and len(json.dumps(inlined(value), separators=(",", ":"))) > most_bytes
+
+
+def _fits_inline(items: list[Any]) -> bool:
+    """The first items of a long list show that it does not, which spares writing the rest."""
+    return all(len(json.dumps(items[:count])) <= LARGEST_INLINE_BYTES for count in (256, LARGEST_INLINE_BYTES))
 
 
 class SideArrayWriter:
@@ -155,7 +160,7 @@ class SideArrayWriter:
             if len(shorter) <= _MOST_INLINE_KEYS or len(json.dumps(shorter)) <= LARGEST_INLINE_BYTES:
                 return shorter
             return self._add_json("pairs", map(json.dumps, shorter.items()))
-        if not isinstance(value, list) or len(json.dumps(value[:LARGEST_INLINE_BYTES])) <= LARGEST_INLINE_BYTES:
+        if not isinstance(value, list) or _fits_inline(value):
             return value
         if reference := self._add_vocabulary(value):
             return reference
