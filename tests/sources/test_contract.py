@@ -76,6 +76,10 @@ def save_csv(path, data):
     pd.DataFrame(data).to_csv(f"{path}.csv", index=False)
 
 
+def save_json(path, data):
+    pd.DataFrame(data).to_json(f"{path}.jsonl", orient="records", lines=True)
+
+
 def save_both(path, data):
     save_npy(path, {"x": data["x"]})
     save_csv(path, {"y": data["y"], "text": data["text"]})
@@ -103,6 +107,7 @@ class Case(NamedTuple):
 ARRAYS, TABLE, KEYS = ("x", "y", "text"), ("y", "z", "text"), {"keys": ["x", "y", "text"]}
 CASES = {
     "csv": Case(TABLE, save_csv, globbed(dz.read_csv, "*.csv")),
+    "json": Case(TABLE, save_json, globbed(dz.read_json, "*.jsonl")),
     "parquet": Case(TABLE, save_parquet, globbed(dz.read_parquet, "*.parquet")),
     "npy": Case(("x", "y"), save_npy, read_npy, direct=True),
     "npy-fortran": Case(("x", "y"), lambda path, data: save_npy(path, data, "F"), read_npy, direct=True),

@@ -22,6 +22,7 @@ def save_hdf5(path, x):
 
 FORMATS = {
     "csv": (lambda path, x: pd.DataFrame({"x": x}).to_csv(path, index=False), dz.read_csv),
+    "jsonl": (lambda path, x: pd.DataFrame({"x": x}).to_json(path, orient="records", lines=True), dz.read_json),
     "parquet": (lambda path, x: pd.DataFrame({"x": x}).to_parquet(path), dz.read_parquet),
     "npy": (np.save, dz.read_npy),
     "npz": (lambda path, x: np.savez(path, x=x), dz.read_npz),
