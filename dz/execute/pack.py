@@ -67,7 +67,7 @@ def _jobs(lists: Rows, counted: Sequence[tuple[tasks.Span, int]], length: int) -
     for (span, count), end in zip(counted, ends.tolist(), strict=True):
         first_row, end_row = ceil_div(end - count, length), min(ceil_div(end, length), int(ends[-1]) // length)
         if first_row < end_row:
-            last_span, _ = counted[ends.searchsorted(end_row * length)]
+            last_span, _ = counted[int(ends.searchsorted(end_row * length))]
             yield _PackJob(
                 lists.slice(span.start, last_span.stop), first_row * length - (end - count), end_row - first_row
             )

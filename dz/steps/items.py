@@ -17,7 +17,7 @@ from dz.steps.expand import Expr, Slot
 def split_cells(text: DictionaryArray, separator: str | None) -> Ragged:
     """Each cell as `str.split` cuts it. An empty one has no items."""
     text = text.pruned()
-    cells = [cell.split(separator) if cell else [] for cell in text.values.tolist()]
+    cells: list[list[str]] = [cell.split(separator) if cell else [] for cell in text.values.tolist()]
     items = DictionaryArray.encode(objects(chain.from_iterable(cells)))
     return ragged.of_lengths(items, [len(cell) for cell in cells]).take(text.codes)
 
