@@ -143,11 +143,11 @@ class StoreChunks(ChunkSource):
         extents, cache_bytes = self._grid.pool_extents, budget.fetch_bytes * 3 // 4
         sizes = requests.request_chunks(self._costs, extents, cache_bytes, reads_locally)
         if not budget.rows_repeat:
-            # A buffer may lie across two pools. What the cache cannot use goes to prefetching.
+            # A buffer may lie across two pools.
             useful_bytes = 2 * requests.pool_bytes(self._costs, sizes, extents) + 4 * self.chunk_bytes
             cache_bytes = min(cache_bytes, useful_bytes)
         cache = ReplyCache(cache_bytes, budget.rows_repeat)
-        prefetcher = Prefetcher(budget.fetch_threads, budget.fetch_bytes - cache_bytes)
+        prefetcher = Prefetcher(budget.fetch_threads, budget.fetch_bytes)
         decoded_bytes = self._chunk_rows * sum(costs.row_bytes for costs in self._costs)
         task_chunks = max(1, budget.task_bytes // max(1, decoded_bytes))
         others = [array.costs for array in self._arrays.values() if not local.can_read(array)]
@@ -166,7 +166,7 @@ class StoreChunks(ChunkSource):
             wanted = [_aligned_requests(by_request, rows[each], sizes) for each in slices]
             tasks: list[Callable[[Batch], None]] = []
             for each, (replies, new) in zip(slices, self._replies(wanted, cache, decode_all=False), strict=True):
-                release = prefetcher.add(new) if waits and new else None
+                release = prefetcher.add(new, cache.used) if waits else None
                 tasks.append(functools.partial(self._fill, rows, each, replies, release))
             return FillPlan(len(rows), places, tasks, waits)
 

@@ -164,27 +164,34 @@ class ReplyCache(LruCache[Reply]):
 
 
 class Prefetcher:
-    """Fetches for tasks that have yet to run, in their order, while the unused replies stay within `limit` bytes.
+    """Fetches for tasks that have yet to run, in their order, while the replies in memory stay within `limit` bytes.
 
+    Those are the ones that it has fetched early, and the ones that earlier tasks left for later ones. As a pool is
+    used up, its room so goes to the next, and requests go on while batches are made.
     No task depends on it: one whose replies have not been fetched does that itself.
     """
 
     def __init__(self, threads: ThreadPool, limit: int) -> None:
-        self._threads, self._room = threads, limit
+        self._threads, self._room, self._kept_bytes = threads, limit, 0
         self._waiting: OrderedDict[object, Sequence[Reply]] = OrderedDict()
         self._started: dict[object, int] = {}
         self._lock = threading.Lock()
 
-    def add(self, replies: Sequence[Reply]) -> Callable[[], None]:
-        """Add one task's replies, and give the function that it calls once it has used them."""
+    def add(self, replies: Sequence[Reply], kept_bytes: int) -> Callable[[], None]:
+        """Add one task's new replies, and give the function that it calls once it has used them.
+
+        `kept_bytes` is what the `ReplyCache` holds after that task.
+        """
         task = object()
         with self._lock:
-            self._waiting[task] = replies
-            self._start_more()
-        return functools.partial(self._release, task)
+            if replies:
+                self._waiting[task] = replies
+                self._start_more()
+        return functools.partial(self._release, task, kept_bytes)
 
-    def _release(self, task: object) -> None:
+    def _release(self, task: object, kept_bytes: int) -> None:
         with self._lock:
+            self._kept_bytes = kept_bytes
             self._waiting.pop(task, None)
             self._room += self._started.pop(task, 0)
             self._start_more()
@@ -193,7 +200,7 @@ class Prefetcher:
         while self._waiting:
             task, replies = next(iter(self._waiting.items()))
             nbytes = sum(reply.nbytes for reply in replies)
-            if nbytes > self._room and self._started:
+            if nbytes > self._room - self._kept_bytes and self._started:
                 return
             del self._waiting[task]
             self._started[task] = nbytes

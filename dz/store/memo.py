@@ -25,11 +25,11 @@ class Once(Generic[T]):
 
 
 class LruCache(Generic[T]):
-    """The values that were used last, up to `limit` bytes."""
+    """The values that were used last, up to `limit` bytes, of which they take `used`."""
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
-        self._used = 0
+        self.used = 0
         self._entries: OrderedDict[Hashable, tuple[T, int]] = OrderedDict()
         self._lock = threading.Lock()
 
@@ -46,12 +46,12 @@ class LruCache(Generic[T]):
             if key in self._entries:
                 return self._entries[key][0]
             self._entries[key] = value, nbytes
-            self._used += nbytes
-            while self._used > self.limit:
-                self._used -= self._entries.popitem(last=False)[1][1]
+            self.used += nbytes
+            while self.used > self.limit:
+                self.used -= self._entries.popitem(last=False)[1][1]
             return value
 
     def discard(self, key: Hashable) -> None:
         with self._lock:
             if entry := self._entries.pop(key, None):
-                self._used -= entry[1]
+                self.used -= entry[1]

@@ -1,6 +1,7 @@
 """Requests: from a bucket, from a disk, and read ahead."""
 
 from collections import Counter
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -78,3 +79,17 @@ def test_rows_by_index_from_a_bucket_share_requests_and_survive_a_failed_one(buc
     bucket.requests()
     assert ids([dataset[::2]]) == list(range(0, 6000, 2))
     assert len(bucket.requests()) < 15
+
+
+def test_the_room_of_replies_that_are_used_up_goes_to_prefetching():
+    started = []
+    prefetcher = fetch.Prefetcher(SimpleNamespace(submit=started.append), limit=30)
+    tasks = [[SimpleNamespace(nbytes=10, chunks=number)] for number in range(5)]
+    first = prefetcher.add(tasks[0], kept_bytes=10)
+    finishing = prefetcher.add([], kept_bytes=0)
+    for task in tasks[1:]:
+        prefetcher.add(task, kept_bytes=0)
+    first()
+    assert started == [0, 1, 2]
+    finishing()
+    assert started == [0, 1, 2, 3]
