@@ -1,19 +1,22 @@
 """The write stage: clear the way, and write each shard that is not there yet."""
 
+import itertools
 import os
+import pickle
 import shutil
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
-from dz.core.units import format_bytes
+from dz.core.rows import Rows
+from dz.core.units import ceil_div, format_bytes
 from dz.errors import StoreError
 from dz.execute import clearing
 from dz.execute.build_state import BuildState
 from dz.execute.checkpoints import CheckpointedRunner, read_checkpoints
 from dz.execute.content import Content
 from dz.execute.shard_writer import ShardJob, ShardWriter, WrittenShard
-from dz.execute.tasks import LazyItems
+from dz.execute.tasks import ENOUGH_TASKS, LazyItems
 from dz.steps import join_losses
 from dz.storage import Location
 from dz.storage.local import PARTIAL
@@ -40,9 +43,41 @@ def check_space(store: Location, needed: float, *, beside_old_store: bool = Fals
         )
 
 
-class _Shard(NamedTuple):
-    split: str
-    number: int
+class _ShardRun(NamedTuple):
+    """Consecutive shards of one split, which one task writes in turn. The first has `old_rows` of `old` already."""
+
+    rows: Rows
+    split_path: str
+    numbers: range
+    checkpoint_prefix: Location
+    old: SplitRecord | None
+    old_rows: int
+
+
+def _write_run(writer: ShardWriter, run: _ShardRun) -> list[WrittenShard]:
+    results, shard_rows, prefix = [], writer.layout.shard_rows, run.checkpoint_prefix
+    for index, number in enumerate(run.numbers):
+        start = index * shard_rows - run.old_rows
+        rows = run.rows.slice(max(0, start), min(start + shard_rows, len(run.rows)))
+        job = ShardJob(
+            rows, run.split_path, number, prefix.with_path(f"{prefix.path}{number}"), None if index else run.old
+        )
+        results.append(writer(job))
+    return results
+
+
+def _count_rows(shards: Iterable[WrittenShard]) -> int:
+    return sum(shard.rows for shard in shards)
+
+
+def _pack(written: WrittenShard) -> bytes:
+    """A third of its size as objects, since a client may hold a million."""
+    return pickle.dumps(written)
+
+
+def _unpack(packed: bytes) -> WrittenShard:
+    written: WrittenShard = pickle.loads(packed)
+    return written
 
 
 class WriteStage:
@@ -72,9 +107,8 @@ class WriteStage:
             name: base.split(name) if base else SplitRecord(name, path, 0, ())
             for name, path in zip(content.splits, escape(content.splits), strict=True)
         }
-        self.shards = [_Shard(name, number) for name in content.splits for number in self._numbers(name)]
         self._split_numbers = {name: number for number, name in enumerate(content.splits)}
-        self.written: dict[str, WrittenShard] = {}
+        self.written: dict[str, bytes] = {}  # Packed, by the name of the checkpoint.
 
     def run(self, row_bytes: float) -> tuple[list[SplitRecord], join_losses.Losses]:
         """Returns the splits' records, and what joining lost. `row_bytes` is about what a row will take.
@@ -84,7 +118,9 @@ class WriteStage:
         state, aside = self.state, self.work / "aside"
         self.fence = state.shut_out_earlier_runs()  # Ahead of the listings, which must show every partial file.
         is_cleared = state.resuming and (self.work / "cleared").stat() is not None
-        self.written = read_checkpoints(self.work / "checkpoints", WrittenShard) if state.resuming else {}
+        if state.resuming:
+            checkpoints = read_checkpoints(self.work / "checkpoints", WrittenShard)
+            self.written = {name: _pack(checkpoints.pop(name)) for name in list(checkpoints)}
         if not (is_cleared or self.written):
             (self.store / f"{WORK}/shards").delete_tree()
         sizes, sizes_aside = clearing.sizes_in(self.store), clearing.sizes_in(aside) if self.written else {}
@@ -100,19 +136,20 @@ class WriteStage:
         if moved := {name: size for name, size in sizes_aside.items() if not name.endswith(PARTIAL)}:
             self.store.move([(f"{aside.url}/{name}", f"{self.store.url}/{name}") for name in moved])
         sizes = self._write_missing(self.store, sizes | moved)
-        results: dict[str, list[WrittenShard]] = {name: [] for name in self.before}
-        losses: join_losses.Losses = Counter()
-        for shard in self.shards:
-            results[shard.split].append(written := self.written[self._checkpoint_name(shard)])
-            losses += join_losses.from_list(written.losses)
-        return [_extended(self.before[name], results[name], self.layout, sizes) for name in results], losses
+        records, losses = [], join_losses.Losses()
+        for split, before in self.before.items():
+            packed = [self.written[self._checkpoint_name(split, number)] for number in self._numbers(split)]
+            for written in filter(lambda written: written.losses, map(_unpack, packed)):
+                losses += join_losses.from_list(written.losses)
+            records.append(_extended(before, packed, self.layout, sizes))
+        return records, losses
 
     def _numbers(self, split: str) -> range:
         old_rows, new_rows = self.before[split].rows, len(self.content.splits[split])
         return range(old_rows // self.layout.shard_rows, self.layout.shards(old_rows + new_rows) if new_rows else 0)
 
-    def _checkpoint_name(self, shard: _Shard) -> str:
-        return f"{self._split_numbers[shard.split]}-{shard.number}"
+    def _checkpoint_name(self, split: str, number: int | str) -> str:
+        return f"{self._split_numbers[split]}-{number}"
 
     def _check_space(self, row_bytes: float, sizes: Mapping[str, int], sizes_aside: Mapping[str, int]) -> None:
         kept = sum(array.nbytes for split in self.before.values() for array in split.arrays)
@@ -128,38 +165,49 @@ class WriteStage:
             clearing.roll_back(self.store, sizes, state.owned, self.base)
         (self.work / "cleared").put(b"")
 
-    def _wrong_objects(self, shard: _Shard, sizes: Mapping[str, int]) -> list[str]:
+    def _wrong_objects(self, split: str, number: int, sizes: Mapping[str, int]) -> list[str]:
         """The objects of a shard that are not as its checkpoint says."""
-        names = [shard_key(self.before[shard.split].path, array, shard.number) for array in self.layout.arrays]
-        if not (written := self.written.get(self._checkpoint_name(shard))):
+        names = [shard_key(self.before[split].path, array, number) for array in self.layout.arrays]
+        if not (packed := self.written.get(self._checkpoint_name(split, number))):
             return names
-        return [name for name, array in zip(names, written.arrays, strict=True) if sizes.get(name) != array.nbytes]
+        arrays = _unpack(packed).arrays
+        return [name for name, array in zip(names, arrays, strict=True) if sizes.get(name) != array.nbytes]
 
-    def _job(self, shard: _Shard) -> ShardJob:
-        rows, before = self.content.splits[shard.split], self.before[shard.split]
-        start = shard.number * self.layout.shard_rows - before.rows
-        own_rows = rows.slice(max(0, start), min(start + self.layout.shard_rows, len(rows)))
-        checkpoint = self.work / f"checkpoints/{self._checkpoint_name(shard)}"
-        return ShardJob(own_rows, before.path, shard.number, checkpoint, before if start < 0 else None)
+    def _missing_runs(self, sizes: Mapping[str, int]) -> Iterator[tuple[str, range]]:
+        """A run is a single shard, unless that would make too many tasks."""
+        most_shards = max(1, ceil_div(sum(len(self._numbers(split)) for split in self.before), 2 * ENOUGH_TASKS))
+
+        def is_missing(split: str, number: int) -> bool:
+            # The old last shard of an append may have the size of the new one, so it is always written again.
+            has_old_rows = number * self.layout.shard_rows < self.before[split].rows
+            return has_old_rows or not sizes or bool(self._wrong_objects(split, number, sizes))
+
+        for split in self.before:
+            for are_missing, neighbours in itertools.groupby(self._numbers(split), partial(is_missing, split)):
+                if are_missing:
+                    first, *others = neighbours
+                    numbers = range(first, first + 1 + len(others))
+                    yield from ((split, numbers[at : at + most_shards]) for at in range(0, len(numbers), most_shards))
+
+    def _run(self, split: str, numbers: range) -> _ShardRun:
+        rows, before = self.content.splits[split], self.before[split]
+        start, stop = (number * self.layout.shard_rows - before.rows for number in (numbers.start, numbers.stop))
+        own_rows = rows.slice(max(0, start), min(stop, len(rows)))
+        prefix = self.work / f"checkpoints/{self._checkpoint_name(split, '')}"
+        return _ShardRun(own_rows, before.path, numbers, prefix, before if start < 0 else None, max(0, -start))
 
     def _write_missing(self, folder: Location, sizes: Mapping[str, int]) -> dict[str, int]:
         """From the sizes of the objects in `folder` to those that it has once every shard is there."""
-
-        def is_missing(shard: _Shard) -> bool:
-            # The old last shard of an append may have the size of the new one, so it is always written again.
-            has_old_rows = shard.number * self.layout.shard_rows < self.before[shard.split].rows
-            return has_old_rows or bool(self._wrong_objects(shard, sizes))
-
-        missing = list(filter(is_missing, self.shards))
-        content = self.content
+        missing, content = list(self._missing_runs(sizes)), self.content
         writer = ShardWriter(folder, self.layout, content.arrays, content.joined, content.rows, self.fence)
-        jobs = LazyItems(len(missing), lambda at: self._job(missing[at]))
-        results = self.runner.map("Writing", writer, jobs, lambda written: written.rows)
-        self.written |= zip(map(self._checkpoint_name, missing), results, strict=True)
-        while self.runner.final_checks:
-            self.runner.final_checks.pop()()
+        runs = LazyItems(len(missing), lambda at: self._run(*missing[at]))
+        results = self.runner.map("Writing", partial(_write_run, writer), runs, _count_rows)
+        for (split, numbers), shards in zip(missing, results, strict=True):
+            names = (self._checkpoint_name(split, number) for number in numbers)
+            self.written.update(zip(names, map(_pack, shards), strict=True))
         found = clearing.sizes_in(folder)
-        if lost := next((name for shard in self.shards for name in self._wrong_objects(shard, found)), None):
+        wrong = (self._wrong_objects(split, number, found) for split in self.before for number in self._numbers(split))
+        if lost := next(itertools.chain.from_iterable(wrong), None):
             raise StoreError(
                 f"{folder / lost} was written, but is missing or has another size now. Check that nothing else writes "
                 "to the store and that every worker sees the same storage, then run the build again."
@@ -167,15 +215,13 @@ class WriteStage:
         return found
 
 
-def _extended(
-    before: SplitRecord, new: Sequence[WrittenShard], layout: Layout, sizes: Mapping[str, int]
-) -> SplitRecord:
-    """A split's record with the shards that follow its full ones."""
+def _extended(before: SplitRecord, new: Sequence[bytes], layout: Layout, sizes: Mapping[str, int]) -> SplitRecord:
+    """A split's record with the shards that follow its full ones, which are packed."""
     if not new:
         return before
     kept_shards, arrays, start_counts = before.rows // layout.shard_rows, [], None
     for index, spec in enumerate(layout.arrays):
-        written = [shard.arrays[index] for shard in new]
+        written = [shard.arrays[index] for shard in map(_unpack, new)]
         digests = before.arrays[index].digests[: kept_shards * DIGEST_CHARS] if kept_shards else ""
         digests += "".join(array.digest for array in written)
         nbytes = sum(sizes.get(shard_key(before.path, spec, shard), 0) for shard in range(kept_shards))
@@ -183,8 +229,8 @@ def _extended(
         arrays.append(ArrayRecord(digests, written[-1].partial, nbytes, written[-1].items))
         if spec.slot == ROW_STARTS:
             start_counts = [0] * (kept_shards * layout.shard_rows // spec.chunk_rows)
-            start_counts += [count for shard in new for count in shard.start_counts]
+            start_counts += [count for shard in map(_unpack, new) for count in shard.start_counts]
             for chunk, count in enumerate(before.start_counts or ()):
                 start_counts[chunk] += count
-    rows = before.rows + sum(shard.rows for shard in new)
+    rows = before.rows + _count_rows(map(_unpack, new))
     return SplitRecord(before.name, before.path, rows, tuple(arrays), start_counts)
