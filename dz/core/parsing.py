@@ -186,6 +186,13 @@ def coerce(
         except BadRowError as error:
             raise BadRowError(str(error), int(np.argwhere(text.codes == error.row)[0][0])) from None
         return distinct.take(text.codes)
+    if not isinstance(values, np.ndarray):
+        if values.dtype == field.dtype:
+            return values
+        what = (
+            f"{place} holds lists, bytes or sparse rows of {values.dtype}, which cannot be read as {field.type_name}."
+        )
+        raise BadRowError(f"{what} Convert it first.", 0)
     if field.is_text and not markers and set(map(type, values.flat)) == {str}:
         return DictionaryArray(np.arange(values.size).reshape(values.shape), values.reshape(-1))
     converted = _convert_array(values, field.dtype)

@@ -232,7 +232,7 @@ class FrameRows(Rows):
         is_small = size <= _SMALL_FRAME_BYTES or (rows == self.frame.rows and size <= SCAN_BYTES // 2)
         return is_small and (len(columns) == len(self.schema) or not self.location.is_local)
 
-    def _fetch(self, ranges: Sequence[tuple[int, int]]) -> Array:
+    def _fetch(self, ranges: Sequence[Sequence[int]]) -> Array:
         """These ranges of the object, end to end."""
         offsets = list(itertools.accumulate((stop - start for start, stop in ranges), initial=0))
         data = np.empty(offsets[-1], np.uint8)

@@ -314,7 +314,8 @@ def _are_ids(cells: TextCells) -> Array:
     lower = data | 0x20
     is_letter = lower >= ord("a")
     starts = np.flatnonzero(is_letter[:-2] & is_letter[1:-1] & is_letter[2:])
-    words = sum(lower[starts + index].astype(np.int64) << 8 * (2 - index) for index in range(3))
+    first, second, third = (lower[starts + index].astype(np.int64) for index in range(3))
+    words = first << 16 | second << 8 | third
     month_starts = starts[(words == _MONTH_STARTS[:, None]).any(axis=0)]
     are_ids[offsets.searchsorted(month_starts, "right") - 1] = False
     return np.asarray(are_ids)

@@ -219,8 +219,8 @@ class _TypeDecider:
         if len(self.counts) > 1:
             pattern += (self.totals[name].pattern(),)
         if (like := self._decided.get(pattern)) is not None:
-            by_name: dict[str, Any]
-            for by_name in (*decision.conversions.values(), *decision.decimals.values(), decision.day_orders):
+            found: list[dict[str, Any]] = [*decision.conversions.values(), *decision.decimals.values()]
+            for by_name in [*found, decision.day_orders]:
                 if like in by_name:
                     by_name[name] = by_name[like]
             return

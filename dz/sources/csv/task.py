@@ -258,7 +258,7 @@ def _read_as_guessed(
     for conversion in set(guesses):
         if conversion.type not in ("", "text"):
             values, is_bad = columns.convert(conversion)
-            converted[conversion] = values, is_bad.any(axis=1)
+            converted[conversion] = values, np.asarray(is_bad.any(axis=1))
     for index, (name, conversion) in enumerate(zip(columns.names, guesses, strict=True)):
         if conversion in converted:
             values, has_bad_cell = converted[conversion]

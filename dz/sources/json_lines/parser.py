@@ -91,7 +91,7 @@ class JsonParser:
                 half if self._is_known(half) else self._survey(half, line)
                 for half, line in ((first, first_line), (second, first_line + lines.count_feeds(first)))
             )
-        good = []
+        good: list[bytes] = []
         for number, line in lines.numbered(chunk):
             try:
                 row = self._chosen(lines.decode(line))

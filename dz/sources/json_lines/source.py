@@ -120,9 +120,9 @@ class JsonSource(FileSource):
             warn(f"Bad lines were left out of the sample, {len(skipped):,} in all. {first_skipped(skipped)}")
         joined, _ = unify(segments, None, from_lists=True)
         ends = [min(end, rows) for end in itertools.accumulate(counts, initial=0)]
-        table = joined.read(0, ends[-1], [*joined.schema])
+        first_rows = joined.read(0, ends[-1], [*joined.schema])
         estimate = len(joined) if head.is_all else head.rows
-        return Sample(table, estimate, True, [stop - start for start, stop in itertools.pairwise(ends)])
+        return Sample(first_rows, estimate, True, [stop - start for start, stop in itertools.pairwise(ends)])
 
     def open(self, parts: Sequence[Part], runner: StageRunner, state: SourceState | None = None) -> OpenedSource:
         files = [part.files[0] for part in parts]
