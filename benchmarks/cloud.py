@@ -1,6 +1,10 @@
-"""Buckets and clusters. The bucket is the tests' stand-in for GCS, on loopback, and shares this machine's cores."""
+"""Buckets and clusters. A bucket is on loopback, and shares this machine's cores.
+
+It is the tests' stand-in for GCS, or for the `s3_` parts SeaweedFS, which `make test-buckets` installs.
+"""
 
 import contextlib
+import importlib
 import multiprocessing
 import os
 import shutil
@@ -20,10 +24,11 @@ import psutil
 import dz
 from benchmarks import workloads
 from benchmarks.harness import folder, isolated, main, report
-from dz.loader import kernels
 from dz.storage import Location
 from dz.store.manifest import read_manifest
 from tests.buckets import serve
+from tests.services.proxy import Proxy
+from tests.services.servers import WEED, SeaweedFs
 
 LATENCY = 0.03
 MB = 1_000_000
@@ -41,10 +46,11 @@ def check(equal: bool, what: str) -> None:
 
 
 def bare_reads(url: str, options: dict) -> tuple[float, int]:
-    """Every shard by gcsfs, in ranges of 1 MB in random order, 32 at a time."""
-    import gcsfs
+    """Every shard by gcsfs or s3fs, in ranges of 1 MB in random order, 32 at a time."""
+    import fsspec
 
-    fs = gcsfs.GCSFileSystem(**options)
+    pool_size = {"config_kwargs": {"max_pool_connections": 32}} if url.startswith("s3://") else {}
+    fs = fsspec.url_to_fs(url, **options, **pool_size)[0]
     sizes = {name: about["size"] for name, about in fs.find(url, detail=True).items() if "/c/" in name}
     ranges = [(name, at, min(at + MB, size)) for name, size in sizes.items() for at in range(0, size, MB)]
     order = np.random.default_rng(0).permutation(len(ranges))
@@ -56,7 +62,9 @@ def bare_reads(url: str, options: dict) -> tuple[float, int]:
 
 def shuffled_epoch(url: str, options: dict, batch_size: int) -> tuple[float, float, np.ndarray]:
     """Seconds for the epoch; seconds from `open` to the first batch; and each row's first value, sorted."""
-    import gcsfs  # noqa: F401  Imported before the clock starts, as for the bare reads.
+    importlib.import_module(
+        "s3fs" if url.startswith("s3://") else "gcsfs"
+    )  # Ahead of the clock, as for the bare reads.
 
     opening = time.perf_counter()
     dataset = dz.open(url, storage_options=options)["train"]
@@ -90,14 +98,66 @@ def _epoch_against_bare_reads(name: str, root: Path, batch_size: int) -> None:
     report("From `open` to its first batch", f"{first:.2f} s", "1 s", first <= 1)
 
 
+def volumes_store(root: Path, scale: float) -> np.ndarray:
+    """Build `root / "store"`, and return each row's first value, sorted."""
+    workloads.write_volumes(str(root / "in.npy"), max(64, int(4_000 * scale)))
+    expected = np.sort(np.load(root / "in.npy", mmap_mode="r")[:, 0, 0, 0, 0])
+    dz.read_npy(root / "in.npy").write(root / "store")
+    (root / "in.npy").unlink()
+    return expected
+
+
+def compare_epoch(url: str, options: dict, expected: np.ndarray, where: str, goal: float) -> None:
+    runs = []
+    for _ in range(3):
+        bare, size = isolated(bare_reads, url, options).result
+        ours, first, seen = isolated(shuffled_epoch, url, options, 16).result
+        check(np.array_equal(seen, expected), "The epoch and the source")
+        runs.append((bare, ours, first))
+    bare, ours, first = np.median(runs, axis=0)
+    measured = f"{ours:.2f} s against {bare:.2f} s for bare reads: {bare / ours:.2f} times as fast"
+    report(f"Shuffled epoch of {size / MB:,.0f} MB of volumes, {where}", measured, f"{goal}", bare / ours >= goal)
+    report("From `open` to its first batch", f"{first:.2f} s", "1 s", first <= 1)
+
+
 def epoch(scale: float) -> None:
-    kernels.load()  # So that no run compiles them. Each still loads them, in its own time.
-    with folder() as root:
-        workloads.write_volumes(str(root / "in.npy"), max(64, int(4_000 * scale)))
-        _epoch_against_bare_reads("volumes", root, 16)
-    with folder() as root:
-        np.save(root / "in.npy", np.random.default_rng(0).random((int(500_000 * scale), 1000), "f4"))
-        _epoch_against_bare_reads("noise in rows of 4 kB", root, 1024)
+    with folder() as root, serve() as new_bucket:
+        expected, bucket = volumes_store(root, scale), new_bucket()
+        for file in (root / "store").rglob("*"):
+            if file.is_file():
+                bucket.link(file, str(file.relative_to(root)))
+        bucket.set_latency(LATENCY)
+        compare_epoch(bucket / "store", bucket.options, expected, "30 ms a request", 0.7)
+
+
+def has_seaweedfs() -> bool:
+    if not WEED.exists():
+        report("On S3", "not run: `make test-buckets` installs the server")
+    return WEED.exists()
+
+
+def s3_epoch(scale: float) -> None:
+    if has_seaweedfs():
+        with folder() as root, SeaweedFs(root / "s3") as server:
+            expected, url = volumes_store(root, scale), f"{server.new_bucket()}/store"
+            server.filesystem().put(f"{root}/store/", f"{url}/", recursive=True, batch_size=4)
+            compare_epoch(url, server.options(server.port), expected, "from S3 (SeaweedFS)", 0.8)
+
+
+def s3_requests(scale: float) -> None:
+    if has_seaweedfs():
+        with folder() as root, SeaweedFs(root / "s3") as server, Proxy(server.port) as proxy:
+            bucket, options = server.new_bucket(), {"storage_options": server.options(proxy.port)}
+            workloads.write_csv("wide", str(root / "in.csv"), 76_000)
+            server.filesystem().put_file(root / "in.csv", f"{bucket}/in.csv")
+            pipeline = workloads.wide_pipeline(f"{bucket}/in.csv", shuffle=True, **options)
+            store = pipeline.write(f"{bucket}/store", progress=False, **options)
+            check(sum(map(len, store.values())) == 76_000, "The rows of the store and the source")
+            count = len(proxy.requests())
+            pipeline.write(f"{bucket}/store", **options)
+            writes = sum(request.is_write for request in proxy.requests())
+        report("Requests to build 10 MB of CSV on S3, split and shuffled", f"{count}", "150", count <= 150)
+        report("Write requests when `write` finds its store finished", f"{writes}", "none", not writes)
 
 
 def downloads(scale: float) -> None:
@@ -170,21 +230,25 @@ def cluster(root: Path, workers: int) -> Iterator[tuple[Any, psutil.Process]]:
 
 
 def scaling(scale: float) -> None:
-    seconds = {}
+    """In a worker's first large build it loads the compiled kernels, which takes as long for two workers as for one."""
+    seconds, builds = {}, ("first large build", "second build")
     with folder() as root:
         workloads.write_csv("wide", str(root / "in.csv"), int(5_000_000 * scale))
         workloads.write_csv("wide", str(root / "warm.csv"), 20_000)
         for workers in (1, 2):
             with cluster(root, workers) as (client, _):
                 build_wide(root / "warm.csv", root / f"warm-{workers}", client)
-                os.sync()
-                start = time.perf_counter()
-                build_wide(root / "in.csv", root / f"store-{workers}", client)
-                seconds[workers] = time.perf_counter() - start
+                for build in builds:
+                    shutil.rmtree(root / f"store-{workers}", ignore_errors=True)
+                    os.sync()
+                    start = time.perf_counter()
+                    build_wide(root / "in.csv", root / f"store-{workers}", client)
+                    seconds[build, workers] = time.perf_counter() - start
         check(fingerprint(root / "store-1") == fingerprint(root / "store-2"), "The two stores")
-    ratio = seconds[1] / seconds[2]
-    measured = f"{seconds[2]:.1f} s against {seconds[1]:.1f} s: {ratio:.2f} times as fast"
-    report("Two worker processes against one", measured, "1.7", ratio >= 1.7)
+    for build in builds:
+        one, two = seconds[build, 1], seconds[build, 2]
+        measured = f"{two:.1f} s against {one:.1f} s: {one / two:.2f} times as fast"
+        report(f"Two worker processes against one, in their {build}", measured, "1.7", one / two >= 1.7)
 
 
 def build_shards(root: Path, count: int) -> dict[str, float]:
@@ -230,4 +294,5 @@ def shards(scale: float) -> None:
 
 
 if __name__ == "__main__":
-    main(__doc__, {"epoch": epoch, "downloads": downloads, "rerun": rerun, "scaling": scaling, "shards": shards})
+    parts = (epoch, s3_epoch, s3_requests, downloads, rerun, scaling, shards)
+    main(__doc__, {part.__name__: part for part in parts})
