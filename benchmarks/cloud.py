@@ -24,6 +24,7 @@ import psutil
 import dz
 from benchmarks import workloads
 from benchmarks.harness import folder, isolated, main, report
+from dz.loader import kernels
 from dz.storage import Location
 from dz.store.manifest import read_manifest
 from tests.buckets import serve
@@ -75,59 +76,48 @@ def shuffled_epoch(url: str, options: dict, batch_size: int) -> tuple[float, flo
     return time.perf_counter() - start, first, np.sort(np.concatenate(seen))
 
 
-def _epoch_against_bare_reads(name: str, root: Path, batch_size: int) -> None:
-    expected = np.load(root / "in.npy", mmap_mode="r")
-    expected = np.sort(expected.reshape(len(expected), -1)[:, 0])
-    dz.read_npy(root / "in.npy").write(root / "store")
-    (root / "in.npy").unlink()
-    with serve() as new_bucket:
-        bucket = new_bucket()
-        for file in (root / "store").rglob("*"):
-            if file.is_file():
-                bucket.link(file, str(file.relative_to(root)))
-        bucket.set_latency(LATENCY)
-        runs = []
-        for _ in range(3):
-            bare, size = isolated(bare_reads, bucket / "store", bucket.options).result
-            ours, first, seen = isolated(shuffled_epoch, bucket / "store", bucket.options, batch_size).result
-            check(np.array_equal(seen, expected), "The epoch and the source")
-            runs.append((bare, ours, first))
-    bare, ours, first = np.median(runs, axis=0)
-    measured = f"{ours:.2f} s against {bare:.2f} s for bare reads: {bare / ours:.2f} times as fast"
-    report(f"Shuffled epoch of {size / MB:,.0f} MB of {name}, 30 ms a request", measured, "0.85", bare / ours >= 0.85)
-    report("From `open` to its first batch", f"{first:.2f} s", "1 s", first <= 1)
-
-
-def volumes_store(root: Path, scale: float) -> np.ndarray:
-    """Build `root / "store"`, and return each row's first value, sorted."""
-    workloads.write_volumes(str(root / "in.npy"), max(64, int(4_000 * scale)))
-    expected = np.sort(np.load(root / "in.npy", mmap_mode="r")[:, 0, 0, 0, 0])
+def array_store(root: Path) -> np.ndarray:
+    """Build `root / "store"` from `root / "in.npy"`, and return each row's first value, sorted."""
+    rows = np.load(root / "in.npy", mmap_mode="r")
+    expected = np.sort(rows.reshape(len(rows), -1)[:, 0])
     dz.read_npy(root / "in.npy").write(root / "store")
     (root / "in.npy").unlink()
     return expected
 
 
-def compare_epoch(url: str, options: dict, expected: np.ndarray, where: str, goal: float) -> None:
+def volumes_store(root: Path, scale: float) -> np.ndarray:
+    workloads.write_volumes(str(root / "in.npy"), max(64, int(4_000 * scale)))
+    return array_store(root)
+
+
+def noise_store(root: Path, scale: float) -> np.ndarray:
+    np.save(root / "in.npy", np.random.default_rng(0).random((int(500_000 * scale), 1000), "f4"))
+    return array_store(root)
+
+
+def compare_epoch(url: str, options: dict, expected: np.ndarray, what: str, goal: float, batch_size: int = 16) -> None:
+    kernels.load()  # So that no run compiles them. Each still loads them, in its own time.
     runs = []
     for _ in range(3):
         bare, size = isolated(bare_reads, url, options).result
-        ours, first, seen = isolated(shuffled_epoch, url, options, 16).result
+        ours, first, seen = isolated(shuffled_epoch, url, options, batch_size).result
         check(np.array_equal(seen, expected), "The epoch and the source")
         runs.append((bare, ours, first))
     bare, ours, first = np.median(runs, axis=0)
     measured = f"{ours:.2f} s against {bare:.2f} s for bare reads: {bare / ours:.2f} times as fast"
-    report(f"Shuffled epoch of {size / MB:,.0f} MB of volumes, {where}", measured, f"{goal}", bare / ours >= goal)
+    report(f"Shuffled epoch of {size / MB:,.0f} MB of {what}", measured, f"{goal}", bare / ours >= goal)
     report("From `open` to its first batch", f"{first:.2f} s", "1 s", first <= 1)
 
 
 def epoch(scale: float) -> None:
-    with folder() as root, serve() as new_bucket:
-        expected, bucket = volumes_store(root, scale), new_bucket()
-        for file in (root / "store").rglob("*"):
-            if file.is_file():
-                bucket.link(file, str(file.relative_to(root)))
-        bucket.set_latency(LATENCY)
-        compare_epoch(bucket / "store", bucket.options, expected, "30 ms a request", 0.7)
+    for name, build, batch_size in [("volumes", volumes_store, 16), ("noise in rows of 4 kB", noise_store, 1024)]:
+        with folder() as root, serve() as new_bucket:
+            expected, bucket = build(root, scale), new_bucket()
+            for file in (root / "store").rglob("*"):
+                if file.is_file():
+                    bucket.link(file, str(file.relative_to(root)))
+            bucket.set_latency(LATENCY)
+            compare_epoch(bucket / "store", bucket.options, expected, f"{name}, 30 ms a request", 0.85, batch_size)
 
 
 def has_seaweedfs() -> bool:
@@ -141,7 +131,7 @@ def s3_epoch(scale: float) -> None:
         with folder() as root, SeaweedFs(root / "s3") as server:
             expected, url = volumes_store(root, scale), f"{server.new_bucket()}/store"
             server.filesystem().put(f"{root}/store/", f"{url}/", recursive=True, batch_size=4)
-            compare_epoch(url, server.options(server.port), expected, "from S3 (SeaweedFS)", 0.8)
+            compare_epoch(url, server.options(server.port), expected, "volumes, from S3 (SeaweedFS)", 0.8)
 
 
 def s3_requests(scale: float) -> None:

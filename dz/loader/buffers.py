@@ -12,7 +12,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 
@@ -28,7 +28,8 @@ NewArray: TypeAlias = Callable[[tuple[int, ...], np.dtype[Any]], Array]
 
 def address(array: Array) -> int:
     try:
-        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # A quarter of the time, where it works.
+        # A quarter of the time, where it works.
+        return ctypes.addressof(ctypes.c_char.from_buffer(cast(Any, array)))
     except (TypeError, ValueError):
         return array.ctypes.data
 

@@ -224,8 +224,8 @@ def _write_lists(name: str, column: Any, out: Batch) -> None:
         for key, rows in zip(_sparse_keys(name), (column.indices, column.values), strict=True):
             out[key][:] = list_rows.split(rows)
     else:
-        rows: Any = plain(column)
-        out[name][:] = list_rows.split(rows)
+        lists: Any = plain(column)
+        out[name][:] = list_rows.split(lists)
 
 
 def cut(batch: Batch, rows: slice) -> Batch:
