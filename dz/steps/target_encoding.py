@@ -134,6 +134,7 @@ class TargetMeans(Statistic):
     folds: int
     result_type = PACKED
     depends_on_cuts = True
+    has_large_summaries = True
 
     def slots(self) -> Schema:
         return self.expr.slots() | self.labels.slots() | {ORIGIN: HIDDEN[ORIGIN]}
