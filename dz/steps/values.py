@@ -17,7 +17,7 @@ def missing(values: Values) -> Array | None:
         dictionary = values.dictionary
         blank = dictionary.lengths == 0 if isinstance(dictionary, TextArray) else dictionary == ""
         return blank.take(values.codes) if blank.any() else None
-    return np.isnan(values) if values.dtype.kind in "fcmM" else None
+    return np.isnan(type_of(values).to_batch(values)) if values.dtype.kind in "fcmM" else None
 
 
 def with_blanks_filled(text: DictionaryArray, filler: str) -> DictionaryArray:
