@@ -74,7 +74,8 @@ class _FitPass:
 
     def run(self, runner: CheckpointedRunner, items: Sequence[tuple[int, Rows]]) -> list[Any]:
         """What each statistic finalises to. An item is a task's rows, after the number of the first."""
-        is_tree = len(items) > counting.FAN_IN
+        are_large = any(statistic.has_large_summaries for statistic in self.statistics)
+        is_tree = len(items) > (1 if are_large else counting.FAN_IN)
         if is_tree:
             done = runner.map("Fitting", self.summarise_and_park, items, lambda task: task.rows)
             summaries = self._merge_in_tree(runner, [task.summaries for task in done])

@@ -15,6 +15,7 @@ from dz.steps.codec import Serializable
 from dz.steps.values import missing
 
 _POSITION = np.dtype(np.int64)
+_FOUND_AT_A_TIME = 1 << 17  # Finding takes some 50 bytes for each value.
 
 
 def _storable(values: Array) -> Array:
@@ -52,6 +53,9 @@ class LookupColumn(Serializable, kind="lookup_column", stored="field rows packed
             # With counts, NumPy sorts. Without, it hashes whole numbers, which takes many times as long.
             distinct, _ = np.unique(flat if absent is None else flat[~absent], return_counts=True)
             column = LookupColumn.of(distinct)
+            if len(values) > _FOUND_AT_A_TIME:
+                starts = range(0, len(values), _FOUND_AT_A_TIME)
+                return column, np.concatenate([column.find(values[at : at + _FOUND_AT_A_TIME]) for at in starts])
         return column, column.find(values)
 
     def __len__(self) -> int:

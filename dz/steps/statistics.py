@@ -35,6 +35,7 @@ class Statistic(ABC):
 
     result_type: ClassVar[Any]  # What `finalise` gives, which a checkpoint keeps.
     depends_on_cuts: ClassVar[bool] = False  # Whether its last bits depend on where tables end.
+    has_large_summaries: ClassVar[bool] = False  # Then they wait for their merge in scratch, however few they are.
 
     def slots(self) -> Schema:
         """The slots that `summarise_table` reads."""
