@@ -278,7 +278,7 @@ class Cluster:
         if time.monotonic() - self._counted < _LOOK_SECONDS:
             return self._threads
         with self._reaching_scheduler():
-            self._threads = sum(self.client.nthreads().values())
+            self._threads = int(sum(self.client.nthreads().values()))
         self._counted = time.monotonic()
         if self._threads:
             self._workers_seen, self._has_said_no_workers = self._counted, False
