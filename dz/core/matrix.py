@@ -4,6 +4,7 @@ A table of thousands of columns has few rows, and a NumPy call for each column w
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -23,8 +24,9 @@ def as_matrix(table: Table, names: Sequence[str]) -> Array | None:
     first = table[names[0]]
     if len(names) < LEAST_COLUMNS or len(first) > _MOST_ROWS:
         return None
+    columns: list[Any] = [table[name] for name in names]
     try:
-        flat: Array = np.concatenate([table[name] for name in names], dtype=first.dtype, casting="no")
+        flat: Array = np.concatenate(columns, dtype=first.dtype, casting="no")
     except TypeError:
         return None
     return flat.reshape(len(names), len(first))

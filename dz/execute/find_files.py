@@ -51,7 +51,7 @@ def find_files(runner: CheckpointedRunner, flow: Flow, op: FindFilesOp, slots: S
 
 
 def _find(op: FindFilesOp, slots: Sequence[str], rows: Rows, out: Location) -> _Found:
-    skipped = []
+    skipped: list[dict[str, str]] = []
 
     def kept() -> Iterator[Table]:
         for table in rows.scan(0, len(rows), list(dict.fromkeys([*slots, *op.reads()]))):

@@ -81,7 +81,7 @@ class _FittedSteps:
     """
 
     one_hots: set[str]
-    codes: dict[str, tuple[Any, ...]]
+    codes: dict[str, Any]
     cycles: set[str]
     fills: dict[str, float]
 
