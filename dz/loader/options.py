@@ -13,7 +13,7 @@ from dz.core.arguments import check_int
 from dz.core.ragged import Ragged
 from dz.core.schema import Batch, Field, Schema
 from dz.errors import ArgumentError, UnknownNameError, quoted, suggest
-from dz.loader import forms
+from dz.loader import buffers, forms
 from dz.loader.collate import packed_key, packed_schema
 from dz.steps.expand import Expansion
 
@@ -108,7 +108,7 @@ class BatchForm:
                 formed[name] = ragged.of_lengths(values.reshape(rows * length, *item_shape), np.full(rows, length))
         return formed
 
-    def pad_lists(self, batch: Batch) -> Batch:
+    def pad_lists(self, batch: Batch, new_array: buffers.NewArray = buffers.empty) -> Batch:
         """The batch with its lists padded, each followed by its mask."""
         if not self.pad_values and self.pad_default is None:
             return batch
@@ -116,7 +116,7 @@ class BatchForm:
         for name, values in batch.items():
             value = self.pad_values.get(name, self.pad_default)
             if isinstance(values, Ragged) and value is not None:
-                padded[name], padded[mask_name(name)] = forms.pad_lists(values, value, self.pad_multiple)
+                padded[name], padded[mask_name(name)] = forms.pad_lists(values, value, self.pad_multiple, new_array)
             else:
                 padded.setdefault(name, values)
         return padded

@@ -14,6 +14,7 @@ from dz.core.hashing import hash_text
 from dz.core.schema import Array, Batch, Schema
 from dz.loader import collate
 from dz.loader.adapters.trainers import OWN_LOOP, Consumer, trainer_start
+from dz.loader.buffers import BufferPool
 from dz.loader.cache import DiskCache
 from dz.loader.chunks import ChunkSource
 from dz.loader.epoch import Epoch, EpochInput
@@ -146,7 +147,8 @@ class EpochRunner:
         bytes_fields = [name for name, field in self.fields.items() if field.is_bytes]
 
         def filled(batch: Batch, batch_size: int) -> Batch:
-            return form.pad_lists(collate.pad(batch, batch_size, packed, bytes_fields) if self.padded else batch)
+            batch = collate.pad(batch, batch_size, packed, bytes_fields) if self.padded else batch
+            return form.pad_lists(batch, pool.empty)
 
         def transformed(batch: Batch, rank: int, step: int, transform: Transform) -> Batch:
             batch = filled(batch, share.batching.batch_size)
@@ -176,7 +178,8 @@ class EpochRunner:
             buckets = LengthBuckets(self.order, self.length_keys, start.epoch, schedules)
             wanted = wanted._replace(rearrange=buckets.rearrange)
         plans = buffer_plans(self.order, wanted, budget.group_batches, budget.buffer_rows)
-        return Epoch(inputs, budget, self.sources.meter, finish).run(plans)
+        pool = BufferPool(budget.idle_bytes)
+        return Epoch(inputs, budget, self.sources.meter, finish, pool).run(plans)
 
     def prepare(
         self, names: Sequence[str], packed: Collection[str], share: RankShare
@@ -265,6 +268,6 @@ class EpochRunner:
             rare_bytes=rare_bytes,
             is_scan=in_stored_order,
             buffer_is_batch=is_plain and sources[0].collator.buffer_is_batch,
-            has_transform=self.transform is not None,
+            has_transform=self.transform is not None or sources[0].collator.decodes_files,
             batch_arrays=len(sources[0].collator.batch_schema),
         )
