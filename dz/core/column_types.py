@@ -80,7 +80,7 @@ class DictionaryArray:
     def pruned(self) -> "DictionaryArray":
         """The same text without the values that no code uses."""
         used = np.zeros(len(self.dictionary), bool)
-        used[self.codes.ravel()] = True
+        used[self.codes.ravel().astype(np.intp)] = True  # Narrow indices take a slow path in NumPy.
         if used.all():
             return self
         new_codes = (np.cumsum(used) - 1).astype(self.codes.dtype)
