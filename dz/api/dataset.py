@@ -155,6 +155,11 @@ class Dataset(Shown):
             [self._reader.label, self._reader.content_key, WeightedRows(self._reader, self._members).identity()]
         )
         for name, field in self._reader.fields.items():
+            if field.is_list or field.is_sparse:
+                raise ArgumentError(
+                    f"to_dask: field {quoted(name)} is {field}, which no Dask array holds. Pad it or drop it first, as "
+                    "in dz.read_zarr(path).drop(name).dataset()."
+                )
             rows = max(1, _DASK_BYTES // self._reader.row_bytes([name]))
             arrays[name] = dask.array.from_array(
                 _Column(self, name),
