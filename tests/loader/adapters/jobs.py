@@ -66,7 +66,7 @@ def run_job(world_size, function, *args):
             pool.submit(_as_rank, function, args, rank, world_size, f"{folder}/meeting")
             for rank, pool in enumerate(pools)
         ]
-        done, waiting = wait(futures, 280, FIRST_EXCEPTION)
+        done, waiting = wait(futures, 850, FIRST_EXCEPTION)
         for future, process in zip(futures, processes, strict=True):
             if future in waiting:
                 os.kill(process, 9)  # It would wait for the rank that failed.

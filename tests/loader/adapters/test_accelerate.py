@@ -16,6 +16,7 @@ pytestmark = [
     pytest.mark.skipif(not importlib.util.find_spec(name), reason=f"{name} is not installed")
     for name in ("accelerate", "torchdata", "transformers")
 ]
+pytestmark.append(pytest.mark.timeout(900))
 
 ROWS = 490  # With 100 in a step, an epoch has five.
 

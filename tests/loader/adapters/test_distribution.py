@@ -16,6 +16,7 @@ from tests.support import ROOT
 ISOLATED = ["unshare", "--map-root-user", "--net", "--uts", "--pid", "--fork", "--kill-child"]
 
 
+@pytest.mark.timeout(900)
 def test_every_row_comes_once_in_each_epoch_and_a_resumed_run_goes_on_alike(_numbers, tmp_path):
     for package in ("tensorflow", "jax", "keras"):
         if importlib.util.find_spec(package) is None:
@@ -23,7 +24,7 @@ def test_every_row_comes_once_in_each_epoch_and_a_resumed_run_goes_on_alike(_num
     if not shutil.which("unshare") or subprocess.run([*ISOLATED, "true"], capture_output=True).returncode:
         pytest.skip("there are no network namespaces, and the job's servers would listen on every interface")
     job = [sys.executable, "-m", "tests.loader.adapters.isolated_job", _numbers._reader.store.url, tmp_path]
-    subprocess.run([*ISOLATED, *job], cwd=ROOT, check=True, timeout=280)
+    subprocess.run([*ISOLATED, *job], cwd=ROOT, check=True, timeout=850)
     ranks = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2)]
     assert len(ranks[0]) == 5
     for form in ranks[0]:

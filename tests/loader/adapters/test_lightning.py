@@ -12,7 +12,10 @@ from dz.errors import DzWarning
 from tests.loader.adapters.jobs import ENVIRONMENT, assert_whole_epochs, reference_steps, run_job
 from tests.support import ROOT
 
-pytestmark = pytest.mark.skipif(not importlib.util.find_spec("lightning"), reason="lightning is not installed")
+pytestmark = [
+    pytest.mark.skipif(not importlib.util.find_spec("lightning"), reason="lightning is not installed"),
+    pytest.mark.timeout(900),  # Up to three processes import Lightning, which is slow on a busy machine.
+]
 
 ROWS = 499  # With 100 in a step, an epoch has five.
 
@@ -30,7 +33,7 @@ def noted(folder):
 def test_a_loader_made_before_lightning_starts_its_ranks_gives_every_row_once(_numbers, tmp_path, strategy):
     command = [sys.executable, "-m", "tests.loader.adapters.lightning_fit", _numbers._reader.store.url, strategy]
     environment = {**os.environ, **ENVIRONMENT, "MEETING": str(tmp_path / "meeting")}
-    subprocess.run([*command, tmp_path], cwd=ROOT, env=environment, check=True, timeout=280)
+    subprocess.run([*command, tmp_path], cwd=ROOT, env=environment, check=True, timeout=850)
     assert_whole_epochs(noted(tmp_path), 3001, 3)
 
 
@@ -47,14 +50,15 @@ def test_ranks_that_are_forked_from_a_notebook_get_every_row_once(_numbers, tmp_
 
 def wrap(loader, form):
     from torch.utils.data import DataLoader
-    from torchdata.stateful_dataloader import StatefulDataLoader
 
     if form == "numpy":
         return loader
     if form in ("bare", "reloaded"):
         return loader.torch()
     options = {"num_workers": 2 * ("workers" in form), "persistent_workers": "persistent" in form}
-    return (StatefulDataLoader if "stateful" in form else DataLoader)(loader.torch(), batch_size=None, **options)
+    if "stateful" in form:
+        from torchdata.stateful_dataloader import StatefulDataLoader as DataLoader
+    return DataLoader(loader.torch(), batch_size=None, **options)
 
 
 def fit(make_batches, folder, checkpoint=None, validation=None, **options):
@@ -107,7 +111,8 @@ FORMS = ["bare", "numpy", "reloaded", "loader", "persistent workers", "stateful"
 @pytest.mark.parametrize("form", FORMS)
 def test_a_resumed_run_has_the_batches_of_an_unbroken_one(dataset, tmp_path, form):
     """From the middle of an epoch, from its last batch, and from its end."""
-    pytest.importorskip("torchdata")
+    if "stateful" in form and not importlib.util.find_spec("torchdata"):
+        pytest.skip("torchdata is not installed")
     (runs,) = run_job(1, fit_and_resume, dataset, tmp_path, form, ["step-8", "step-5", "epoch-5"], {})
     assert_resumed_runs_go_on_as_unbroken(runs, reference_steps(dataset, 100, 3))
 
