@@ -8,6 +8,7 @@ import numpy as np
 
 from dz.core.rows import SCAN_BYTES, Concat, Rows, Zipped
 from dz.core.schema import Field, Schema
+from dz.execute import measure
 from dz.execute.checkpoints import CheckpointedRunner
 from dz.execute.derived import MappedRows, with_ops
 from dz.execute.flow import Flow
@@ -44,7 +45,7 @@ class MappingOutcome(NamedTuple):
 
 
 def map_rows(
-    runner: CheckpointedRunner, flow: Flow, op: SeriesOp, history: ReadHistory | None, live: Sequence[str] = ()
+    runner: CheckpointedRunner, flow: Flow, op: SeriesOp, history: ReadHistory | None, live: Sequence[str]
 ) -> MappingOutcome:
     """`op` is the flow's last. `live` are the slots that are needed after it, besides those that it makes."""
     if not isinstance(op, GroupedMapping | SeriesColumnsOp):
@@ -74,14 +75,16 @@ def map_rows(
         schema = flow.inputs[0].project(carried)
         flow.replace(_after(history(len(flow.ops) - 1, name, schema), rows) for name, rows in flow.splits.items())
         marks += (IS_HISTORY,)
-    exchange = Exchange(runner, flow, list(dict.fromkeys([*carried, *marks, *others])), op.keys)
-    needs_sort = bool(op.keys) and (history is not None or not is_sorted)
-    if needs_sort:
+    if op.keys and (history is not None or not is_sorted):
+        exchange = Exchange(runner, flow, list(dict.fromkeys([*carried, *marks, *others])), op.keys)
         exchange.sort(op)
-    elif op.keys:
-        _log.info("The rows are still in the order that %s needs, and are not sorted again", op.step)
-    flow.apply_pending()
-    varying_bytes = round(exchange.sizes.most_memory_bytes(SCAN_BYTES))
+        flow.apply_pending()
+        sizes, copied_bytes = exchange.sizes, exchange.nbytes
+    else:
+        _log.info("The rows are in the order that %s needs, and are not sorted", op.step)
+        flow.apply_pending()
+        sizes, copied_bytes = measure.measure(runner, flow.inputs, op.sources(op.writes())), 0
+    varying_bytes = round(sizes.most_memory_bytes(SCAN_BYTES))
     all_series: list[Series[Any]] = [Series.of(rows, op, marks, varying_bytes) for rows in flow.inputs]
     splits_in_each = len(split_names) // len(all_series)
     if isinstance(op, SeriesColumnsOp):
@@ -91,7 +94,6 @@ def map_rows(
     histories = dict(zip(flow.splits, result.histories, strict=True))
     flow.splits = dict(zip(split_names, result.splits, strict=True))
     sorted_rows = sum(len(series.rows) for series in all_series)
-    copied_bytes = exchange.nbytes if needs_sort else 0
     return MappingOutcome(histories, all_series[0].rows.project(carried), sorted_rows, copied_bytes, result.warnings)
 
 

@@ -177,7 +177,7 @@ def new_starts(series: Series[GroupedMapping], block: int, keys: BlockKeys) -> A
 
 def split_of(series: Series[GroupedMapping], keys: BlockKeys, starts: Array) -> Array:
     """The split that holds the last row of each span."""
-    return keys.marks(SPLIT).take(starts + series.op.span - 1)
+    return np.asarray(keys.marks(SPLIT)[starts + series.op.span - 1])
 
 
 def is_stored_for(split: int, series: Series[GroupedMapping], keys: BlockKeys) -> Array:
