@@ -75,7 +75,7 @@ class KeyArray:
         are_short = lengths.max(initial=0) <= _WORD_BYTES
         if (kernels := compiled.if_loaded(KERNELS)) and len(data) >= _LEAST_KERNEL_BYTES:
             packed = np.empty(len(lengths) if are_short else _word_counts(lengths).sum(), np.int64)
-            kernels.pack(*map(_plain, (data, starts, lengths)), packed)
+            kernels.pack(_plain(data), _plain(starts), _plain(lengths), packed)
             return KeyArray(packed.view(WORD), lengths.astype(np.uint32))
         padded = np.concatenate([data, np.zeros(_WORD_BYTES, np.uint8)])
         word_at = np.ndarray(len(data) + 1, WORD, padded, strides=(1,))

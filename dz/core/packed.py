@@ -120,6 +120,7 @@ class PackedList(LazyList):
         if values.dtype != items.dtype:
             with np.errstate(invalid="ignore", over="ignore"):
                 alike = values.astype(items.dtype)
+        positions: Array
         if len(items) <= _SEARCHED_NUMBERS or values.size <= _FEW_VALUES:
             positions = items.searchsorted(alike)
         else:

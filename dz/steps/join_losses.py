@@ -93,12 +93,12 @@ def _limits(dtype: np.dtype[Any], degree: int) -> tuple[float, float]:
 def _suspects(slots: Sequence[JoinedSlot], table: Table) -> Sequence[JoinedSlot]:
     """The slots, less those that one look at a wide table shows to be safe."""
     names = [slot.name for slot in slots]
-    matrix = as_matrix(table, names) if names and all(table[name].ndim == 1 for name in names) else None
+    matrix = as_matrix(table, names) if names and all(len(table[name].shape) == 1 for name in names) else None
     if matrix is None or not matrix.size:
         return slots
     safe = min(_limits(dtype, degree)[1] for dtype, degree in {slot[1:] for slot in slots})
     are_safe = (matrix.min(1).astype(float) >= -safe) & (matrix.max(1).astype(float) <= safe)
-    return [slots[index] for index in np.flatnonzero(~are_safe)]
+    return [slots[index] for index in np.flatnonzero(~are_safe).tolist()]
 
 
 def count_losses(slots: Sequence[JoinedSlot], table: Table) -> Losses:

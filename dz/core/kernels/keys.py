@@ -21,15 +21,21 @@ _SIGN = -(2**63)
 
 
 @inlined
+def _at(array: Array, index: int) -> int:
+    """An item as int64. The index is unsigned, which spares Numba the test for a negative one."""
+    return np.int64(array[np.uint64(index)])  # type: ignore[return-value]
+
+
+@inlined
 def _first_word(offsets: Array, index: int) -> int:
-    return offsets[np.uint64(index)] if len(offsets) else index  # type: ignore[no-any-return]
+    return _at(offsets, index) if len(offsets) else index
 
 
 @inlined
 def _hash(words: Array, first: int, length: int) -> int:
     total = 0
     while True:
-        mixed = (length * _SPREAD ^ words[np.uint64(first)]) * _FIRST_MIXER
+        mixed = (length * _SPREAD ^ _at(words, first)) * _FIRST_MIXER
         total += (mixed ^ shifted(mixed, 32)) * _SECOND_MIXER
         first, length = first + 1, length - 8
         if length <= 0:
@@ -75,18 +81,18 @@ def find(
     # The slots are read in a loop of their own, which has no branch to keep many of them from being fetched at once.
     first = 0
     for index in range(len(found)):
-        length = np.int64(wanted_lengths[index])
+        length = _at(wanted_lengths, index)
         found[index] = slots[np.uint64(shifted(_hash(wanted_words, first, length), shift))]
         first += max(1, (length + 7) >> 3)
     first = 0
     for index in range(len(found)):
-        length, position, slot = np.int64(wanted_lengths[index]), np.int64(found[index]), -1
+        length, position, slot = _at(wanted_lengths, index), _at(found, index), -1
         while position >= 0 and not (
             lengths[np.uint64(position)] == length
             and _same_words(words, _first_word(offsets, position), wanted_words, first, length)
         ):
             slot = (shifted(_hash(wanted_words, first, length), shift) if slot < 0 else slot) + 1
-            position = np.int64(slots[np.uint64(slot)])
+            position = _at(slots, slot)
         found[index] = position
         first += max(1, (length + 7) >> 3)
     return 0
@@ -103,16 +109,16 @@ def add_up(
     `ends` holds a zero for each bucket, and one more.
     """
     for index in range(len(lengths)):
-        key_hash = _hash(words, _first_word(offsets, index), np.int64(lengths[index]))
+        key_hash = _hash(words, _first_word(offsets, index), _at(lengths, index))
         ends[np.uint64(shifted(key_hash, shift) + 1)] += 1
     for bucket in range(1, len(ends)):
         ends[bucket] += ends[bucket - 1]
     for index in range(len(lengths)):
-        key_hash = _hash(words, _first_word(offsets, index), np.int64(lengths[index]))
-        place = np.uint64(3 * ends[np.uint64(shifted(key_hash, shift))])
-        ends[np.uint64(shifted(key_hash, shift))] += 1
-        entries[place], entries[place + np.uint64(1)] = key_hash ^ _SIGN, index
-        entries[place + np.uint64(2)] = counts[index]
+        key_hash = _hash(words, _first_word(offsets, index), _at(lengths, index))
+        bucket = shifted(key_hash, shift)
+        place = 3 * _at(ends, bucket)
+        ends[bucket] += 1
+        entries[place], entries[place + 1], entries[place + 2] = key_hash ^ _SIGN, index, counts[index]
     size = 0
     for at in range(0, 3 * len(lengths), 3):
         key_hash, index, count = entries[at], entries[at + 1], entries[at + 2]
@@ -121,7 +127,7 @@ def add_up(
             place -= 3
         twin = place - 3
         while twin >= 0 and entries[twin] == key_hash:
-            other, length = entries[twin + 1], np.int64(lengths[index])
+            other, length = entries[twin + 1], _at(lengths, index)
             first, other_first = _first_word(offsets, index), _first_word(offsets, other)
             if lengths[other] == length and _same_words(words, first, words, other_first, length):
                 break
