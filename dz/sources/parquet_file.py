@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -75,10 +75,18 @@ class ParquetReader:
         fields = {name: self.stored.get(own_name) for name, own_name in self.chosen.items()}
         return {name: kinds[field] for name, field in fields.items() if field in kinds}
 
-    def column_types(self) -> dict[str, Any]:
-        """The Arrow type of each column, also of those that are left unread."""
+    def column_types(self, is_dropped: Callable[[str], bool] = lambda name: False) -> dict[str, Any]:
+        """The Arrow type of each column, also of those that are left unread.
+
+        A struct or a map that `is_dropped` by its own name stays one column.
+        """
+        types: dict[str, Any] = {}
         with self._failing():
-            return {member: kind for name in self.chosen for member, kind in self._types_of(name).items()}
+            for name, own_name in self.chosen.items():
+                members = self._types_of(name)
+                is_whole = name not in members and is_dropped(name)
+                types |= {name: self.schema.field(self.stored[own_name]).type} if is_whole else members
+        return types
 
     def _types_of(self, name: str) -> dict[str, Any]:
         """The columns that one of the file's gives: several for a struct."""
@@ -98,7 +106,8 @@ class ParquetReader:
         if groups is None:
             groups = [number for number in range(len(group_rows)) if not first_rows or starts[number] < first_rows]
         with self._failing(), contextlib.ExitStack() as stack:
-            names = [name for name in self.chosen if not self.options.unread.issuperset(self._types_of(name))]
+            unread = self.options.unread
+            names = [name for name in self.chosen if name not in unread and not unread.issuperset(self._types_of(name))]
             if not self.metadata.num_rows:
                 yield self._table(names, self.empty, {}, range(0))
                 return
