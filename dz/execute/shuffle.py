@@ -170,6 +170,8 @@ class Exchange:
         lengths = [len(bucket.rows) for bucket in buckets]
         spans = tasks.spans(lengths, [self._task_rows(sum(lengths))] * len(buckets))
         widths = [_next_bucket_width(bucket.partitions) for bucket in buckets]
+        if max(widths) == 1:
+            schema = self.schema  # Positions only choose partitions, and this level chooses the last.
 
         def job(span: tasks.Span) -> _ScatterJob:
             bucket = buckets[span.input]
@@ -229,8 +231,8 @@ class _ScatterJob(NamedTuple):
 
 def _scatter_rows(columns: Sequence[str], job: _ScatterJob, out: Location) -> list[tuple[int, Frame]]:
     """Returns each bucket that got rows, with its frame."""
-    table = _read_whole(job.rows, [name for name in columns if name in job.rows.schema])
-    if _POSITION in columns and _POSITION not in table:
+    table = _read_whole(job.rows, [name for name in dict.fromkeys([*columns, _POSITION]) if name in job.rows.schema])
+    if isinstance(job.order, _KeyOrder) and _POSITION not in table:
         table[_POSITION] = np.arange(job.position, job.position + len(job.rows))
     partitions = job.order.partitions(table).astype(np.int64)
     buckets = ((partitions - job.first_partition) // job.width).astype(np.uint16)
@@ -238,6 +240,7 @@ def _scatter_rows(columns: Sequence[str], job: _ScatterJob, out: Location) -> li
         buckets.argsort(kind="stable"),
         np.bincount(buckets, minlength=ceil_div(job.partitions, job.width)),
     )
+    table = {name: table[name] for name in columns}
     for name in table:  # One at a time, so that only one column is held twice.
         table[name] = table[name].take(by_bucket, 0)
     used, ends = np.flatnonzero(sizes).tolist(), np.cumsum(sizes)
