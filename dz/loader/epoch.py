@@ -194,6 +194,9 @@ class Epoch(Generic[T]):
             # The next buffer is filled meanwhile, so that no thread is idle while the last task of that runs.
             # But a task that waits for storage would hold up batches that could be collated.
             overlaps = most_buffers > 1 and not buffer.requested.waits
+            # With only two buffers that means waiting for the one before, so each thread gets a portion first.
+            last = len(buffer.requested.portions) - 1
+            fills_after = 0 if most_buffers > 2 else min(self._budget.decode_threads, last)
             for number, portion in enumerate(buffer.requested.portions):
                 if not portion.offset:
                     group, earlier = Once(), []
@@ -201,7 +204,7 @@ class Epoch(Generic[T]):
                 submitted += earlier
                 if portion.ends_group:
                     yield earlier[0]
-                if overlaps and number == self._budget.decode_threads:
+                if overlaps and number == fills_after:
                     following = start_buffer()
             del buffer
             buffer = following or start_buffer()

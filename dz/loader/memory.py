@@ -17,6 +17,7 @@ _EXPANDING_GROUP_BYTES = 32 << 20
 _EXPANDING_GROUP_BATCHES = 8
 _SCAN_BYTES = 8 << 20
 _MOST_GROUPS_AHEAD = 16
+_MOST_BUFFERS = 8
 _MOST_PLANS_AHEAD = 256
 _MOST_FETCH_THREADS = 64
 _MOST_FILLINGS = 8  # With too little room for a shuffle buffer, it is filled several times, each for some batches.
@@ -167,7 +168,8 @@ def _divide(memory: int, threads: int, readers: int, needs: MemoryNeeds) -> Memo
     buffer_bytes = buffer_rows * needs.buffer_row_bytes
     keeps_rare_rows = bool(needs.rare_bytes and grant(1, needs.rare_bytes))
     groups_ahead = threads + grant(1, group_bytes)
-    shuffle_buffers = 1 + grant(1, buffer_bytes)
+    # Buffers that hold only a few groups each keep all threads busy only if there are more of them.
+    shuffle_buffers = 1 + grant(min(_MOST_BUFFERS, 1 + 2 * threads * group_rows // max(1, buffer_rows)), buffer_bytes)
     # Chunks that are fetched early hide latency in less room than finished batches do, so they get half now.
     fetch_bytes = grant(room, 1)
     most_groups = _MOST_GROUPS_AHEAD // (group_batches if group_bytes > 2 * _GROUP_BYTES else 1)
