@@ -3,10 +3,11 @@
 import html
 from abc import ABC, abstractmethod
 
-from dz.core.schema import Schema
+from dz.core.schema import Schema, first_labels, held_labels
 from dz.errors import listed, printable
 
 _MOST_FIELDS = 40
+_SHOWN_LABELS = 3
 
 
 class Shown(ABC):
@@ -34,8 +35,11 @@ def escape(text: object) -> str:
 def field_rows(fields: Schema) -> list[tuple[str, str]]:
     rows = []
     for name, field in list(fields.items())[:_MOST_FIELDS]:
-        labels = field.names or field.categories
-        rows.append((f"field {name}", f"{field}: {listed(labels, 3)}" if labels else str(field)))
+        names, categories = held_labels(field)
+        labels = names or categories
+        rest = f" and {len(labels) - _SHOWN_LABELS:,} more" if labels and len(labels) > _SHOWN_LABELS else ""
+        shown = f": {listed(first_labels(labels, _SHOWN_LABELS))}{rest}" if labels else ""
+        rows.append((f"field {name}", f"{field}{shown}"))
     if len(fields) > _MOST_FIELDS:
         rows.append(("", f"and {len(fields) - _MOST_FIELDS:,} more fields"))
     return rows
