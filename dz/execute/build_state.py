@@ -205,6 +205,7 @@ def _delete_work(store: Location, note: BuildNote | None, *, keep_note: bool = F
         _delete_scratch(store, note)
     work = store / WORK
     if store.is_local:
+        (store / _FENCE).delete()
         for folder in (work / "shards", store / FINDINGS, work / "scratch"):
             folder.delete_tree()
         if not keep_note:

@@ -11,6 +11,7 @@ import numpy as np
 from dz.storage.backend import Buffer, Targets
 
 MAX_GAP_BYTES = 64 << 10  # Downloading this much in vain costs less than another request.
+_MAX_WIDE_GAP_BYTES = 256 << 10  # After a range that is at least as long, where it adds little to the download.
 MAX_RANGE_BYTES = 8 << 20  # Beyond this, several connections are faster than one.
 SEGMENT_BYTES = 16 << 20  # GCS takes multiples of 256 KiB.
 
@@ -22,6 +23,11 @@ class CoalescedRange:
     start: int
     stop: int
     targets: list[tuple[int, memoryview]]
+
+    def reaches(self, start: int, stop: int) -> bool:
+        """Whether these later bytes are better had by this request than by another."""
+        widest_gap = min(max(MAX_GAP_BYTES, self.stop - self.start), _MAX_WIDE_GAP_BYTES)
+        return start - self.stop <= widest_gap and stop - self.start <= MAX_RANGE_BYTES
 
     def fill(self, data: bytes) -> None:
         if len(data) != self.stop - self.start:
@@ -42,7 +48,7 @@ def coalesce(targets: Targets) -> list[CoalescedRange]:
     ranges: list[CoalescedRange] = []
     for start, buffer in sorted(bounded, key=lambda target: target[0]):
         stop = start + len(buffer)
-        if ranges and start - ranges[-1].stop <= MAX_GAP_BYTES and stop - ranges[-1].start <= MAX_RANGE_BYTES:
+        if ranges and ranges[-1].reaches(start, stop):
             ranges[-1].stop = max(ranges[-1].stop, stop)
             ranges[-1].targets.append((start, buffer))
         else:

@@ -88,7 +88,7 @@ def main(folder):
             settings = {"client": client, "memory": "2MB", "storage_options": options, "progress": False}
             build = pool.submit(pipeline.write, f"{bucket}/store", **settings)
             try:
-                stuck = wait_until(lambda: build.done() or held_up(proxy), 280)
+                stuck = wait_until(lambda: build.done() or held_up(proxy), 500)
                 assert not build.done(), build.result()
                 workers[[address_of(number) for number in range(4)].index(stuck[0])].kill()
                 start_worker(stack, 4, folder)

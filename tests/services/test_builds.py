@@ -44,7 +44,8 @@ def test_a_build_an_append_and_an_overwrite_give_what_they_give_on_disk(cloud, t
 def test_ten_megabytes_of_csv_take_few_requests_and_a_second_call_writes_nothing(cloud, tmp_path):
     workloads.write_csv("wide", str(tmp_path / "in.csv"), 76_000)
     assert (tmp_path / "in.csv").stat().st_size > 10e6
-    url, options = cloud.put("in.csv", (tmp_path / "in.csv").read_bytes()), {"storage_options": cloud.options}
+    url = cloud.put("in.csv", (tmp_path / "in.csv").read_bytes())
+    options = {"storage_options": {**cloud.options, "lease_seconds": 3600}}  # Renewals depend on the machine's speed.
     pipeline = workloads.wide_pipeline(url, shuffle=True, **options)
     pipeline.write(cloud / "s", **options)
     requests = cloud.proxy.requests()

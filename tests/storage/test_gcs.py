@@ -334,3 +334,10 @@ def test_the_address_of_an_upload_is_in_no_log(bucket, root, small_segments, cap
     (root / "a").put(DATA)
     assert "Trying gs://" in caplog.text
     assert "upload_id" not in caplog.text
+
+
+def test_a_long_range_takes_in_a_wider_gap(bucket, root):
+    bucket.put("a", DATA)
+    ranges = [(0, 200_000), (350_000, 350_010), (690_000, 690_010)]
+    assert (root / "a").read_ranges(ranges) == [DATA[start:stop] for start, stop in ranges]
+    assert sorted(request.sent for request in bucket.requests()) == [10, 350_010]
