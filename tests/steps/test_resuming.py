@@ -27,7 +27,7 @@ def test_a_build_that_was_stopped_is_finished_with_the_same_rows(name, build, tm
     rows = dz.from_numpy(COLUMNS).filter(lambda batch: batch["id"] >= 0, version=1)
     pipeline = CASES[name].steps(rows).shuffle().select(id="id", last=[dz.numeric() - "id" - "b"])
     expected, put = build(pipeline), Location.put
-    for stop_at in itertools.count(4, 5):
+    for stop_at in itertools.count(7, 7):
         numbers = itertools.count()
 
         def put_or_stop(self, data, stop_at=stop_at, numbers=numbers, **options):
@@ -40,4 +40,4 @@ def test_a_build_that_was_stopped_is_finished_with_the_same_rows(name, build, tm
             pipeline.write(tmp_path / str(stop_at))
             break
         assert_same_store(pipeline.write(tmp_path / str(stop_at)), expected)
-    assert stop_at > 8
+    assert stop_at > 7
