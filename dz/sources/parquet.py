@@ -144,8 +144,11 @@ class ParquetSource(FileSource):
         if usage is None:
             return _UnreadColumns()
 
+        def is_dropped(name: str) -> bool:
+            return usage.names(name) and not usage.needs(name, None)
+
         def read_types(part: Part) -> tuple[tuple[str, Any], ...]:
-            return tuple(_reader(part, self.options).column_types().items())
+            return tuple(_reader(part, self.options).column_types(is_dropped).items())
 
         first_types = read_types(parts[0])
         fields_of = functools.cache(possible_fields)
