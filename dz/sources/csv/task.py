@@ -52,8 +52,11 @@ class BlockReport(msgspec.Struct, omit_defaults=True):
             self.tallies.setdefault(topic, LineTally()).add(tally, offset)
 
 
-class ParseResult(msgspec.Struct, omit_defaults=True):
-    """A task's checkpoint. It has nothing else if the task `gave_up`, having met more than its share of bad rows."""
+class ParseResult(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
+    """A task's checkpoint. It has nothing else if the task `gave_up`, having met more than its share of bad rows.
+
+    One that another release left, with other fields, is refused, so its task runs again.
+    """
 
     frames: list[Frame] = []
     blocks: list[BlockReport] = []
