@@ -51,7 +51,7 @@ def tally_bytes(task_bytes: int) -> int:
     return min(max(task_bytes // _COPIES_IN_A_MERGE, _LEAST_TALLY_BYTES), _MOST_TALLY_BYTES)
 
 
-class _Stretch(NamedTuple):
+class _RunStretch(NamedTuple):
     """Neighbouring blocks of one run, in one scratch object."""
 
     location: Location
@@ -67,7 +67,7 @@ class _Stretch(NamedTuple):
         """Of its tally in memory."""
         return int(WORD.itemsize * self.blocks["words"].sum()) + (_LENGTH.itemsize + 8) * self.key_count
 
-    def overlapping(self, hashes: range) -> "_Stretch":
+    def overlapping(self, hashes: range) -> "_RunStretch":
         first = self.blocks["last_hash"].searchsorted(np.uint64(hashes.start))
         stop = self.blocks["first_hash"].searchsorted(np.uint64(hashes.stop - 1), "right")
         return self._replace(blocks=self.blocks[first:stop])
@@ -96,9 +96,9 @@ class _Stretch(NamedTuple):
 class _Run(NamedTuple):
     """A merged tally in scratch."""
 
-    stretches: list[_Stretch]  # In the order of their hashes. None is empty.
+    stretches: list[_RunStretch]  # In the order of their hashes. None is empty.
 
-    def overlapping(self, hashes: range) -> list[_Stretch]:
+    def overlapping(self, hashes: range) -> list[_RunStretch]:
         first = bisect.bisect_left(self.stretches, hashes.start, key=lambda each: int(each.blocks["last_hash"][-1]))
         stop = bisect.bisect_left(self.stretches, hashes.stop, key=lambda each: int(each.blocks["first_hash"][0]))
         parts = (stretch.overlapping(hashes) for stretch in self.stretches[first:stop])
@@ -138,7 +138,7 @@ def _write_runs(out: Location, tallies: Sequence[Tally]) -> list[_Run]:
                 block["words"], block["keys"] = len(own.words), len(own)
                 position += len(data)
                 yield data
-            runs.append(_Run([_Stretch(out, blocks, counts.dtype)]))
+            runs.append(_Run([_RunStretch(out, blocks, counts.dtype)]))
 
     out.put(buffers(), sync=False)
     return runs
@@ -177,19 +177,19 @@ class Spiller:
         return sum(summaries[position].nbytes for position in self.counts)
 
 
-def _merge(stretches: Sequence[_Stretch], hashes: range = range(_HASHES)) -> Tally:
+def _merge(stretches: Sequence[_RunStretch], hashes: range = range(_HASHES)) -> Tally:
     parts = [tally for stretch in stretches for tally in stretch.read(hashes)]
     return Tally.concat(parts).merged()
 
 
 class _MergeJob(NamedTuple):
-    stretches: list[_Stretch]
+    stretches: list[_RunStretch]
     hashes: range
     statistic: Counts | None  # If these are all the runs, so that what is too rare can go.
     out: Location
 
 
-def _merge_range(job: _MergeJob) -> list[_Stretch]:
+def _merge_range(job: _MergeJob) -> list[_RunStretch]:
     if not job.stretches:
         return []
     tally = _merge(job.stretches, job.hashes)
@@ -200,7 +200,7 @@ def _merge_range(job: _MergeJob) -> list[_Stretch]:
 
 class _LastJob(NamedTuple):
     statistic: Counts
-    batches: list[list[_Stretch]]  # No key is in two of them.
+    batches: list[list[_RunStretch]]  # No key is in two of them.
 
 
 def _choose_values(findings: Location | None, job: _LastJob) -> Any:
@@ -222,7 +222,7 @@ class _Progress:
     is_merged: bool = False  # Whether there is one run, which holds only what is frequent enough.
 
     @property
-    def stretches(self) -> list[_Stretch]:
+    def stretches(self) -> list[_RunStretch]:
         return [stretch for run in self.runs for stretch in run.stretches]
 
     def needs_level(self, most_bytes: int) -> bool:

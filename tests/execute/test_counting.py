@@ -124,11 +124,14 @@ def test_more_categories_than_the_limit_are_refused_naming_hash_encode(options, 
 def test_no_category_becomes_a_python_string_from_the_fit_to_serving(compact, tmp_path, small_limits, monkeypatch):
     listed, tolist = [], TextArray.tolist
     monkeypatch.setattr(TextArray, "tolist", lambda text: listed.append(len(text)) or tolist(text))
-    rows = dz.from_pandas(FRAME[["url"]])
+    FRAME[["url"]].to_parquet(tmp_path / "first.parquet")
+    FRAME[["url"]][:9].to_parquet(tmp_path / "later.parquet")
+    rows = dz.read_parquet(tmp_path / "first.parquet")
     rows.encode("url").write(tmp_path / "s", compact=compact)
-    dz.from_pandas(FRAME[["url"]][:9]).encode("url").write(tmp_path / "s", mode="append")
+    dz.read_parquet(tmp_path / "later.parquet").encode("url").write(tmp_path / "s", mode="append")
     store, kept = dz.open(tmp_path / "s"), expected_categories(FRAME["url"])
     assert store.fields["url"].cardinalities == [len(kept) + 1] and repr(kept[0]) in repr(store.fields["url"])
+    assert f"and {len(kept) - 3:,} more" in repr(store)
     serve = pickle.loads(pickle.dumps(store.preprocessor()))
     assert serve({"url": kept[77]})["url"].tolist() == [77]
     assert serve.inverse("url", [77, len(kept)]).tolist() == [kept[77], ""]
