@@ -170,7 +170,9 @@ class RowSteps(Chain):
         Examples
         --------
         >>> dz.from_numpy({"cm": [180.0]}).map(lambda batch: {"m": batch["cm"] / 100}).head()
-        {'m': array([1.8])}
+        m
+        float64
+        1.8
         """
         return self._then(functions.MapStep(fn, self._name("map", fn, name), _version(version)))
 
@@ -219,7 +221,12 @@ class RowSteps(Chain):
         Examples
         --------
         >>> dz.from_numpy({"x": [1, 2]}).flat_map(lambda batch: {"x": np.repeat(batch["x"], 2)}).head()
-        {'x': array([1, 1, 2, 2])}
+        x
+        int64
+        1
+        1
+        2
+        2
         """
         return self._then(functions.FlatMapStep(fn, self._name("flat_map", fn, name), _version(version)))
 
@@ -236,7 +243,9 @@ class RowSteps(Chain):
         Examples
         --------
         >>> dz.from_numpy({"age": [12, 30]}).filter(lambda batch: batch["age"] >= 18).head()
-        {'age': array([30])}
+        age
+        int64
+        30
         """
         return self._then(functions.FilterStep(fn, self._name("filter", fn, name), _version(version)))
 
@@ -270,7 +279,12 @@ class RowSteps(Chain):
         >>> def mirror(row, copy, rng):
         ...     return {"x": -row["x"] if copy else row["x"]}
         >>> dz.from_numpy({"x": [1, 2]}).augment(mirror, 2).head()
-        {'x': array([ 1, -1,  2, -2])}
+        x
+        int64
+        1
+        -1
+        2
+        -2
         """
         splits = None if only is None else as_names(only)
         step = functions.AugmentStep(fn, self._name("augment", fn, name), _version(version), copies, splits, seed)
@@ -290,7 +304,9 @@ class RowSteps(Chain):
         --------
         >>> store = dz.from_numpy({"age": [20.0, 40.0]}).standardize("age").write("ages.zarr")
         >>> dz.from_numpy({"age": [50.0]}).apply(store.preprocessor()).head()
-        {'age': array([2.])}
+        age
+        float64
+        2.0
         """
         step, taken, new_names = Apply(preprocessor, _version(version)), self._functions(), {}
         for name, function in step.functions().items():
