@@ -57,7 +57,7 @@ def test_ten_megabytes_of_csv_take_few_requests_and_a_second_call_writes_nothing
 
 
 def test_of_writers_that_start_together_one_builds(cloud):
-    options = {**cloud.options, "lease_seconds": 3 if cloud.options else 12}
+    options = {**cloud.options, "lease_seconds": 12}
     pipeline = dz.read_csv(cloud.put("in.csv", csv(0, 100)), storage_options=options)
     with ThreadPoolExecutor(3) as pool:
         stores = list(pool.map(lambda _: pipeline.write(cloud / "s", storage_options=options), range(3)))

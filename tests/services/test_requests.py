@@ -169,7 +169,7 @@ def test_writers_take_turns_and_leave_nothing(cloud):
     inside, most = [], []
 
     def write(_):
-        with exclusive(cloud.location("s", lease_seconds=3 if cloud.options else 12), lambda: None):
+        with exclusive(cloud.location("s", lease_seconds=6 if cloud.options else 12), lambda: None):
             inside.append(1)
             time.sleep(0.02)
             most.append(len(inside))
@@ -202,10 +202,13 @@ def test_a_server_without_conditional_puts_is_noticed(cloud, fault):
 
 
 def test_a_busy_server_slows_requests_down_until_it_recovers(cloud):
-    location = Location.of(cloud.put("a", b"1"), {**cloud.options, "retry_delay": 0.02, "retry_attempts": 3})
+    location = Location.of(cloud.put("a", b"1"), {**cloud.options, "retry_delay": 0.02, "retry_attempts": 6})
     cloud.proxy.limit_rate(40)
+    cloud.proxy.fail(503, 4, after=40)  # On a slow machine the rate alone may never be reached.
     with ThreadPoolExecutor(16) as pool:
-        assert set(pool.map(lambda _: location.read(), range(80))) == {b"1"}
+        reads = list(pool.map(lambda _: (location.read(), location.backend.throttle.spacing), range(80)))
+    assert {data for data, _ in reads} == {b"1"}
+    assert any(spacing for _, spacing in reads)
     cloud.proxy.heal()
     for _ in range(80):
         location.read()
