@@ -55,9 +55,14 @@ def bare_reads(url: str, options: dict) -> tuple[float, int]:
     sizes = {name: about["size"] for name, about in fs.find(url, detail=True).items() if "/c/" in name}
     ranges = [(name, at, min(at + MB, size)) for name, size in sizes.items() for at in range(0, size, MB)]
     order = np.random.default_rng(0).permutation(len(ranges))
+
+    def read(index: int) -> int:
+        name, first, last = ranges[index]
+        return len(fs.cat_file(name, start=first, end=last))
+
     start = time.perf_counter()
     with ThreadPoolExecutor(32) as pool:
-        size = sum(pool.map(lambda index: len(fs.cat_file(*ranges[index])), order))
+        size = sum(pool.map(read, order))
     return time.perf_counter() - start, size
 
 
