@@ -81,6 +81,16 @@ def test_a_sparse_field_has_the_values_of_the_dense_one(small, build, monkeypatc
         np.testing.assert_array_equal(batch["x"].toarray(), wanted, strict=True)
 
 
+def test_a_compact_multi_hot_is_never_dense_on_its_way_to_csr(build, monkeypatch):
+    pytest.importorskip("scipy")
+    cells = [f"t{number:02}|t{number + 20}" for number in range(20)]
+    pipeline = dz.from_numpy({"tags": np.array([*cells, ""])}).multi_hot("tags", separator="|")
+    dataset = build(pipeline, compact=True)["train"]
+    monkeypatch.delattr("dz.steps.expand.Expansion.fill")
+    (batch,) = dataset.loader(21, sparse=["tags"])
+    np.testing.assert_array_equal(batch["tags"].toarray(), np.hstack([np.eye(21, 20)] * 2))
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
