@@ -96,7 +96,9 @@ class PackedList(LazyList):
         """The position of each value in this list, which must be sorted and distinct; or else `absent`."""
         if not isinstance(values, DictionaryArray):
             return self._find_numbers(values, absent).astype(dtype, copy=False)
-        index = self._index()
+        index, dictionary = self._index(), values.dictionary
+        if values.codes.shape == (1,) and not isinstance(dictionary, TextArray):  # One row that is being served.
+            return np.array([index.find_one(utf8(dictionary.item(values.codes.item())), absent)], dtype)
         if len(values.dictionary) > _FEW_VALUES:
             values = mostly_used(values)
         if len(values.dictionary) <= _FEW_VALUES:
