@@ -57,7 +57,11 @@ class ColumnSteps(Chain):
         Examples
         --------
         >>> dz.from_numpy({"age": [20, np.nan, 40]}).impute("age").head()
-        {'age': array([20., 30., 40.])}
+        age
+        float64
+        20.0
+        30.0
+        40.0
         >>> dz.from_numpy({"age": [20, np.nan, 40]}).impute("age", "forward").head()["age"].tolist()
         [20.0, 20.0, 40.0]
         """
@@ -84,7 +88,10 @@ class ColumnSteps(Chain):
         Examples
         --------
         >>> dz.from_numpy({"age": [20.0, 40.0]}).standardize(dz.numeric()).head()
-        {'age': array([-1.,  1.])}
+        age
+        float64
+        -1.0
+        1.0
         >>> sales = dz.from_numpy({"shop": [1, 1, 2, 2], "sold": [2, 4, 50, 10]})
         >>> sales.standardize("sold", by="shop").head()["sold"].tolist()
         [-1.0, 1.0, 1.0, -1.0]
@@ -106,7 +113,11 @@ class ColumnSteps(Chain):
         Examples
         --------
         >>> dz.from_numpy({"age": [20.0, 25.0, 40.0]}).rescale("age").head()
-        {'age': array([0.  , 0.25, 1.  ])}
+        age
+        float64
+        0.0
+        0.25
+        1.0
         """
         return self._then(scaling.Rescale(frozen(cols), channel_axis))
 
@@ -162,7 +173,11 @@ class ColumnSteps(Chain):
         Examples
         --------
         >>> dz.from_numpy({"city": ["Rome", "Oslo", ""]}).encode("city").head()
-        {'city': array([1, 0, 2])}
+        city
+        int64
+        1
+        0
+        2
         """
         return self._then(categories.Encode(frozen(cols), max_categories, min_count))
 
@@ -200,7 +215,11 @@ class ColumnSteps(Chain):
         Examples
         --------
         >>> dz.from_numpy({"age": [12, 18, 70]}).bucketize("age", [18, 65]).head()
-        {'age': array([0, 1, 2])}
+        age
+        int64
+        0
+        1
+        2
         """
         try:
             edges_or_count = tuple(map(float, bins)) if isinstance(bins, Iterable) else bins
@@ -298,7 +317,10 @@ class ColumnSteps(Chain):
         Examples
         --------
         >>> dz.from_numpy({"age": ["20", "30"]}).cast("age", "uint8").head()
-        {'age': array([20, 30], dtype=uint8)}
+        age
+        uint8
+        20
+        30
         """
         return self._then(derived.Cast(frozen(cols), derived.as_dtype(dtype)))
 
@@ -313,7 +335,9 @@ class ColumnSteps(Chain):
         Examples
         --------
         >>> dz.from_numpy({"id": [7], "age": [20]}).drop("id").head()
-        {'age': array([20])}
+        age
+        int64
+        20
         """
         return self._then(columns.Drop(frozen(cols)))
 
@@ -328,7 +352,9 @@ class ColumnSteps(Chain):
         Examples
         --------
         >>> dz.from_numpy({"x": [20]}).rename({"x": "age"}).head()
-        {'age': array([20])}
+        age
+        int64
+        20
         """
         try:
             pairs = dict(mapping)
@@ -348,7 +374,9 @@ class ColumnSteps(Chain):
         Examples
         --------
         >>> dz.from_numpy({"a": [1], "b": [2], "id": [7]}).select(x=["a", "b"], id="id").head()
-        {'x': array([[1., 2.]], dtype=float32), 'id': array([7])}
+        x             id
+        float32 (2,)  int64
+        [1.0, 2.0]    7
         """
         checked = {name: cols if isinstance(cols, Stack) else frozen(cols) for name, cols in fields.items()}
         return self._then(columns.Select(checked))
