@@ -24,7 +24,7 @@ lint: .venv/test
 	$(BIN)/lint-imports
 
 benchmarks: .venv/test
-	for name in build arrays steps csv bounds loader cloud gpu; do $(BIN)/python -m benchmarks.$$name || exit 1; done
+	for name in build tables clicks lists photos joins series arrays steps csv bounds loader trainers cloud simulation gpu; do $(BIN)/python -m benchmarks.$$name || exit 1; done
 
 peers: .venv/test .venv-peers/ready .venv-annbatch/ready
 	$(BIN)/python -m benchmarks.peers

@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,17 @@ from tests.support import everything, python
 
 def files(store):
     return {str(p.relative_to(store.path)): p.read_bytes() for p in Path(store.path).rglob("*") if p.is_file()}
+
+
+def differences(actual, expected):
+    """Each file that differs, with both its versions around the first such byte. pytest would print all of each."""
+    found = {}
+    for name in actual.keys() | expected.keys():
+        if actual.get(name) != expected.get(name):
+            versions = [each.get(name, b"no such file") for each in (actual, expected)]
+            at = len(os.path.commonprefix(versions))
+            found[name] = [data[max(0, at - 200) : at + 100] for data in versions]
+    return found
 
 
 def test_the_main_job_equals_pandas(tmp_path, build):
@@ -29,11 +41,11 @@ def test_threads_a_given_client_and_the_active_one_write_the_same_bytes(tmp_path
     write_csv("wide", tmp_path / "wide.csv", 20_000)
     pipeline = wide_pipeline(tmp_path / "wide.csv", shuffle=True)
     expected = files(build(pipeline))
-    assert files(build(pipeline, client=client)) == expected
+    assert differences(files(build(pipeline, client=client)), expected) == {}
     with Client(client.scheduler.address):
-        assert files(build(pipeline)) == expected
-        pids = everything(build(dz.from_numpy({"x": [1]}).map(lambda b: {"pid": [__import__("os").getpid()]}))["train"])
-    assert pids["pid"][0] in client.run(__import__("os").getpid).values()
+        assert differences(files(build(pipeline)), expected) == {}
+        pids = everything(build(dz.from_numpy({"x": [1]}).map(lambda b: {"pid": [os.getpid()]}))["train"])
+    assert pids["pid"][0] in client.run(os.getpid).values()
 
 
 def test_scratch_is_gone_after_the_commit_and_its_neighbours_are_not(tmp_path, build):
