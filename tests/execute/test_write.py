@@ -1,3 +1,5 @@
+import itertools
+import operator
 import os
 from pathlib import Path
 
@@ -21,7 +23,7 @@ def differences(actual, expected):
     for name in actual.keys() | expected.keys():
         if actual.get(name) != expected.get(name):
             versions = [each.get(name, b"no such file") for each in (actual, expected)]
-            at = len(os.path.commonprefix(versions))
+            at = len(list(itertools.takewhile(bool, map(operator.eq, *versions))))
             found[name] = [data[max(0, at - 200) : at + 100] for data in versions]
     return found
 
