@@ -3,7 +3,7 @@ PYTHON312 ?= python3.12
 MINUTES ?= 15
 BIN := .venv/bin
 
-.PHONY: demo test test-buckets fuzz lint benchmarks peers clean
+.PHONY: demo test test-buckets fuzz lint docs benchmarks peers clean
 
 demo: .venv/core
 	$(BIN)/python examples/demo.py
@@ -22,6 +22,9 @@ lint: .venv/test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv-docs/ready
+	.venv-docs/bin/mkdocs build --strict
 
 benchmarks: .venv/test
 	for name in build tables clicks lists photos joins series arrays steps csv bounds loader trainers cloud simulation gpu; do $(BIN)/python -m benchmarks.$$name || exit 1; done
@@ -46,6 +49,11 @@ clean:
 
 .venv-servers/ready: tests/services/install.sh
 	tests/services/install.sh .venv-servers
+	touch $@
+
+.venv-docs/ready: requirements-docs.txt
+	$(PYTHON) -m venv .venv-docs
+	.venv-docs/bin/pip install --quiet -r $<
 	touch $@
 
 .venv-peers/ready: benchmarks/peers/requirements.txt

@@ -190,8 +190,10 @@ class ColumnSteps(Chain):
         ----------
         cols
             A name, a list of names, or a selector.
-        max_categories, min_count
-            Keep only the most frequent categories, or those seen that often. The others count as unknown.
+        max_categories
+            Keep only so many of the most frequent categories. The others count as unknown.
+        min_count
+            Keep only the categories that are seen so often.
         unknown
             What an unseen or missing value gives: `"zeros"`, a `"bucket"` of its own at the end, or an `"error"`.
 

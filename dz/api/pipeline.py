@@ -183,7 +183,7 @@ class Pipeline(ColumnSteps, ImageSteps, ListSteps, SplitSteps, LookupSteps, RowS
         return Store(request.store, job.write(request))
 
     def dataset(self) -> "Dataset":
-        """Read `.npy` or Zarr sources where they lie, with no store, if no step needs a pass over all the rows.
+        """Read a source such as `.npy` or Zarr in place, with no store, if no step needs a pass over all the rows.
 
         Returns
         -------

@@ -63,7 +63,7 @@ class Plan(Shown):
         splits = ", ".join(name if rows is None else f"{name} {rows:,}" for name, rows in self.splits.items())
         saved = self.stored_bytes - self.compact_bytes
         saving = f"saves {format_bytes(saved)}" if saved > 0.02 * self.stored_bytes else "saves no space"
-        billing = "; a bucket with soft delete bills it for seven more days" if self.scratch_bytes else ""
+        billing = "; if it lies in a bucket, soft delete may bill it for a week" if self.scratch_bytes else ""
         return "dz.Plan" + ("" if self.exact else ", estimated from the first rows"), [
             ("source", f"{about}{self.source_rows:,} rows{source_size}"),
             ("rows", f"{about}{self.rows:,} ({splits})"),
