@@ -1,5 +1,7 @@
+import importlib
 import itertools
 import os
+import pkgutil
 import signal
 
 import pytest
@@ -24,6 +26,15 @@ pytest_plugins = ["tests.gcs"]
 
 settings.register_profile("dz", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("dz")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _imported_before_any_patch():
+    """A module that was first imported while a test had patched a constant would keep that value for good."""
+    for package in ("dz.execute", "dz.loader", "dz.sources", "dz.sources.csv", "dz.sources.json_lines", "dz.steps"):
+        for module in pkgutil.iter_modules(importlib.import_module(package).__path__, f"{package}."):
+            if not module.ispkg and not module.name.endswith(".compiled"):
+                importlib.import_module(module.name)
 
 
 @pytest.fixture(scope="session")

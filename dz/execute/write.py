@@ -205,6 +205,8 @@ class WriteStage:
         for (split, numbers), shards in zip(missing, results, strict=True):
             names = (self._checkpoint_name(split, number) for number in numbers)
             self.written.update(zip(names, map(_pack, shards), strict=True))
+        while self.runner.final_checks:
+            self.runner.final_checks.pop()()
         found = clearing.sizes_in(folder)
         wrong = (self._wrong_objects(split, number, found) for split in self.before for number in self._numbers(split))
         if lost := next(itertools.chain.from_iterable(wrong), None):

@@ -332,7 +332,7 @@ def test_a_parquet_column_that_cannot_be_held_can_be_dropped(run):
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    tags = pa.array([[("k", 1)], []], pa.map_(pa.string(), pa.int8()))
+    tags = pa.array([[[1], [2, 3]], []])
     pq.write_table(pa.table({"a": [0.5, 1.5], "tags": tags, "y": [3, 4]}), "t.parquet")
     assert "tags" in run("build t.parquet s.zarr --target y", status=1).stderr
     run("build t.parquet s.zarr --target y --drop tags")
