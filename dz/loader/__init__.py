@@ -8,4 +8,5 @@
 6. `adapters` hand it to a framework.
 
 `chunks` joins stages 2 to 4 for one dataset. `epoch` runs the line in threads; `dataset[i]` enters it at stage 2.
+`kernels` has the inner loops of stages 3 to 5 as machine code, and `local` does stages 2 to 4 in one call of it.
 """

@@ -90,6 +90,7 @@ class Epoch(Generic[T]):
     ) -> None:
         self._inputs, self._budget, self._meter, self._finish = inputs, budget, meter, finish
         self._collators = [each.source.collator for each in inputs]
+        self._reads_store = not all(each.source.makes_requests for each in inputs)  # A source decodes for itself.
         self._decoders = ThreadPool(budget.decode_threads, "dz-decode")
         self._fetchers = ThreadPool(budget.fetch_threads, "dz-read")
         self._requesters, self._excess_wait = ThreadPool(budget.decode_threads, "dz-read"), 0.0  # For sources.
@@ -125,7 +126,7 @@ class Epoch(Generic[T]):
         made = group.result()
         groups.done_with(group)
         self._meter.batch_bytes += self._budget.group_bytes
-        if self._meter.batch_bytes > COMPILED_BYTES:
+        if self._reads_store and self._meter.batch_bytes > COMPILED_BYTES:
             kernels.load_in_background()
         return made
 
