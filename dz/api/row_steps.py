@@ -93,7 +93,7 @@ class RowSteps(Chain):
         >>> batch["sales"].tolist(), batch["target"].tolist()
         ([[0, 3], [3, 4]], [[4, 5], [5, 6]])
         """
-        targets = target if target is None or isinstance(target, str) else as_names(target)
+        targets = as_names(target) if _is_sequence(target) else target
         horizons: Any = _as_numbers(horizon, MAX_HORIZONS) if _is_sequence(horizon) else horizon
         step = Window(frozen(cols), size, stride, as_keys(by), order, max_gap, targets, horizons, pad, lookback)
         return self._then(step)
@@ -329,7 +329,7 @@ class RowSteps(Chain):
 
 
 def _is_sequence(value: Any) -> bool:
-    return np.iterable(value) and not isinstance(value, str | bytes)
+    return np.iterable(value) and not isinstance(value, str | bytes | Mapping)
 
 
 def _as_numbers(numbers: Any, limit: int) -> Any:

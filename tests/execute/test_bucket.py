@@ -56,8 +56,9 @@ def test_every_source_gives_the_same_store_in_a_bucket_despite_faults(bucket, bu
     save(tmp_path / name)
     url = bucket.upload(tmp_path / name)
     if bucket.options:
-        for fault in (503, "cut", 429, "short", "lost_reply") * 3:
-            bucket.fail(fault, after=4)
+        # In threes, all through the build. A request that met them all in a row would rightly give up.
+        for number, fault in enumerate((503, "cut", 429, "short", "lost_reply") * 3):
+            bucket.fail(fault, after=4 * (1 + number // 3))
     store = read(url, storage_options=bucket.options).shuffle().write(bucket / "s", storage_options=bucket.options)
     assert_same_store(store, build(read(tmp_path / name).shuffle()))
     assert bucket.names("s/.dz") == []

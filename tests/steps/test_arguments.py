@@ -28,6 +28,13 @@ GOOD = {
     "filter": {"fn": lambda batch: batch["b"] > 1},
     "augment": {"fn": lambda row, copy, rng: row, "copies": 2},
     "window": {"cols": "a", "size": 2, "order": "b"},
+    "lag": {"cols": "a", "steps": 1, "order": "b"},
+    "rolling": {"cols": "a", "size": 2, "order": "b"},
+    "kfold": {"folds": 2, "fold": 0},
+    "clip": {"cols": "a", "min": 0},
+    "log1p": {"cols": "a"},
+    "cross": {"cols": ["a", "b"], "size": 4},
+    "target_encode": {"cols": "b", "target": "a"},
     "shuffle": {},
     "apply": {"preprocessor": None},
     "head": {},
@@ -52,8 +59,6 @@ def test_so_does_write(tmp_path, argument, bad):
         SOURCE.write(**{"path": tmp_path / "s", argument: bad})
 
 
-def test_a_window_has_one_target_and_a_preprocessor_takes_functions(build):
-    with pytest.raises(dz.ArgumentError, match="target must be one column's name"):
-        SOURCE.window("a", 2, target=["a", "b"])
+def test_a_preprocessor_takes_functions_by_name(build):
     with pytest.raises(dz.ArgumentError, match="functions by name"):
         build(SOURCE).preprocessor([dict])
