@@ -50,14 +50,19 @@ def test_a_loop_that_is_left_early_leaves_no_thread_or_buffer(tmp_path, monkeypa
 
     monkeypatch.setattr(layout, "CHUNK_BYTES", 1 << 14)
     loader = numbered(tmp_path / "s", 30_000).loader(8, shuffle=True)
+
+    def buffers():
+        return [item for item in gc.get_objects() if type(item) in (Reply, BufferPool)]
+
     gc.collect()
+    of_earlier_tests = buffers()
     gc.disable()
     try:
         for _ in loader:
             assert loader_threads()
             break
         assert not loader_threads()
-        assert not [item for item in gc.get_objects() if type(item) in (Reply, BufferPool)]
+        assert set(map(id, buffers())) <= set(map(id, of_earlier_tests))
     finally:
         gc.enable()
 
