@@ -93,7 +93,7 @@ class RowSteps(Chain):
         >>> batch["sales"].tolist(), batch["target"].tolist()
         ([[0, 3], [3, 4]], [[4, 5], [5, 6]])
         """
-        targets = as_names(target) if _is_sequence(target) else target
+        targets: Any = as_names(target) if target is not None and _is_sequence(target) else target
         horizons: Any = _as_numbers(horizon, MAX_HORIZONS) if _is_sequence(horizon) else horizon
         step = Window(frozen(cols), size, stride, as_keys(by), order, max_gap, targets, horizons, pad, lookback)
         return self._then(step)

@@ -1,5 +1,6 @@
 """tokenize, with Hugging Face's `tokenizers`. The op holds the tokenizer's JSON, so nothing else is ever loaded."""
 
+import contextlib
 import functools
 import importlib
 import itertools
@@ -31,12 +32,15 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def _tokenizer_class() -> Any:
-    try:
-        return importlib.import_module("tokenizers").Tokenizer
-    except ImportError:
-        raise StepError(
-            "tokenize needs tokenizers, dz's extra `text`, here and on every worker. Run: pip install tokenizers"
-        ) from None
+    """Version 1 of `tokenizers` has another interface."""
+    with contextlib.suppress(ImportError):
+        tokenizer_class = importlib.import_module("tokenizers").Tokenizer
+        if hasattr(tokenizer_class, "encode_batch_fast"):
+            return tokenizer_class
+    raise StepError(
+        "tokenize needs tokenizers below version 1, dz's extra `text`, here and on every worker. Run: "
+        'pip install "tokenizers>=0.20,<1"'
+    )
 
 
 @dataclass(frozen=True)
