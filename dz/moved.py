@@ -33,7 +33,7 @@ _MODULES: dict[str, tuple[str, ...]] = {
     "dz.steps.ops": ("dz.steps.op", "dz.steps.splits", "dz.steps.window"),
     "dz.steps.order": ("dz.steps.splits", "dz.steps.window"),
     "dz.store.reader": ("dz.loader.reader",),
-    "dz.table": ("dz.core.table", "dz.core.column_types"),
+    "dz.table": ("dz.core.table", "dz.core.arrays"),
 }
 # For each old module, the classes that have another name now.
 _NAMES: dict[str, dict[str, str]] = {

@@ -6,7 +6,7 @@ import numpy as np
 
 from dz.core import ragged
 from dz.core import table as tables
-from dz.core.column_types import BytesArray, DictionaryArray, Values, objects
+from dz.core.arrays import BytesArray, DictionaryArray, Values, objects
 from dz.core.parsing import coerce
 from dz.core.ragged import Ragged, SparseRows
 from dz.core.schema import Field

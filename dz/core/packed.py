@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from dz.core.column_types import Array, DictionaryArray
+from dz.core.arrays import Array, DictionaryArray
 from dz.core.keys import WORD, KeyArray, KeyIndex
 from dz.core.schema import LazyList
 from dz.core.text import TextArray, utf8

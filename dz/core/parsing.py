@@ -14,8 +14,8 @@ import msgspec
 import numpy as np
 
 from dz.core import cells, dates, records
+from dz.core.arrays import DictionaryArray, Values, objects
 from dz.core.cells import CellKind
-from dz.core.column_types import DictionaryArray, Values, objects
 from dz.core.schema import Array, Field
 from dz.errors import BadRowError, quoted
 

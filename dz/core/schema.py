@@ -9,9 +9,9 @@ from typing import Any, NotRequired, TypeAlias, TypedDict
 
 import numpy as np
 
+from dz.core.arrays import TEXT as TEXT
+from dz.core.arrays import Array as Array
 from dz.core.column_types import BYTES, DENSE, DICTIONARY, LIST_OF, SPARSE, ColumnType
-from dz.core.column_types import TEXT as TEXT
-from dz.core.column_types import Array as Array
 
 Batch: TypeAlias = dict[str, Array]
 

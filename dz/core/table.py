@@ -13,7 +13,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from dz.core import ragged
-from dz.core.column_types import Array, BytesArray, DictionaryArray, Values, objects, type_of
+from dz.core.arrays import Array, BytesArray, DictionaryArray, Values, objects
+from dz.core.column_types import type_of
 from dz.core.ragged import Ragged, SparseRows
 from dz.core.schema import Batch, Field, Schema
 

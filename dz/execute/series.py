@@ -7,7 +7,7 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 
 from dz.core import table as tables
-from dz.core.column_types import Values
+from dz.core.arrays import Values
 from dz.core.rows import ORIGIN, SCAN_BYTES, RangeRows, Rows, Zipped
 from dz.core.schema import Array, Field, Schema, row_bytes
 from dz.core.table import Table, plain

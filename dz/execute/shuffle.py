@@ -15,7 +15,7 @@ import msgspec
 import numpy as np
 
 from dz.core import table as tables
-from dz.core.column_types import Values
+from dz.core.arrays import Values
 from dz.core.rows import SCAN_BYTES, Concat, Rows
 from dz.core.schema import Array, Field, Schema
 from dz.core.table import Table

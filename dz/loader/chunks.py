@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from dz.core import table as tables
-from dz.core.column_types import DictionaryArray
+from dz.core.arrays import DictionaryArray
 from dz.core.rows import Rows
 from dz.core.schema import Array, Batch
 from dz.loader import decode, kernels, list_rows, local, requests

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from dz.core import ragged
-from dz.core.column_types import code_dtype
+from dz.core.arrays import code_dtype
 from dz.core.ragged import Ragged, SparseRows, index_dtype
 from dz.core.schema import Array, Batch, Field, Schema
 from dz.core.table import Table, as_values, plain

@@ -10,7 +10,7 @@ import io
 import numpy as np
 
 from dz.core import ragged
-from dz.core.column_types import objects
+from dz.core.arrays import objects
 from dz.core.ragged import Ragged
 from dz.core.schema import Array, Field
 

@@ -10,7 +10,8 @@ import pyarrow.compute as pc
 
 from dz.core import ragged
 from dz.core import table as tables
-from dz.core.column_types import Array, BytesArray, DictionaryArray, Values, code_dtype, objects, type_of
+from dz.core.arrays import Array, BytesArray, DictionaryArray, Values, code_dtype, objects
+from dz.core.column_types import type_of
 from dz.core.ragged import Ragged
 from dz.core.schema import TEXT, Field
 from dz.core.text import TextArray

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from dz.core import table as tables
-from dz.core.column_types import Array, Values, objects
+from dz.core.arrays import Array, Values, objects
 from dz.core.ragged import Ragged
 from dz.core.schema import Schema
 from dz.core.table import Table

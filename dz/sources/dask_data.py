@@ -12,7 +12,7 @@ import numpy as np
 from dask.tokenize import TokenizationError, tokenize
 
 from dz.core import table as tables
-from dz.core.column_types import objects
+from dz.core.arrays import objects
 from dz.core.rows import Rows, Zipped
 from dz.core.schema import Field
 from dz.errors import ArgumentError, SourceError, printable, quoted

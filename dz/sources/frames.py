@@ -8,7 +8,7 @@ import pandas as pd
 import pyarrow as pa
 
 from dz.core import table as tables
-from dz.core.column_types import Array
+from dz.core.arrays import Array
 from dz.sources.arrow import ConvertedColumn, to_input_table, unusable, with_missing_integers
 from dz.sources.columns import InputTable, Missing, by_column_name, column_name, select_names, values_of
 from dz.sources.extensions import SPARK_VECTOR, ExtensionReader

@@ -8,7 +8,7 @@ import msgspec
 
 from dz.core import images
 from dz.core import table as tables
-from dz.core.column_types import TEXT, BytesArray, objects
+from dz.core.arrays import MAX_FILE_BYTES, TEXT, BytesArray, objects
 from dz.core.rows import SCAN_BYTES, Concat
 from dz.core.schema import Field, Schema
 from dz.core.table import Table
@@ -23,7 +23,6 @@ from dz.storage import Location
 from dz.storage.scratch import Frame, count_rows, staged, write_frames
 
 COLUMN = "image"
-MAX_FILE_BYTES = 256 << 20
 _FILES_PER_TASK = 256
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from dz.core import table as tables
-from dz.core.column_types import Values
+from dz.core.arrays import Values
 from dz.core.rows import SCAN_BYTES
 from dz.core.schema import schema_to_json
 from dz.core.table import Table

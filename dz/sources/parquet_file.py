@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from dz.core import table as tables
-from dz.core.column_types import STRING_OVERHEAD_BYTES
+from dz.core.arrays import STRING_OVERHEAD_BYTES
 from dz.core.rows import SCAN_BYTES
 from dz.errors import SourceError, printable, quoted
 from dz.sources.arrow import ConvertedColumn, is_number, to_input_table

@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from dz.core import table as tables
-from dz.core.column_types import objects
+from dz.core.arrays import objects
 from dz.core.rows import InMemory, Rows, Zipped
 from dz.errors import SourceError, listed, printable, quoted, warn
 from dz.sources import listing

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypedDict
 import numpy as np
 
 from dz.core import table as tables
-from dz.core.column_types import Values, objects
+from dz.core.arrays import Values, objects
 from dz.core.matrix import as_matrix
 from dz.core.ragged import Ragged, SparseRows
 from dz.core.rows import Concat, InMemory, Rows

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from dz.core import table as tables
-from dz.core.column_types import Array, type_of
+from dz.core.arrays import Array
+from dz.core.column_types import type_of
 from dz.core.rows import RangeRows, Rows
 from dz.core.table import Table
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from dz.core.column_types import Values
+from dz.core.arrays import Values
 from dz.core.schema import Array, Field
 from dz.core.table import plain
 from dz.errors import StepError

@@ -9,7 +9,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 from dz.core import table as tables
-from dz.core.column_types import Values, type_of
+from dz.core.arrays import Values
+from dz.core.column_types import type_of
 from dz.core.hashing import hash_text, mix
 from dz.core.ragged import Ragged, SparseRows
 from dz.core.rows import IDENTITY, ORIGIN

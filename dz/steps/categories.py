@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from dz.core.column_types import DictionaryArray, Values, code_dtype
+from dz.core.arrays import DictionaryArray, Values, code_dtype
 from dz.core.packed import PackedList
 from dz.core.schema import TEXT, Array, Field, Labels, LazyList
 from dz.core.table import plain

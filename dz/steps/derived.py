@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from dz.core.column_types import Values
+from dz.core.arrays import Values
 from dz.core.list_input import coerce_rows
 from dz.core.parsing import ValueFormat, coerce
 from dz.core.schema import TEXT, Array, Field

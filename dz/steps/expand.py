@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from dz.core.column_types import Values, code_dtype
+from dz.core.arrays import Values, code_dtype
 from dz.core.matrix import as_matrix, fits_matrix
 from dz.core.schema import Array, Batch, Field, Schema
 from dz.core.table import Table, plain

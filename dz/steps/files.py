@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
-from dz.core.column_types import TEXT, BytesArray, Values, objects
+from dz.core.arrays import MAX_FILE_BYTES, TEXT, BytesArray, Values, objects
 from dz.core.schema import Array, Field
 from dz.core.table import Table, plain
 from dz.errors import ArgumentError, BadRowError, StepError, quoted
@@ -16,8 +16,6 @@ from dz.steps.codec import Function, Functions
 from dz.steps.op import ColumnOp, Effect, Irreversible, Op
 from dz.steps.view import Column, View
 from dz.storage import Location
-
-MAX_FILE_BYTES = 256 << 20
 
 Result = TypeVar("Result")
 

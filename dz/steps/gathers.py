@@ -6,7 +6,8 @@ from functools import partial
 
 import numpy as np
 
-from dz.core.column_types import Values, type_of
+from dz.core.arrays import Values
+from dz.core.column_types import type_of
 from dz.core.rows import HIDDEN
 from dz.core.schema import Array
 from dz.core.table import Table, plain

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dz.core import table as tables
-from dz.core.column_types import Values
+from dz.core.arrays import Values
 from dz.core.parsing import coerce
 from dz.core.schema import Array, Field, Schema
 from dz.core.table import Table, plain

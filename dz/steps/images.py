@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from dz.core import images
-from dz.core.column_types import Values
+from dz.core.arrays import Values
 from dz.core.schema import Field
 from dz.core.table import plain
 from dz.errors import BadRowError, StepError, quoted

@@ -6,7 +6,7 @@ from itertools import chain
 from typing import Any, cast
 
 from dz.core import ragged
-from dz.core.column_types import DictionaryArray, Values, objects
+from dz.core.arrays import DictionaryArray, Values, objects
 from dz.core.ragged import Ragged
 from dz.core.schema import TEXT, Field
 from dz.core.table import Table

@@ -7,7 +7,7 @@ import numpy as np
 
 from dz.core import ragged
 from dz.core import table as tables
-from dz.core.column_types import DictionaryArray, Values, code_dtype
+from dz.core.arrays import DictionaryArray, Values, code_dtype
 from dz.core.ragged import Ragged
 from dz.core.schema import Array, Field
 from dz.core.table import plain

@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from dz.core import table as tables
-from dz.core.column_types import Values
+from dz.core.arrays import Values
 from dz.core.schema import Array, Field, Schema
 from dz.core.table import Table, plain
 from dz.errors import BadRowError, StepError, quoted, warn

@@ -7,7 +7,7 @@ import numpy as np
 
 from dz.core import ragged
 from dz.core import table as tables
-from dz.core.column_types import DictionaryArray, Values
+from dz.core.arrays import DictionaryArray, Values
 from dz.core.ragged import Ragged
 from dz.core.schema import TEXT, Array, Field
 from dz.core.units import ceil_div

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from dz.core.column_types import DictionaryArray, Values
+from dz.core.arrays import DictionaryArray, Values
 from dz.core.keys import KeyArray
 from dz.core.packed import PackedList
 from dz.core.schema import Array, Field

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from dz.core import table as tables
-from dz.core.column_types import DictionaryArray, Values, code_dtype
+from dz.core.arrays import DictionaryArray, Values, code_dtype
 from dz.core.keys import KeyArray
 from dz.core.schema import Array
 

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from dz.core.column_types import DictionaryArray, Values, objects
+from dz.core.arrays import DictionaryArray, Values, objects
 from dz.core.parsing import coerce
 from dz.core.schema import Array, Field
 from dz.core.table import plain

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dz.core import table as tables
-from dz.core.column_types import DictionaryArray, Values, code_dtype
+from dz.core.arrays import DictionaryArray, Values, code_dtype
 from dz.core.schema import Array
 from dz.core.table import Table, plain
 from dz.core.text import TextArray

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from dz.core import table as tables
-from dz.core.column_types import DictionaryArray, Values
+from dz.core.arrays import DictionaryArray, Values
 from dz.core.list_input import coerce_rows
 from dz.core.parsing import ValueFormat, coerce
 from dz.core.ragged import Ragged

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dz.core.column_types import Values, type_of
+from dz.core.arrays import Values
+from dz.core.column_types import type_of
 from dz.core.hashing import hash_text, mix
 from dz.core.parsing import parse_time
 from dz.core.rows import IDENTITY

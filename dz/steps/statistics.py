@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from dz.core.column_types import DictionaryArray, Values
+from dz.core.arrays import DictionaryArray, Values
 from dz.core.keys import KeyArray
 from dz.core.packed import PackedList, as_list
 from dz.core.schema import Array, Schema

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dz.core.column_types import DictionaryArray
+from dz.core.arrays import DictionaryArray
 from dz.core.keys import KeyArray
 from dz.core.packed import Items, mostly_used
 from dz.core.schema import Array

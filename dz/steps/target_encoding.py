@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from dz.core import table as tables
-from dz.core.column_types import Values
+from dz.core.arrays import Values
 from dz.core.hashing import hash_text, mix
 from dz.core.rows import HIDDEN, ORIGIN
 from dz.core.schema import Array, Field, Schema

@@ -15,7 +15,7 @@ import numpy as np
 
 from dz.core import ragged
 from dz.core import table as tables
-from dz.core.column_types import DictionaryArray, Values
+from dz.core.arrays import DictionaryArray, Values
 from dz.core.hashing import digest
 from dz.core.ragged import Ragged
 from dz.core.schema import Field

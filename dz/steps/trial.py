@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from dz.core import table as tables
-from dz.core.column_types import Values
+from dz.core.arrays import Values
 from dz.core.schema import Array
 from dz.core.table import Table
 from dz.errors import StepError, listed, quoted

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from dz.core.column_types import DictionaryArray, Values, type_of
+from dz.core.arrays import DictionaryArray, Values
+from dz.core.column_types import type_of
 from dz.core.hashing import hash_text, mix
 from dz.core.keys import KeyArray
 from dz.core.schema import Array

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import dz
-from dz.core.column_types import DictionaryArray, objects
+from dz.core.arrays import DictionaryArray, objects
 from dz.core.parsing import ValueFormat, coerce, value_formats
 from dz.core.schema import TEXT, Field
 from dz.core.table import plain

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import dz
-from dz.core.column_types import objects
+from dz.core.arrays import objects
 from dz.core.ragged import Ragged
 from dz.store import layout
 from tests.loader.stores import ids, least_memory

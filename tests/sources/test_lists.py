@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import dz
-from dz.core.column_types import objects
+from dz.core.arrays import objects
 from tests.store.test_lists import zarr_rows
 
 pytestmark = pytest.mark.filterwarnings("ignore::zarr.errors.UnstableSpecificationWarning")

@@ -3,7 +3,7 @@ import bisect
 import numpy as np
 import pytest
 
-from dz.core.column_types import DictionaryArray, objects
+from dz.core.arrays import DictionaryArray, objects
 from dz.core.table import as_values
 from dz.steps.ordering import count_reached, differs_from_previous, is_sorted, sort_order
 

@@ -11,7 +11,7 @@ import numpy as np
 
 import dz
 from dz.core import images
-from dz.core.column_types import BytesArray, objects
+from dz.core.arrays import BytesArray, objects
 from dz.core.schema import Array, Field
 from dz.core.table import Table, plain
 from dz.errors import StepError

@@ -15,8 +15,8 @@ import numpy as np
 import pyarrow as pa
 
 from dz.core import dates
+from dz.core.arrays import DictionaryArray, code_dtype, objects
 from dz.core.cells import BEFORE_NUMBER, MARKERS, CellKind, depends_on_digits, kind_of, kind_of_digits, missing_pattern
-from dz.core.column_types import DictionaryArray, code_dtype, objects
 from dz.core.schema import Array
 from dz.core.text import TextArray, offsets_of
 from dz.sources.columns import MAX_EXACT_INTEGER

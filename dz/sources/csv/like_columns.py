@@ -5,8 +5,8 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 
 import numpy as np
 
+from dz.core.arrays import DictionaryArray
 from dz.core.cells import CellKind
-from dz.core.column_types import DictionaryArray
 from dz.core.schema import Array
 from dz.core.text import TextArray, offsets_of
 from dz.sources.csv.census import CellCounts

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from dz.core.column_types import objects
+from dz.core.arrays import objects
 from dz.core.schema import Array
 from dz.sources.unpickle.machine import Builder, RecordedName
 
