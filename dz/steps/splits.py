@@ -20,9 +20,10 @@ from dz.errors import BadRowError, StepError, listed, quoted
 from dz.steps.base import Bound, Findings, Step, StepArgumentError, check_names, check_step_int, key_slot
 from dz.steps.expand import Slot
 from dz.steps.op import Effect, Op
+from dz.steps.ordering import sortable
 from dz.steps.selectors import Cols
 from dz.steps.statistics import Statistic, place
-from dz.steps.values import hash_values, ranks, require_present
+from dz.steps.values import hash_values, require_present
 from dz.steps.view import View
 
 MAX_SPLITS = 100
@@ -345,7 +346,7 @@ class SplitNames(Statistic):
     result_type = list[str]
 
     def summarise(self, values: Values) -> set[str]:
-        _, first_rows = np.unique(ranks(values), return_index=True)
+        _, first_rows = np.unique(sortable(values), return_index=True)
         return self.merge(set(), set(plain(values.take(first_rows, 0)).tolist()) - {""})
 
     def merge(self, a: set[str], b: set[str]) -> set[str]:

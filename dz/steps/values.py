@@ -1,13 +1,11 @@
-"""What steps agree on about values: which are missing, how they sort, and how they hash."""
+"""What steps agree on about values: which are missing, and how they hash."""
 
 import numpy as np
 
 from dz.core.arrays import DictionaryArray, Values
 from dz.core.column_types import type_of
 from dz.core.hashing import hash_text, mix
-from dz.core.keys import KeyArray
 from dz.core.schema import Array
-from dz.core.table import plain
 from dz.core.text import TextArray
 from dz.errors import BadRowError, quoted
 
@@ -42,18 +40,6 @@ def require_present(values: Values, step: str, column: str) -> None:
             "rows out with filter.",
             int(absent.argmax()),
         )
-
-
-def ranks(values: Values) -> Array:
-    """Numbers that compare and sort as the values do."""
-    if not isinstance(values, DictionaryArray):
-        return plain(values)
-    values = values.trimmed()
-    keys = KeyArray.from_text(values.text)
-    groups = keys.groups()
-    group_ranks = np.empty(len(groups.starts), np.min_scalar_type(len(keys)))
-    group_ranks[keys.take(groups.representatives).argsort()] = np.arange(len(group_ranks))
-    return group_ranks.take(groups.numbers()).take(values.codes)
 
 
 def hash_values(values: Values) -> Array:
