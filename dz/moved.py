@@ -30,8 +30,8 @@ _MODULES: dict[str, tuple[str, ...]] = {
     "dz.sources.zipped": ("dz.sources.views",),
     "dz.steps.inverse": ("dz.steps.op", "dz.steps.scaling", "dz.steps.categories", "dz.steps.columns"),
     "dz.steps.kernels": ("dz.steps.scaling", "dz.steps.categories", "dz.steps.derived"),
-    "dz.steps.ops": ("dz.steps.op", "dz.steps.splits", "dz.steps.window"),
-    "dz.steps.order": ("dz.steps.splits", "dz.steps.window"),
+    "dz.steps.ops": ("dz.steps.op", "dz.steps.splits", "dz.steps.random_splits", "dz.steps.shuffle", "dz.steps.window"),
+    "dz.steps.order": ("dz.steps.splits", "dz.steps.random_splits", "dz.steps.shuffle", "dz.steps.window"),
     "dz.store.reader": ("dz.loader.reader",),
     "dz.table": ("dz.core.table", "dz.core.arrays"),
 }

@@ -17,7 +17,7 @@ from dz.steps.fit_map import FitMapStep, Fitter
 from dz.steps.lags import MAX_LAGS, Lag, Rolling
 from dz.steps.selectors import Cols, frozen
 from dz.steps.serving import Preprocessor
-from dz.steps.splits import Shuffle
+from dz.steps.shuffle import Shuffle
 from dz.steps.window import MAX_HORIZONS, Window
 
 Row = dict[str, Any]

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 from dz.api.chain import Chain, own_copy
-from dz.steps.splits import KFold, Split, SplitAt, SplitBy
+from dz.steps.random_splits import KFold, Split
+from dz.steps.splits import SplitAt, SplitBy
 
 
 class SplitSteps(Chain):

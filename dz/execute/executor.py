@@ -33,8 +33,10 @@ from dz.steps.join import JoinStep, MatchOp
 from dz.steps.op import Op, RowOp, SeriesOp, prune
 from dz.steps.pack import PackOp
 from dz.steps.program import Program
+from dz.steps.random_splits import StratifyOp
 from dz.steps.scaling import FillOp
-from dz.steps.splits import AssignOp, ShuffleOp, StratifyOp
+from dz.steps.shuffle import ShuffleOp
+from dz.steps.splits import AssignOp
 from dz.steps.statistics import Statistic
 from dz.steps.trial import Trial
 from dz.steps.view import View

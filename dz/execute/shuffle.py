@@ -27,7 +27,7 @@ from dz.execute.origin import locating_errors
 from dz.plan.estimate import FAN_OUT
 from dz.steps.op import SeriesOp
 from dz.steps.ordering import count_reached, is_sorted, sort_order
-from dz.steps.splits import ShuffleOp
+from dz.steps.shuffle import ShuffleOp
 from dz.storage import Location
 from dz.storage.scratch import Frame, count_rows, stage, staged, write_frames
 

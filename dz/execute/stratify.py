@@ -26,7 +26,7 @@ from dz.execute.checkpoints import CheckpointedRunner
 from dz.execute.derived import scan_sized
 from dz.execute.flow import Flow
 from dz.execute.row_mapping import MappingOutcome, ReadHistory
-from dz.steps.splits import DRAW_BITS, ClassCuts, StratifyOp
+from dz.steps.random_splits import DRAW_BITS, ClassCuts, StratifyOp
 from dz.storage import Location
 from dz.storage.scratch import Frame, stage
 

@@ -10,8 +10,9 @@ from dz.steps.columns import Rename, Select
 from dz.steps.expand import Slot
 from dz.steps.functions import FlatMapStep
 from dz.steps.lags import Lag, SeriesColumnsOp
+from dz.steps.random_splits import RandomSplitStep
 from dz.steps.series import SeriesStep
-from dz.steps.splits import RandomSplitStep, SplitAt, SplitBy, SplitStep
+from dz.steps.splits import SplitAt, SplitBy, SplitStep
 from dz.steps.window import Window, WindowOp
 
 
