@@ -28,6 +28,7 @@ _MODULES: dict[str, tuple[str, ...]] = {
     "dz.schema": ("dz.core.schema",),
     "dz.sources.settle": ("dz.sources.unify",),
     "dz.sources.zipped": ("dz.sources.views",),
+    "dz.steps.expand": ("dz.steps.expressions",),
     "dz.steps.inverse": ("dz.steps.op", "dz.steps.scaling", "dz.steps.categories", "dz.steps.columns"),
     "dz.steps.kernels": ("dz.steps.scaling", "dz.steps.categories", "dz.steps.derived"),
     "dz.steps.ops": ("dz.steps.op", "dz.steps.splits", "dz.steps.random_splits", "dz.steps.shuffle", "dz.steps.window"),
@@ -46,6 +47,7 @@ _NAMES: dict[str, dict[str, str]] = {
     "dz.loader.shares": {"Fork": "WeightTree"},
     "dz.sources.settle": {"Conformed": "CastRows"},
     "dz.sources.zipped": {"_Renamed": "RenamedRows"},
+    "dz.steps.expand": {"Join": "Concatenation"},
     "dz.steps.inverse": {"Hottest": "Argmax", "Lost": "Irreversible"},
     "dz.steps.kernels": {
         "Bucket": "BucketizeOp",

@@ -17,7 +17,7 @@ from dz.loader.loader import Loader, Options
 from dz.loader.mixing import WeightedRows
 from dz.loader.options import check_weight
 from dz.loader.reader import Reader, SourceReader, StoreReader
-from dz.steps.expand import Expr
+from dz.steps.expressions import Expr
 from dz.storage import Location
 from dz.store.manifest import Manifest
 

@@ -12,7 +12,7 @@ from dz.core.schema import Array
 from dz.core.table import Table
 from dz.core.units import ceil_div, format_bytes
 from dz.errors import StoreError, quoted
-from dz.steps.expand import Expanded, Expansion, Expr
+from dz.steps.expressions import Expanded, Expansion, Expr
 from dz.storage import Buffer
 from dz.store import blocks, sparse
 from dz.store import shard as shards

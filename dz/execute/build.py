@@ -21,7 +21,7 @@ from dz.execute.request import WriteRequest
 from dz.execute.write import WriteStage
 from dz.plan.stages import COPIES_IN_A_TASK, Stage, plan_stages
 from dz.sources.base import Listing, OpenedSource, Part, SourceState
-from dz.steps import join_losses
+from dz.steps import float_losses
 from dz.steps.program import Program
 from dz.store import history, layout
 from dz.store.manifest import Manifest, SourcesRecord, manifest_sections
@@ -93,7 +93,7 @@ class Build(Executor):
         self.key = digest([self.state.note.fingerprint, self.program_record, self.layout.to_json(), rows])
         shards = WriteStage(self.runner, self.state, self.key, self.content, self.layout, self.base)
         self.splits, written_losses = shards.run(stored_row_bytes)
-        self.warnings += join_losses.loss_warnings(losses + written_losses)
+        self.warnings += float_losses.loss_warnings(losses + written_losses)
 
     @without_garbage_collection()
     def commit(self, stage: Stage) -> None:

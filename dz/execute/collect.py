@@ -19,7 +19,7 @@ from dz.execute.runner import Threads
 from dz.plan.stages import COPIES_IN_A_TASK, Stage, plan_stages
 from dz.sources.base import Listing, Source
 from dz.steps.base import Step
-from dz.steps.expand import Slot
+from dz.steps.expressions import Slot
 from dz.steps.join import OtherRows
 from dz.storage import Location
 

@@ -13,11 +13,11 @@ from dz.execute import measure, tasks
 from dz.execute.checkpoints import CheckpointedRunner
 from dz.execute.flow import Flow
 from dz.execute.series import GatheredRows
-from dz.steps import join_losses
+from dz.steps import float_losses
 from dz.steps.base import Step
 from dz.steps.categories import EncodeOp, as_labels
 from dz.steps.csr import Csr, CsrPart
-from dz.steps.expand import Expanded, Expr, Slot, slots_of
+from dz.steps.expressions import Expanded, Expr, Slot, slots_of
 from dz.steps.functions import FunctionStep
 from dz.steps.op import ColumnOp, prune
 from dz.store import layout, shard, sparse
@@ -46,7 +46,7 @@ class Content:
     schema: Schema
     names: dict[str, str]
     reading: Reading
-    joined: list[join_losses.JoinedSlot]
+    joined: list[float_losses.LossySlot]
 
     @property
     def slots(self) -> list[str]:
@@ -90,7 +90,7 @@ def _content(flow: Flow, fields: Schema, exprs: Mapping[str, Expr], compact: boo
                 f"The field {quoted(name)} is {field}: it holds no values. Drop it, or check its steps.",
                 hint={"drop": name},
             )
-    splits, joined = {name: flow.rows(name) for name in flow.splits}, join_losses.joined_slots(exprs.values())
+    splits, joined = {name: flow.rows(name) for name in flow.splits}, float_losses.lossy_slots(exprs.values())
     if not compact:
         as_stored: dict[str, Expr] = {name: Slot(name, expr.type) for name, expr in exprs.items()}
         return Content(
@@ -147,25 +147,25 @@ def check_compact_shuffle(flow: Flow, later: Sequence[Step]) -> None:
         )
 
 
-def check_reader_ops(runner: CheckpointedRunner, flow: Flow, reading: Reading) -> join_losses.Losses:
+def check_reader_ops(runner: CheckpointedRunner, flow: Flow, reading: Reading) -> float_losses.Losses:
     """Run the reader's ops that can refuse a value or give a bad one, so that the build tells and not an epoch."""
     made = {slot for op in reading.ops for slot in op.writes()}
-    joined = [slot for slot in join_losses.joined_slots(reading.exprs.values()) if slot.name in made]
+    joined = [slot for slot in float_losses.lossy_slots(reading.exprs.values()) if slot.name in made]
     refusing = [op.target.name for op in reading.ops if isinstance(op, ColumnOp) and op.may_refuse]
     if not (joined or refusing):
         return Counter()
 
-    def check_all() -> list[join_losses.LossCount]:
+    def check_all() -> list[float_losses.LossCount]:
         inputs = [flow.rows(name) for name in flow.splits]
         items = tasks.slices(inputs, tasks.streamed_spans(inputs))
-        return join_losses.as_list(sum(runner.map("Checking", partial(_check, refusing, joined), items), Counter()))
+        return float_losses.as_list(sum(runner.map("Checking", partial(_check, refusing, joined), items), Counter()))
 
-    return join_losses.from_list(runner.remember("checked", check_all, list[join_losses.LossCount]))
+    return float_losses.from_list(runner.remember("checked", check_all, list[float_losses.LossCount]))
 
 
-def _check(refusing: Sequence[str], joined: Sequence[join_losses.JoinedSlot], rows: Rows) -> join_losses.Losses:
+def _check(refusing: Sequence[str], joined: Sequence[float_losses.LossySlot], rows: Rows) -> float_losses.Losses:
     slots = list(dict.fromkeys([*refusing, *(slot.name for slot in joined)]))
-    return sum((join_losses.count_losses(joined, table) for table in rows.scan(0, len(rows), slots)), Counter())
+    return sum((float_losses.count_losses(joined, table) for table in rows.scan(0, len(rows), slots)), Counter())
 
 
 def estimate_weights(runner: CheckpointedRunner, content: Content, sizes: measure.RowSizes) -> dict[str, layout.Weight]:

@@ -13,7 +13,7 @@ from dz.execute.progress import Progress
 from dz.execute.runner import Inline
 from dz.plan.stages import Stage, StageKind, plan_stages
 from dz.sources.base import Source
-from dz.steps import join_losses
+from dz.steps import float_losses
 from dz.steps.base import Step
 from dz.steps.functions import TRIAL_ROWS, FunctionStep
 from dz.steps.identity import identify
@@ -62,10 +62,10 @@ class DirectRun(Executor):
     def write(self, stage: Stage) -> None:
         """Nothing is written, so only the first rows can show what a join loses."""
         self.rows = self.flow.rows("train")
-        if joined := join_losses.joined_slots(self.exprs.values()):
+        if joined := float_losses.lossy_slots(self.exprs.values()):
             slots = list({slot.name: None for slot in joined})
             table = self.rows.read(0, min(TRIAL_ROWS, self.rows.scan_rows(slots), len(self.rows)), slots)
-            self.warnings += join_losses.loss_warnings(join_losses.count_losses(joined, table))
+            self.warnings += float_losses.loss_warnings(float_losses.count_losses(joined, table))
 
     def identity(self) -> str:
         """The same for files of the same names and sizes wherever they lie. Saved loader states rest on it."""

@@ -25,7 +25,7 @@ from dz.execute.stratify import stratify
 from dz.plan.stages import Stage, StageKind
 from dz.steps.base import Findings, Step
 from dz.steps.calls import Augment, Filter, FlatMap
-from dz.steps.expand import Expr, slots_of
+from dz.steps.expressions import Expr, slots_of
 from dz.steps.files import FindFilesOp
 from dz.steps.fit_map import FitMapStep
 from dz.steps.functions import FunctionStep

@@ -18,7 +18,7 @@ from dz.execute.shuffle import Exchange
 from dz.execute.split import SplitRows
 from dz.execute.window_starts import ImputedLabel, find_starts
 from dz.sources.base import TaskOutput
-from dz.steps.expand import Slot
+from dz.steps.expressions import Slot
 from dz.steps.lags import LastKnown, SeriesColumnsOp
 from dz.steps.op import Op, SeriesOp
 from dz.steps.scaling import FillOp, IsMissingOp

@@ -12,8 +12,8 @@ from dz.core import table as tables
 from dz.core.rows import Rows
 from dz.execute.array_writer import ArrayWriter, ListWriter, WrittenArray, writer_for
 from dz.execute.checkpoints import write_checkpoint
-from dz.steps import join_losses
-from dz.steps.expand import Expr, Slot, slots_of
+from dz.steps import float_losses
+from dz.steps.expressions import Expr, Slot, slots_of
 from dz.storage import Location
 from dz.storage.fence import Fence
 from dz.store.array import StoredArray
@@ -28,7 +28,7 @@ class WrittenShard(msgspec.Struct, frozen=True):
 
     rows: int
     arrays: list[WrittenArray]
-    losses: list[join_losses.LossCount]
+    losses: list[float_losses.LossCount]
     start_counts: list[int]
 
 
@@ -50,7 +50,7 @@ class ShardWriter:
     folder: Location
     layout: Layout
     arrays: Mapping[str, Expr]
-    joined: Sequence[join_losses.JoinedSlot]
+    joined: Sequence[float_losses.LossySlot]
     all_rows: int
     fence: Fence | None = None
 
@@ -64,12 +64,12 @@ class ShardWriter:
             for index, writer in enumerate(writers.values()):
                 writer.resume(StoredArray(self.folder, layout, job.old, index), job.shard)
         old_rows, slots = position, slots_of(self.arrays.values())
-        losses: join_losses.Losses = Counter()
+        losses: float_losses.Losses = Counter()
         starts = np.zeros(layout.shard_rows if ROW_STARTS in slots else 0, bool)
         for table in job.rows.scan(0, len(job.rows), slots):
             if not (rows := tables.length(table)):
                 continue
-            losses += join_losses.count_losses(self.joined, table)
+            losses += float_losses.count_losses(self.joined, table)
             if len(starts):
                 starts[position : position + rows] = table[ROW_STARTS]
             position += rows
@@ -88,7 +88,7 @@ class ShardWriter:
             if spec.slot == ROW_STARTS
             for count in np.add.reduceat(starts[:position], range(0, position, spec.chunk_rows), dtype=int).tolist()
         ]
-        written = WrittenShard(len(job.rows), arrays, join_losses.as_list(losses), start_counts)
+        written = WrittenShard(len(job.rows), arrays, float_losses.as_list(losses), start_counts)
         write_checkpoint(job.checkpoint, written)
 
         def put(writer: ArrayWriter) -> None:

@@ -17,7 +17,7 @@ from dz.execute.checkpoints import CheckpointedRunner, read_checkpoints
 from dz.execute.content import Content
 from dz.execute.shard_writer import ShardJob, ShardWriter, WrittenShard
 from dz.execute.tasks import ENOUGH_TASKS, LazyItems
-from dz.steps import join_losses
+from dz.steps import float_losses
 from dz.storage import Location
 from dz.storage.local import PARTIAL
 from dz.store.layout import ROW_STARTS, WORK, Layout, escape, shard_key
@@ -110,7 +110,7 @@ class WriteStage:
         self._split_numbers = {name: number for number, name in enumerate(content.splits)}
         self.written: dict[str, bytes] = {}  # Packed, by the name of the checkpoint.
 
-    def run(self, row_bytes: float) -> tuple[list[SplitRecord], join_losses.Losses]:
+    def run(self, row_bytes: float) -> tuple[list[SplitRecord], float_losses.Losses]:
         """Returns the splits' records, and what joining lost. `row_bytes` is about what a row will take.
 
         The shards that are to replace a store are written aside, so that it stays whole unless they all succeed.
@@ -136,11 +136,11 @@ class WriteStage:
         if moved := {name: size for name, size in sizes_aside.items() if not name.endswith(PARTIAL)}:
             self.store.move([(f"{aside.url}/{name}", f"{self.store.url}/{name}") for name in moved])
         sizes = self._write_missing(self.store, sizes | moved)
-        records, losses = [], join_losses.Losses()
+        records, losses = [], float_losses.Losses()
         for split, before in self.before.items():
             packed = [self.written[self._checkpoint_name(split, number)] for number in self._numbers(split)]
             for written in filter(lambda written: written.losses, map(_unpack, packed)):
-                losses += join_losses.from_list(written.losses)
+                losses += float_losses.from_list(written.losses)
             records.append(_extended(before, packed, self.layout, sizes))
         return records, losses
 

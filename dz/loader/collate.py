@@ -17,7 +17,7 @@ from dz.core.table import Table, as_values, plain
 from dz.errors import ArgumentError, quoted
 from dz.loader import buffers, kernels, list_rows
 from dz.steps.csr import Csr
-from dz.steps.expand import Expanded, Expansion, Slot
+from dz.steps.expressions import Expanded, Expansion, Slot
 from dz.steps.op import prune, run_ops
 from dz.store import sparse
 from dz.store.manifest import Reading

@@ -11,7 +11,7 @@ from dz.core.schema import Array, Batch
 from dz.core.units import ceil_div
 from dz.loader import buffers, kernels
 from dz.loader.collate import packed_key, packed_schema
-from dz.steps.expand import Expansion
+from dz.steps.expressions import Expansion
 
 _BOOL = np.dtype(bool)
 _fill_value = functools.lru_cache(maxsize=64, typed=True)(ragged.fill_value)

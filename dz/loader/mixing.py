@@ -14,7 +14,7 @@ from dz.loader import options
 from dz.loader.chunks import ChunkSource
 from dz.loader.reader import Reader
 from dz.loader.sampler.length_buckets import length_keys
-from dz.steps.expand import Slot
+from dz.steps.expressions import Slot
 from dz.store import ranges
 from dz.store.layout import spans_slot
 from dz.store.manifest import Reading

@@ -15,7 +15,7 @@ from dz.core.schema import Batch, Field, Schema
 from dz.errors import ArgumentError, UnknownNameError, quoted, suggest
 from dz.loader import buffers, forms
 from dz.loader.collate import packed_key, packed_schema
-from dz.steps.expand import Expansion
+from dz.steps.expressions import Expansion
 
 
 def check_weight(value: Any, argument: str) -> float:

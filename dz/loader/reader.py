@@ -17,7 +17,7 @@ from dz.loader.mapping import RowStarts
 from dz.loader.requests import ArrayCosts, array_costs
 from dz.loader.sampler.grid import Grid, row_bytes_in_memory, source_grid, store_grid
 from dz.loader.stats import Meter
-from dz.steps.expand import Expr
+from dz.steps.expressions import Expr
 from dz.storage import Location
 from dz.store.array import INDEX_CACHE_BYTES, IndexCache
 from dz.store.layout import ROW_STARTS

@@ -29,7 +29,7 @@ from dz.loader.sampler.plans import RankSteps, buffer_plans, joined_buffer_rows
 from dz.loader.sampler.ranks import Ranks
 from dz.loader.sampler.schedule import Position, RankShare
 from dz.loader.stats import Meter
-from dz.steps.expand import Expansion
+from dz.steps.expressions import Expansion
 from dz.store import ranges
 from dz.store.array import INDEX_CACHE_BYTES
 

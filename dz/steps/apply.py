@@ -11,7 +11,7 @@ from dz.errors import StepError, quoted
 from dz.steps import codec
 from dz.steps.base import Bound, Findings, Step, StepArgumentError
 from dz.steps.derived import ConformOp
-from dz.steps.expand import OneHot, Slot
+from dz.steps.expressions import OneHot, Slot
 from dz.steps.identity import identify
 from dz.steps.op import Effect, Op
 from dz.steps.program import Program, value_formats_of, with_value_formats

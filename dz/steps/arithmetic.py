@@ -12,7 +12,7 @@ from dz.core.schema import Array, Field
 from dz.core.table import plain
 from dz.errors import StepError
 from dz.steps.base import ColumnStep, StepArgumentError
-from dz.steps.expand import Slot
+from dz.steps.expressions import Slot
 from dz.steps.op import ColumnOp, Inverse, Irreversible
 from dz.steps.statistics import place
 from dz.steps.view import Column, View

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias
 from dz.core.arguments import check_int
 from dz.errors import ArgumentError, StepError, printable, quoted
 from dz.steps.codec import Functions
-from dz.steps.expand import Slot
+from dz.steps.expressions import Slot
 from dz.steps.items import Items
 from dz.steps.op import ColumnOp, Effect, Op
 from dz.steps.selectors import Cols, Selector, resolve

@@ -18,7 +18,7 @@ from dz.core.schema import Array, Batch, Field, Schema
 from dz.core.table import Table, plain
 from dz.errors import BadRowError, StepError, listed, printable, quoted
 from dz.steps.codec import Function
-from dz.steps.expand import Expr, Slot
+from dz.steps.expressions import Expr, Slot
 from dz.steps.op import Effect, Op, RowOp
 
 

@@ -14,7 +14,7 @@ from dz.core.schema import TEXT, Array, Field, Labels, LazyList
 from dz.core.table import plain
 from dz.errors import StepError, quoted
 from dz.steps.base import ColumnStep, StepArgumentError, check_choice, check_step_int
-from dz.steps.expand import OneHot, Slot
+from dz.steps.expressions import OneHot, Slot
 from dz.steps.op import ColumnOp, Inverse, Irreversible, check_width
 from dz.steps.scaling import no_values
 from dz.steps.statistics import MAX_VOCABULARY, Counts, Quantiles, Statistic, place

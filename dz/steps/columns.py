@@ -11,8 +11,8 @@ from dz.core.schema import Array, Field
 from dz.errors import StepError, printable, quoted
 from dz.steps.arithmetic import Expm1
 from dz.steps.base import Bound, Findings, Step, StepArgumentError, check_kind, check_names, show
-from dz.steps.expand import FLOAT32, Join
-from dz.steps.join_losses import exact_limit
+from dz.steps.expressions import FLOAT32, Concatenation
+from dz.steps.float_losses import exact_limit
 from dz.steps.op import Inverse, Irreversible, check_width, invert
 from dz.steps.scaling import Unscale
 from dz.steps.selectors import Cols, Stack, resolve, spelled_out
@@ -118,11 +118,11 @@ class Select(Step):
             self._check_overlap(field, set(names) - set(spelled_out(cols)))
             chosen, step = {name: view.columns[name] for name in names}, f"select({printable(field)}=…)"
             if isinstance(self.fields[field], Stack):
-                columns[field] = join(chosen, _common_dtype(chosen, step), step)[1]
+                columns[field] = concatenate(chosen, _common_dtype(chosen, step), step)[1]
             elif isinstance(cols, str):
                 columns[field] = chosen[cols]
             else:
-                columns[field] = join(chosen, FLOAT32, step)[1]
+                columns[field] = concatenate(chosen, FLOAT32, step)[1]
         return Bound([], replace(view, columns=columns, retired={**view.retired, **view.columns}))
 
     def _check_overlap(self, field: str, matched: set[str]) -> None:
@@ -148,7 +148,7 @@ def _common_dtype(columns: Mapping[str, Column], step: str) -> np.dtype[Any]:
     return common
 
 
-def join(columns: Mapping[str, Column], dtype: np.dtype[Any], step: str) -> tuple[Join, Column]:
+def concatenate(columns: Mapping[str, Column], dtype: np.dtype[Any], step: str) -> tuple[Concatenation, Column]:
     """Columns side by side on the last axis."""
     if not columns:
         raise StepError(f"{step}: no column matches. Selectors leave out targets and `by` keys; give those by name.")
@@ -174,7 +174,7 @@ def join(columns: Mapping[str, Column], dtype: np.dtype[Any], step: str) -> tupl
         if column.inverses and all(isinstance(inverse, Unscale | Expm1 | Unjoin) for inverse in column.inverses):
             scaled.append((width, width + own_width, column.inverses))
         width += own_width
-    expr = Join(tuple(column.expr for column in columns.values()), Field(dtype, (*first_axes, width)))
+    expr = Concatenation(tuple(column.expr for column in columns.values()), Field(dtype, (*first_axes, width)))
     is_target = any(column.target for column in columns.values())
     inverse: Inverse = Unjoin(width, tuple(scaled))
     # To give back a label in units that a function has hidden would look like an answer.

@@ -11,7 +11,7 @@ from dz.core.table import Table
 from dz.errors import StepError, listed, quoted
 from dz.steps.base import Bound, Findings, Step, check_kind, check_names
 from dz.steps.categories import check_hash_size
-from dz.steps.expand import Expr, Slot, slots_of
+from dz.steps.expressions import Expr, Slot, slots_of
 from dz.steps.op import Irreversible, RowOp
 from dz.steps.selectors import Cols, resolve
 from dz.steps.values import hash_values

@@ -7,7 +7,7 @@ from typing import Literal, cast
 from dz.core.ragged import Ragged, SparseRows, index_dtype
 from dz.core.schema import Field
 from dz.core.table import Table
-from dz.steps.expand import Expr, Slot
+from dz.steps.expressions import Expr, Slot
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,8 @@ from dz.core.schema import TEXT, Array, Field
 from dz.core.table import Table, plain
 from dz.errors import StepError, quoted
 from dz.steps.base import Bound, ColumnStep, Findings, Step, StepArgumentError, check_choice, check_step_int
-from dz.steps.columns import join
-from dz.steps.expand import FLOAT32, Products
+from dz.steps.columns import concatenate
+from dz.steps.expressions import FLOAT32, Products
 from dz.steps.op import ColumnOp, Irreversible
 from dz.steps.selectors import Cols, resolve
 from dz.steps.times import local_times, zone_named
@@ -44,7 +44,7 @@ class Polynomial(Step):
             raise StepError('polynomial: there is a column "polynomial" already. Rename it first.')
         columns = {name: view.columns[name] for name in resolve(self.cols, view, self.kind)}
         dtype = np.result_type(FLOAT32, *(c.expr.type.dtype for c in columns.values() if c.kind in "biuf"))
-        factors, joined = join(columns, dtype, self.kind)
+        factors, joined = concatenate(columns, dtype, self.kind)
         expr = Products(factors, int(self.degree))
         if expr.type.shape[-1] > MAX_PRODUCTS or joined.names is None:
             raise StepError(

@@ -14,7 +14,7 @@ from dz.errors import StepError, listed
 from dz.steps.base import Bound, Findings, StepArgumentError
 from dz.steps.calls import Map
 from dz.steps.codec import Serializable
-from dz.steps.expand import Slot
+from dz.steps.expressions import Slot
 from dz.steps.functions import MapStep
 from dz.steps.lookup import LookupColumn
 from dz.steps.op import Effect

@@ -15,7 +15,7 @@ from dz.errors import StepError, printable, quoted, suggest
 from dz.steps import calls
 from dz.steps.base import Bound, Step, StepArgumentError, check_names, check_step_int
 from dz.steps.codec import Function, Functions
-from dz.steps.expand import Expr, Slot
+from dz.steps.expressions import Expr, Slot
 from dz.steps.identity import identify
 from dz.steps.op import Effect, Irreversible
 from dz.steps.trial import Trial, check_rows_are_independent, check_same_rows

@@ -10,7 +10,7 @@ from dz.core.matrix import LEAST_COLUMNS, as_matrix, fits_matrix
 from dz.core.schema import Schema
 from dz.core.table import Table
 from dz.errors import BadRowError
-from dz.steps.expand import Slot
+from dz.steps.expressions import Slot
 from dz.steps.op import ColumnOp, Op, RowOp
 
 AnyOp = TypeVar("AnyOp", bound=Op)

@@ -13,7 +13,7 @@ from dz.core.schema import Array
 from dz.core.table import Table, plain
 from dz.steps.base import check_kind
 from dz.steps.codec import Serializable
-from dz.steps.expand import Expr, Join, OneHot, Products, Slot
+from dz.steps.expressions import Concatenation, Expr, OneHot, Products, Slot
 from dz.steps.series import overwritten
 from dz.steps.view import Column
 
@@ -126,6 +126,6 @@ def _one_hot_codes(expr: Expr) -> Iterator[str]:
         yield expr.codes.name
     elif isinstance(expr, Products):
         yield from _one_hot_codes(expr.factors)
-    elif isinstance(expr, Join):
+    elif isinstance(expr, Concatenation):
         for part in expr.parts:
             yield from _one_hot_codes(part)

@@ -15,7 +15,7 @@ from dz.errors import StepError, listed, quoted, warn
 from dz.steps.base import Bound, Findings, StepArgumentError, check_names, key_slot
 from dz.steps.codec import Serializable
 from dz.steps.columns import Unjoin
-from dz.steps.expand import Slot
+from dz.steps.expressions import Slot
 from dz.steps.join_table import KeyTable
 from dz.steps.lookup import LookupColumn
 from dz.steps.op import Inverse, Op, RowOp

@@ -11,7 +11,7 @@ from dz.core.ragged import Ragged
 from dz.core.schema import TEXT, Field
 from dz.core.table import Table
 from dz.errors import BadRowError
-from dz.steps.expand import Expr, Slot
+from dz.steps.expressions import Expr, Slot
 
 
 def split_cells(text: DictionaryArray, separator: str | None) -> Ragged:

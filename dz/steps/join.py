@@ -16,7 +16,7 @@ from dz.core.table import Table, plain
 from dz.errors import BadRowError, StepError, listed, printable, quoted, warn
 from dz.steps import codec
 from dz.steps.base import Bound, Findings, Step, StepArgumentError, check_choice, check_names, key_slot, show
-from dz.steps.expand import Slot
+from dz.steps.expressions import Slot
 from dz.steps.join_table import KeyTable, ValueColumn, comparable
 from dz.steps.op import ColumnOp, Effect, Op, RowOp
 from dz.steps.selectors import Cols

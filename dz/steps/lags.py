@@ -15,7 +15,7 @@ from dz.core.table import Table, plain
 from dz.errors import BadRowError, StepError, quoted, warn
 from dz.steps.base import Bound, Findings, StepArgumentError, check_choice, check_kind, check_step_int
 from dz.steps.codec import Serializable
-from dz.steps.expand import Expr, Slot, slots_of
+from dz.steps.expressions import Expr, Slot, slots_of
 from dz.steps.op import Irreversible
 from dz.steps.ordering import sort_order
 from dz.steps.selectors import Cols, resolve

@@ -14,7 +14,7 @@ from dz.core.units import ceil_div
 from dz.errors import ArgumentError, StepError, quoted
 from dz.steps.base import Bound, ColumnStep, Findings, Step, StepArgumentError, check_choice, check_step_int
 from dz.steps.categories import OneHotEncode
-from dz.steps.expand import MultiHot, Slot
+from dz.steps.expressions import MultiHot, Slot
 from dz.steps.items import Items, split_cells
 from dz.steps.op import ColumnOp, Irreversible, Op
 from dz.steps.selectors import Cols, resolve

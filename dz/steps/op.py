@@ -19,7 +19,7 @@ from dz.core.schema import Array, Schema
 from dz.core.table import Table, plain
 from dz.errors import BadRowError, Hint, StepError, quoted
 from dz.steps.codec import Serializable
-from dz.steps.expand import Expr, Slot
+from dz.steps.expressions import Expr, Slot
 from dz.steps.items import item_by_item
 
 

@@ -11,7 +11,7 @@ from dz.core.ragged import Ragged
 from dz.core.schema import Array, Field, Schema
 from dz.core.table import Table
 from dz.steps.base import Bound, Findings, Step, StepArgumentError, check_kind, check_names
-from dz.steps.expand import Expr, Slot
+from dz.steps.expressions import Expr, Slot
 from dz.steps.items import Items
 from dz.steps.lists import check_length, check_lists, filler, with_filler
 from dz.steps.op import Effect, Op

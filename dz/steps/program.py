@@ -13,7 +13,7 @@ from dz.errors import StepError, listed, quoted
 from dz.steps import codec
 from dz.steps.calls import Call, Map
 from dz.steps.derived import ConformOp
-from dz.steps.expand import Expr, Slot, slots_of
+from dz.steps.expressions import Expr, Slot, slots_of
 from dz.steps.op import Inverse, Op, SeriesOp, prune
 from dz.steps.scaling import FillOp
 from dz.steps.view import View

@@ -15,7 +15,7 @@ from dz.core.schema import Array
 from dz.core.table import Table, plain
 from dz.errors import StepError, quoted
 from dz.steps.base import Bound, Findings, StepArgumentError, check_step_int, key_slot
-from dz.steps.expand import Slot
+from dz.steps.expressions import Slot
 from dz.steps.op import Effect
 from dz.steps.selectors import Cols
 from dz.steps.splits import AssignOp, SplitStep, check_split_names, split_numbers

@@ -7,7 +7,7 @@ from dz.steps.apply import Apply
 from dz.steps.base import Step
 from dz.steps.calls import FlatMap
 from dz.steps.columns import Rename, Select
-from dz.steps.expand import Slot
+from dz.steps.expressions import Slot
 from dz.steps.functions import FlatMapStep
 from dz.steps.lags import Lag, SeriesColumnsOp
 from dz.steps.random_splits import RandomSplitStep

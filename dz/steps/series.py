@@ -15,7 +15,7 @@ from dz.core.table import Table, plain
 from dz.core.text import TextArray
 from dz.errors import BadRowError, listed, quoted
 from dz.steps.base import Step, StepArgumentError, check_names, key_slot
-from dz.steps.expand import Slot
+from dz.steps.expressions import Slot
 from dz.steps.op import Effect, RowMapping, SeriesOp
 from dz.steps.ordering import differs_from_previous
 from dz.steps.values import require_present

@@ -13,7 +13,7 @@ from dz.core.ragged import Ragged
 from dz.core.schema import Array, Batch, Field, Schema
 from dz.core.table import Table
 from dz.errors import StepError, listed, quoted, suggest, warn
-from dz.steps import join_losses
+from dz.steps import float_losses
 from dz.steps.base import StepArgumentError
 from dz.steps.fusion import fused
 from dz.steps.group_scaling import with_groups
@@ -34,7 +34,7 @@ class _Route(NamedTuple):
     ops: list[Op]  # Those of the program, with like ones fused.
     plain_types: dict[str, tuple[type, ...]]  # By column: the types of which a single value needs no parsing.
     imputed: dict[str, str]
-    joined: dict[str, list[join_losses.JoinedSlot]]  # By field.
+    joined: dict[str, list[float_losses.LossySlot]]  # By field.
 
 
 class Preprocessor:
@@ -155,7 +155,7 @@ class Preprocessor:
         if present not in self._routes:
             program = self.program.for_new_rows(present, in_build=False)
             joined = {
-                name: slots for name, expr in program.exprs.items() if (slots := join_losses.joined_slots([expr]))
+                name: slots for name, expr in program.exprs.items() if (slots := float_losses.lossy_slots([expr]))
             }
             plain_types = {name: self._plain_types(name) for name in program.schema}
             self._routes[present] = _Route(program, list(fused(program.ops)), plain_types, program.imputed(), joined)
@@ -199,9 +199,9 @@ def _as_stored(values: Values, field: Field) -> Array:
     return array.copy() if array.dtype == field.dtype else np.rint(array).astype(field.dtype)
 
 
-def _warn_of_losses(joined: Array, slots: list[join_losses.JoinedSlot], table: Table) -> None:
+def _warn_of_losses(joined: Array, slots: list[float_losses.LossySlot], table: Table) -> None:
     """NaN is left out, since the caller passed a missing value and sees it in the result."""
-    if (np.abs(joined) >= join_losses.exact_limit(joined.dtype)).any():
-        losses = join_losses.count_losses(slots, table)
-        for message in join_losses.loss_warnings({key: count for key, count in losses.items() if key[0] != "nan"}):
+    if (np.abs(joined) >= float_losses.exact_limit(joined.dtype)).any():
+        losses = float_losses.count_losses(slots, table)
+        for message in float_losses.loss_warnings({key: count for key, count in losses.items() if key[0] != "nan"}):
             warn(message)

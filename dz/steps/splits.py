@@ -15,7 +15,7 @@ from dz.core.schema import Array
 from dz.core.table import Table, plain
 from dz.errors import BadRowError, StepError, listed, quoted
 from dz.steps.base import Bound, Findings, Step, StepArgumentError, check_names, key_slot
-from dz.steps.expand import Slot
+from dz.steps.expressions import Slot
 from dz.steps.op import Effect, Op
 from dz.steps.ordering import sortable
 from dz.steps.selectors import Cols

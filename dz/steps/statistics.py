@@ -14,7 +14,7 @@ from dz.core.packed import PackedList, as_list
 from dz.core.schema import Array, Schema
 from dz.core.table import Table, plain
 from dz.errors import Hint, StepError, quoted
-from dz.steps.expand import Expr
+from dz.steps.expressions import Expr
 from dz.steps.tally import Tally, from_sortable, sorted_values, to_sortable
 from dz.steps.values import missing
 

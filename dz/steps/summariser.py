@@ -5,7 +5,7 @@ from typing import Any
 
 from dz.core.matrix import as_matrix, fits_matrix
 from dz.core.table import Table
-from dz.steps.expand import Slot
+from dz.steps.expressions import Slot
 from dz.steps.statistics import Statistic
 
 

@@ -16,7 +16,7 @@ from dz.core.schema import Array, Field, Schema
 from dz.core.table import Table, plain
 from dz.errors import StepError, quoted
 from dz.steps.base import Bound, Findings, Step, StepArgumentError, check_step_int, key_slot
-from dz.steps.expand import Expr, Slot
+from dz.steps.expressions import Expr, Slot
 from dz.steps.lookup import LookupColumn
 from dz.steps.op import Op, RowOp
 from dz.steps.selectors import Cols, resolve, spelled_out

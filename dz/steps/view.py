@@ -6,7 +6,7 @@ from typing import Literal
 
 from dz.core.schema import Field, Labels, Schema
 from dz.errors import UnknownColumnError, quoted, suggest
-from dz.steps.expand import Expr, Slot
+from dz.steps.expressions import Expr, Slot
 from dz.steps.op import Inverse, Irreversible
 from dz.steps.statistics import Moment
 

@@ -13,8 +13,8 @@ from dz.core.schema import Array, Field, Schema
 from dz.core.table import Table, plain
 from dz.errors import StepError, listed, quoted, warn
 from dz.steps.base import Bound, Findings, StepArgumentError, check_kind, check_names, check_step_int
-from dz.steps.columns import join
-from dz.steps.expand import Slot
+from dz.steps.columns import concatenate
+from dz.steps.expressions import Slot
 from dz.steps.gathers import Gather, GatherCollector
 from dz.steps.ordering import sort_order
 from dz.steps.scaling import Unscale
@@ -112,7 +112,7 @@ class Window(SeriesStep):
         for name, label in labels.items():
             check_kind(self.kind, name, label, "biuf")
         dtype = np.result_type(*(label.expr.type.dtype for label in labels.values()))
-        return join(made, dtype, "window(target=…)")[1]
+        return concatenate(made, dtype, "window(target=…)")[1]
 
     def _windowed_columns(self, view: View) -> set[str]:
         chosen = set(resolve(self.cols, view, self.kind))

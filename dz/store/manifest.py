@@ -17,7 +17,7 @@ from dz.core.schema import Schema, SchemaRecord, schema_from_json
 from dz.errors import CorruptStoreError, IncompleteStoreError, StoreError
 from dz.moved import renaming_attributes
 from dz.steps import codec
-from dz.steps.expand import Expr
+from dz.steps.expressions import Expr
 from dz.steps.op import RowMapping, RowOp
 from dz.steps.program import Program, ProgramRecord
 from dz.storage import Location

@@ -19,7 +19,7 @@ from numcodecs import blosc
 
 from dz.core import compiled
 from dz.core.schema import Array, Batch
-from dz.steps.expand import Expansion
+from dz.steps.expressions import Expansion
 from dz.storage import Buffer
 from dz.store import ranges
 

@@ -74,7 +74,7 @@ def test_a_sparse_field_has_the_values_of_the_dense_one(small, build, monkeypatc
     pytest.importorskip("scipy")
     expected, dataset = everything(build(table(300))["train"])["x"], build(table(300), compact=compact)["train"]
     if compact:
-        monkeypatch.delattr("dz.steps.expand.Expansion.fill")
+        monkeypatch.delattr("dz.steps.expressions.Expansion.fill")
     for batch in dataset.loader(64, shuffle=True, sparse=["x"], last_batch="pad", **options):
         assert batch.keys() == {"x", "id", "mask"} and type(batch["x"]).__name__ == "csr_array"
         wanted = np.where(batch["mask"][:, None], expected[batch["id"]], 0)
@@ -86,7 +86,7 @@ def test_a_compact_multi_hot_is_never_dense_on_its_way_to_csr(build, monkeypatch
     cells = [f"t{number:02}|t{number + 20}" for number in range(20)]
     pipeline = dz.from_numpy({"tags": np.array([*cells, ""])}).multi_hot("tags", separator="|")
     dataset = build(pipeline, compact=True)["train"]
-    monkeypatch.delattr("dz.steps.expand.Expansion.fill")
+    monkeypatch.delattr("dz.steps.expressions.Expansion.fill")
     (batch,) = dataset.loader(21, sparse=["tags"])
     np.testing.assert_array_equal(batch["tags"].toarray(), np.hstack([np.eye(21, 20)] * 2))
 

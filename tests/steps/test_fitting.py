@@ -8,7 +8,7 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 import dz
 from dz.core.schema import Field
-from dz.steps.expand import Slot
+from dz.steps.expressions import Slot
 from dz.steps.statistics import Quantiles, Statistic
 from tests.support import everything
 

@@ -10,7 +10,7 @@ from numcodecs import blosc
 import dz
 from dz.core import compiled
 from dz.core.schema import Field
-from dz.steps.expand import FLOAT32, Expansion, Join, OneHot, Slot
+from dz.steps.expressions import FLOAT32, Concatenation, Expansion, OneHot, Slot
 from dz.store import sparse
 from tests.support import everything
 
@@ -45,7 +45,7 @@ def test_any_layout_decodes_to_the_dense_rows_within_its_bound(parts, place, lea
             exprs.append(Slot(name, Field(FLOAT32, (*lead, width))))
             dense.append(table[name])
     expected = np.concatenate(dense, axis=-1, dtype="f4")
-    expansion = Expansion(Join(tuple(exprs), Field(FLOAT32, expected.shape[1:])))
+    expansion = Expansion(Concatenation(tuple(exprs), Field(FLOAT32, expected.shape[1:])))
     encoder, most = sparse.Encoder(expansion), sparse.record_bytes(expansion)
     data, sizes = encoder.encode(expansion.pack(table))
     assert sizes.max() <= most
@@ -110,7 +110,7 @@ def test_the_loader_decodes_shuffled_records_to_the_right_rows(store, options, d
 def test_every_gap_between_ones_on_both_sides_of_what_is_looked_up():
     codes = {"a": np.full(700, 1), "b": np.arange(700)}
     parts = [OneHot(Slot(name, Field(codes[name].dtype, ())), width) for name, width in (("a", 2), ("b", 710))]
-    expansion = Expansion(Join(tuple(parts), Field(FLOAT32, (712,))))
+    expansion = Expansion(Concatenation(tuple(parts), Field(FLOAT32, (712,))))
     (chunk,) = sparse.chunks(*sparse.Encoder(expansion).encode(expansion.pack(codes)), 700, 4 * 712)
     assert blosc.decompress(chunk) == np.hstack([np.eye(2)[codes["a"]], np.eye(710)[codes["b"]]], dtype="f4").tobytes()
     assert_the_kernel_agrees(expansion, codes)

@@ -18,7 +18,7 @@ from dz.errors import StepError
 from dz.loader.reader import StoreReader
 from dz.steps.categories import UNKNOWN, EncodeOp
 from dz.steps.derived import TimeFeaturesOp
-from dz.steps.expand import Slot
+from dz.steps.expressions import Slot
 from dz.steps.program import Program
 from dz.steps.scaling import FillOp, ScaleOp
 

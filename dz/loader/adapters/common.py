@@ -15,7 +15,7 @@ from dz.errors import ArgumentError, quoted
 from dz.loader import buffers, options
 from dz.loader.collate import MASK, packed_key, packed_schema
 from dz.loader.runner import EpochRunner
-from dz.steps.expand import Expansion
+from dz.steps.expressions import Expansion
 
 T = TypeVar("T")
 

@@ -17,7 +17,7 @@ from dz.errors import ArgumentError, listed, quoted, warn
 from dz.loader.adapters.common import PREFETCH_BATCHES, FieldSelection, cast_for_jax, coordinates, is_sparse, prefetch
 from dz.loader.collate import packed_schema
 from dz.loader.runner import EpochRunner
-from dz.steps.expand import Expansion
+from dz.steps.expressions import Expansion
 
 logger = logging.getLogger(__name__)
 

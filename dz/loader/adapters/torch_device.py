@@ -15,7 +15,7 @@ from dz.errors import ArgumentError
 from dz.loader import buffers
 from dz.loader.adapters.common import PREFETCH_BATCHES, prefetch
 from dz.loader.collate import packed_schema
-from dz.steps.expand import Expansion
+from dz.steps.expressions import Expansion
 
 Tensors: TypeAlias = dict[str, Any]
 

@@ -10,7 +10,7 @@ from dz.core.ragged import Ragged
 from dz.core.schema import Array, Batch
 from dz.loader import buffers
 from dz.loader.kernels.records import BLOSC, CHUNK, CODING, DONE, RAW, ROW_LZ4, SLACK_BYTES, TRANSFER
-from dz.steps.expand import Expansion
+from dz.steps.expressions import Expansion
 from dz.store.layout import ArraySpec
 
 

@@ -238,7 +238,7 @@ def test_jax_expands_a_compact_store_on_its_devices_bit_for_bit(numbers, folder)
         loader = pipeline.write(folder / f"{name}-compact", compact=True)["train"].loader(96, last_batch="pad")
         for place in ({"device": jax.devices()[-1]}, {"sharding": sharding}, {"sharding": more_axes}):
             with pytest.MonkeyPatch.context() as patch:
-                patch.delattr("dz.steps.expand.Expansion.fill")
+                patch.delattr("dz.steps.expressions.Expansion.fill")
                 batches = list(loader.jax("x", "mask", **place))
             assert batches[0][0].devices() == batches[0][1].devices()
             x, mask = map(np.concatenate, zip(*batches, strict=True))

@@ -56,7 +56,7 @@ def test_a_transform_may_return_any_array_and_new_fields(numbers):
 @pytest.mark.filterwarnings("ignore:.* gave no window")
 def test_a_compact_store_is_expanded_on_the_device_bit_for_bit(small, build, pipeline, device, monkeypatch):
     expected, compact = everything(build(pipeline)["train"])["x"], build(pipeline, compact=True)["train"]
-    monkeypatch.delattr("dz.steps.expand.Expansion.fill")
+    monkeypatch.delattr("dz.steps.expressions.Expansion.fill")
     batches = list(compact.loader(96, last_batch="pad").torch("x", "mask", device=device))
     x, mask = (torch.cat(parts).cpu().numpy() for parts in zip(*batches, strict=True))
     assert x[mask].tobytes() == expected.tobytes() and x.shape[1:] == expected.shape[1:] and not x[~mask].any()

@@ -7,7 +7,7 @@ from numcodecs import blosc
 
 from dz.core.schema import Field
 from dz.loader.kernels.calls import address, chunk_table, coding_table
-from dz.steps.expand import Join, OneHot, Slot
+from dz.steps.expressions import Join, OneHot, Slot
 from dz.store import sparse
 from dz.store.layout import ArraySpec
 

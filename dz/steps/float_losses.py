@@ -1,4 +1,4 @@
-"""Finding the values that do not survive being joined into a field of floats, or that spoil it."""
+"""Finding the values that do not survive being concatenated into a field of floats, or that spoil it."""
 
 import functools
 from collections import Counter
@@ -11,7 +11,7 @@ from dz.core.matrix import as_matrix
 from dz.core.schema import Array
 from dz.core.table import Table, plain
 from dz.errors import quoted
-from dz.steps.expand import Expr, Join, Products, Slot
+from dz.steps.expressions import Concatenation, Expr, Products, Slot
 
 Loss: TypeAlias = Literal["nan", "infinity", "overflow", "rounding"]
 Losses: TypeAlias = Counter[tuple[Loss, str]]  # The number of values, by the kind of loss and the column.
@@ -33,7 +33,7 @@ _MESSAGES: dict[Loss, str] = {
 }
 
 
-class JoinedSlot(NamedTuple):
+class LossySlot(NamedTuple):
     """A slot whose values, raised to the power `degree` at most, end up in an array of `dtype`."""
 
     name: str
@@ -66,11 +66,11 @@ def _can_lose(dtype: np.dtype[Any]) -> bool:
     return dtype.kind == "f" or dtype.itemsize > 2
 
 
-def joined_slots(exprs: Iterable[Expr]) -> list[JoinedSlot]:
-    """The slots of these fields that can hold a value which a join loses."""
+def lossy_slots(exprs: Iterable[Expr]) -> list[LossySlot]:
+    """The slots of these fields that can hold a value which a concatenation loses."""
 
-    def walk(expr: Expr, dtype: np.dtype[Any] | None, degree: int) -> Iterator[JoinedSlot]:
-        if isinstance(expr, Join):
+    def walk(expr: Expr, dtype: np.dtype[Any] | None, degree: int) -> Iterator[LossySlot]:
+        if isinstance(expr, Concatenation):
             floats = [each for each in (expr.type.dtype, dtype) if each is not None and each.kind == "f"]
             narrowest = min(floats, key=lambda each: each.itemsize, default=None)
             for part in expr.parts:
@@ -78,7 +78,7 @@ def joined_slots(exprs: Iterable[Expr]) -> list[JoinedSlot]:
         elif isinstance(expr, Products):
             yield from walk(expr.factors, dtype, degree * expr.degree)
         elif isinstance(expr, Slot) and dtype is not None and _can_lose(expr.field.dtype):
-            yield JoinedSlot(expr.name, dtype, degree)
+            yield LossySlot(expr.name, dtype, degree)
 
     return list(dict.fromkeys(slot for expr in exprs for slot in walk(expr, None, 1)))
 
@@ -90,7 +90,7 @@ def _limits(dtype: np.dtype[Any], degree: int) -> tuple[float, float]:
     return largest, min(largest, exact_limit(dtype))
 
 
-def _suspects(slots: Sequence[JoinedSlot], table: Table) -> Sequence[JoinedSlot]:
+def _suspects(slots: Sequence[LossySlot], table: Table) -> Sequence[LossySlot]:
     """The slots, less those that one look at a wide table shows to be safe."""
     names = [slot.name for slot in slots]
     matrix = as_matrix(table, names) if names and all(len(table[name].shape) == 1 for name in names) else None
@@ -101,7 +101,7 @@ def _suspects(slots: Sequence[JoinedSlot], table: Table) -> Sequence[JoinedSlot]
     return [slots[index] for index in np.flatnonzero(~are_safe).tolist()]
 
 
-def count_losses(slots: Sequence[JoinedSlot], table: Table) -> Losses:
+def count_losses(slots: Sequence[LossySlot], table: Table) -> Losses:
     losses: Losses = Counter()
     for slot in _suspects(slots, table):
         values = plain(table[slot.name])

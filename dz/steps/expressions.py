@@ -130,7 +130,7 @@ class MultiHot(Expanded, kind="multi_hot", stored="bits width", since_format=2):
 
 
 @dataclass(frozen=True)
-class Join(Expanded, kind="join", stored="parts field"):
+class Concatenation(Expanded, kind="join", stored="parts field"):
     """Parts side by side on the last axis. Each has the field's other axes, and a last axis of its own or none."""
 
     parts: tuple[Expr, ...]
@@ -144,16 +144,16 @@ class Join(Expanded, kind="join", stored="parts field"):
         for part in self.parts:
             yield from part.leaves()
 
-    def rebased(self, replace: Callable[[Slot], Slot], new_axes: tuple[int, ...] = ()) -> "Join":
+    def rebased(self, replace: Callable[[Slot], Slot], new_axes: tuple[int, ...] = ()) -> "Concatenation":
         parts = tuple(part.rebased(replace, new_axes) for part in self.parts)
-        return Join(parts, Field(self.field.dtype, (*new_axes, *self.field.shape)))
+        return Concatenation(parts, Field(self.field.dtype, (*new_axes, *self.field.shape)))
 
 
 @dataclass(frozen=True)
 class Products(Expanded, kind="products", stored="factors degree"):
     """The products of 2 to `degree` factors from the last axis, in the order of `combinations_with_replacement`."""
 
-    factors: Join
+    factors: Concatenation
     degree: int
 
     @property
@@ -222,7 +222,7 @@ class Expansion:
 
     def _place(self, expr: Expr, at: int) -> int:
         width = expr.type.size // self.depth
-        if isinstance(expr, Join):
+        if isinstance(expr, Concatenation):
             for part in expr.parts:
                 at = self._place(part, at)
             return at
@@ -260,7 +260,7 @@ class Expansion:
         if out.dtype.kind != "f":  # Whole numbers are served as floats where `impute` has filled some in.
             columns = [np.rint(values) if values.dtype.kind == "f" else values for values in columns]
         offsets = list(itertools.accumulate((width for *_, width in self.dense), initial=0))
-        with np.errstate(over="ignore"):  # `join_losses` reports that, by column.
+        with np.errstate(over="ignore"):  # `float_losses` reports that, by column.
             for start in range(0, len(out), step):
                 rows = slice(start, start + step)
                 for values, (at, end) in zip(columns, itertools.pairwise(offsets), strict=True):
