@@ -110,7 +110,7 @@ class Build(Executor):
             self.program_record,
             self._sources(),
             (base.skipped if base else []) + self.skipped,
-            keep_histories(self.runner, self.store, folders, self.key, self.mappings),
+            keep_histories(self.runner, self.store, folders, self.key, self.outcomes),
         )
         version = base.format if base else self.program.oldest_format
         self.manifest, side_arrays = Manifest.of(self.store, sections, version, may_raise_version=not base)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dz.core.rows import Rows
 from dz.execute import clearing
 from dz.execute.checkpoints import CheckpointedRunner
-from dz.execute.row_mapping import MappingOutcome
+from dz.execute.series_stage import StageOutcome
 from dz.storage import Location
 from dz.storage.scratch import Frame, staged
 from dz.store import history
@@ -19,12 +19,12 @@ def keep_histories(
     store: Location,
     folders: Mapping[str, str],
     key: str,
-    mappings: Mapping[int, MappingOutcome],
+    outcomes: Mapping[int, StageOutcome],
 ) -> list[HistoryRecord]:
     """Copy each `SeriesOp`'s history from scratch into its split's folder, beside that of the build before."""
     records: list[HistoryRecord] = []
     jobs = []
-    for op_index, outcome in mappings.items():
+    for op_index, outcome in outcomes.items():
         for split, outputs in outcome.histories.items():
             # An op ahead of a split has one input, which is kept with the first split.
             folder = folders.get(split) or next(iter(folders.values()))

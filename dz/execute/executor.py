@@ -18,7 +18,7 @@ from dz.execute.find_files import find_files
 from dz.execute.flow import Flow
 from dz.execute.match import match, with_table_in_storage
 from dz.execute.pack import pack
-from dz.execute.row_mapping import MappingOutcome, ReadHistory, map_rows
+from dz.execute.series_stage import ReadHistory, StageOutcome, run_series_op
 from dz.execute.shuffle import Exchange
 from dz.execute.split import split
 from dz.execute.stratify import stratify
@@ -58,7 +58,7 @@ class Executor(ABC):
     ----------
     copied_bytes
         About what each stage has put into scratch, by its name.
-    mappings
+    outcomes
         What each `SeriesOp` left, by its position in the program.
     skipped
         The rows and files that were left out as unreadable.
@@ -79,7 +79,7 @@ class Executor(ABC):
     ) -> None:
         self.runner, self.stages, self.steps, self.stored_program = runner, stages, list(steps), stored_program
         self.copied_bytes: dict[str, float] = {}
-        self.mappings: dict[int, MappingOutcome] = {}
+        self.outcomes: dict[int, StageOutcome] = {}
         self.warnings: list[str] = []
         self.skipped: list[dict[str, Any]] = []
         self._reserved = _reservations(steps)
@@ -107,7 +107,7 @@ class Executor(ABC):
             StageKind.MATCH: self._match,
             StageKind.REWRITE: self._rewrite,
             StageKind.SHUFFLE: self.shuffle,
-            StageKind.MAP_ROWS: self._map_rows,
+            StageKind.SERIES: self._series,
             StageKind.WRITE: self.write,
             StageKind.COMMIT: self.commit,
         }
@@ -136,7 +136,7 @@ class Executor(ABC):
     def live_slots(self, stage: Stage) -> list[str]:
         """The slots that may still be read after the ops that have been applied."""
         _, slots = prune(self._waiting_ops, slots_of(self.exprs.values()))
-        if any(later.kind is StageKind.MAP_ROWS for later in self.stages[self.stages.index(stage) :]):
+        if any(later.kind is StageKind.SERIES for later in self.stages[self.stages.index(stage) :]):
             # That stage counts the labels that were imputed.
             slots += [slot for op in self.flow.ops if isinstance(op, FillOp) for slot in op.reads()]
         present = self.flow.schema
@@ -213,7 +213,7 @@ class Executor(ABC):
         if not self.allows_empty_splits:
             op.check_later_steps(self.steps[stage.steps.stop :])
         if isinstance(op, StratifyOp):
-            op, self.mappings[len(self.flow.ops) - 1] = stratify(self.runner, self.flow, op, self.read_history)
+            op, self.outcomes[len(self.flow.ops) - 1] = stratify(self.runner, self.flow, op, self.read_history)
         split(self.runner, self.flow, op)
 
     def _match(self, stage: Stage) -> None:
@@ -237,10 +237,10 @@ class Executor(ABC):
         exchange.shuffle(op)
         self.copied_bytes[stage.name] = exchange.nbytes
 
-    def _map_rows(self, stage: Stage) -> None:
+    def _series(self, stage: Stage) -> None:
         op = self._take_op(SeriesOp)
-        outcome = map_rows(self.runner, self.flow, op, self.read_history, self.live_slots(stage))
-        self.mappings[len(self.flow.ops) - 1] = outcome
+        outcome = run_series_op(self.runner, self.flow, op, self.read_history, self.live_slots(stage))
+        self.outcomes[len(self.flow.ops) - 1] = outcome
         self.copied_bytes[stage.name] = outcome.copied_bytes
         self.warnings += outcome.warnings
 

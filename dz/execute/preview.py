@@ -129,9 +129,9 @@ def plan(source: Source, listing: Listing, steps: Sequence[Step], memory: int, m
 
 
 def _scaled_rows(run: _SampleRun, rows: int, scale: float) -> float:
-    if run.mappings and scale > 1:
+    if run.outcomes and scale > 1:
         # A sample holds only the start of each group, so too few of its rows begin a whole span.
-        index, outcome = max(run.mappings.items())
+        index, outcome = max(run.outcomes.items())
         if isinstance(op := run.flow.ops[index], RowMapping):
             return max(rows, outcome.sorted_rows / op.stride) * scale
     return rows * scale

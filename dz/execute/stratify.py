@@ -25,7 +25,7 @@ from dz.execute import tasks
 from dz.execute.checkpoints import CheckpointedRunner
 from dz.execute.derived import scan_sized
 from dz.execute.flow import Flow
-from dz.execute.row_mapping import MappingOutcome, ReadHistory
+from dz.execute.series_stage import ReadHistory, StageOutcome
 from dz.steps.random_splits import DRAW_BITS, ClassCuts, StratifyOp
 from dz.storage import Location
 from dz.storage.scratch import Frame, stage
@@ -70,7 +70,7 @@ class _Division(NamedTuple):
 
 def stratify(
     runner: CheckpointedRunner, flow: Flow, op: StratifyOp, read_history: ReadHistory | None
-) -> tuple[StratifyOp, MappingOutcome]:
+) -> tuple[StratifyOp, StageOutcome]:
     """The op, which is the flow's last, ready to assign its rows; and the counts that the next append goes on from."""
     (name,) = flow.splits
     schema = {"class": Field(np.dtype(np.uint64)), "rows": Field(np.dtype(np.int64), (len(op.names),))}
@@ -82,7 +82,7 @@ def stratify(
     totals: Table = {"class": classes, "rows": np.array(division.counts, np.int64).T}
     kept = runner.run("", _stage_table, [totals], returns=list[Frame], output="stays")
     cuts = ClassCuts(classes, np.array(division.draws, np.int64))
-    return replace(op, cuts=cuts), MappingOutcome({name: kept}, schema, 0, 0, [])
+    return replace(op, cuts=cuts), StageOutcome({name: kept}, schema, 0, 0, [])
 
 
 def _stage_table(table: Table, out: Location) -> list[Frame]:

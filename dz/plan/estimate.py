@@ -14,7 +14,7 @@ from dz.plan.stages import COPIES_IN_A_TASK, Stage, StageKind
 
 FAN_OUT = 256  # The most groups of partitions that a task of a shuffle or a sort writes.
 _REQUESTS_OF_A_COPY = 8  # For each task: its object, its checkpoint, and reading the frames back.
-_EXCHANGES = (StageKind.SHUFFLE, StageKind.MAP_ROWS)
+_EXCHANGES = (StageKind.SHUFFLE, StageKind.SERIES)
 
 
 @dataclass(frozen=True, repr=False)

@@ -33,7 +33,7 @@ class StageKind(enum.Enum):
     MATCH = "the rows that have a partner"
     REWRITE = "new rows, in scratch"
     SHUFFLE = "shuffled rows, in scratch"
-    MAP_ROWS = "sorted rows, unless they are so already, and where groups lie"
+    SERIES = "sorted rows, unless they are so already, and where groups lie"
     WRITE = "shards"
     COMMIT = "the manifest"
 
@@ -46,11 +46,11 @@ _KINDS = {
     Effect.MATCH: StageKind.MATCH,
     Effect.SHUFFLE: StageKind.SHUFFLE,
     Effect.REWRITE: StageKind.REWRITE,
-    Effect.MAP_ROWS: StageKind.MAP_ROWS,
+    Effect.SERIES: StageKind.SERIES,
 }
 _VERBS = {StageKind.TRIAL: "try ", StageKind.FIT: "fit "}
 # These read every row's values and leave no copy of them, so a function before them would run again later.
-_READS_VALUES = (Effect.FIT, Effect.SPLIT_BY_VALUE, Effect.MATCH, Effect.MAP_ROWS)
+_READS_VALUES = (Effect.FIT, Effect.SPLIT_BY_VALUE, Effect.MATCH, Effect.SERIES)
 # A step is bound only once these have run for it.
 BEFORE_BINDING = (StageKind.TRIAL, StageKind.FIT)
 
@@ -155,6 +155,6 @@ class _Planner:
         return ", ".join(dict.fromkeys(self.steps[index].kind for index in indices))
 
     def _memory(self, kind: StageKind) -> int:
-        if kind in (StageKind.READ, StageKind.SHUFFLE, StageKind.MAP_ROWS):
+        if kind in (StageKind.READ, StageKind.SHUFFLE, StageKind.SERIES):
             return self.memory
         return _STREAMING_BYTES + STORED_BYTES if kind is StageKind.WRITE else _STREAMING_BYTES

@@ -34,7 +34,7 @@ class Effect(enum.Enum):
     MATCH = enum.auto()  # Its rows that find no partner in another table are counted, and may be left out.
     SHUFFLE = enum.auto()
     REWRITE = enum.auto()  # The number of its rows is known only once it has run.
-    MAP_ROWS = enum.auto()  # It has a `SeriesOp`.
+    SERIES = enum.auto()  # It has a `SeriesOp`.
 
 
 class Op(Serializable, ABC):
@@ -141,7 +141,7 @@ class SeriesOp(Op):
     the two kinds: one adds columns to the rows, and a `RowMapping` replaces the rows.
     """
 
-    effect = Effect.MAP_ROWS
+    effect = Effect.SERIES
 
     @property
     @abstractmethod

@@ -50,7 +50,7 @@ class SeriesStep(Step):
         return self.by if self.order is None else (*self.by, self.order)
 
     def effects(self) -> list[Effect]:
-        return [Effect.MAP_ROWS]
+        return [Effect.SERIES]
 
     def reserve(self, reserved: Mapping[str, str]) -> Mapping[str, str]:
         return {**dict.fromkeys(self.by, "key"), **reserved}

@@ -34,8 +34,11 @@ _SPLIT_SCHEMA: Schema = {SPLIT: Field(np.dtype(np.int16))}
 ReadHistory: TypeAlias = Callable[[int, str, Schema], Rows]
 
 
-class MappingOutcome(NamedTuple):
-    """`histories` are each split's staged rows for the next append, and `sorted_rows` those that the op was given."""
+class StageOutcome(NamedTuple):
+    """What the stage of a series op, or of a stratified split, leaves besides its rows.
+
+    `histories` are each split's staged rows for the next append, and `sorted_rows` those that the op was given.
+    """
 
     histories: dict[str, list[TaskOutput[list[Frame]]]]
     history_schema: Schema
@@ -44,9 +47,9 @@ class MappingOutcome(NamedTuple):
     warnings: list[str]
 
 
-def map_rows(
+def run_series_op(
     runner: CheckpointedRunner, flow: Flow, op: SeriesOp, history: ReadHistory | None, live: Sequence[str]
-) -> MappingOutcome:
+) -> StageOutcome:
     """`op` is the flow's last. `live` are the slots that are needed after it, besides those that it makes."""
     if not isinstance(op, GroupedMapping | SeriesColumnsOp):
         raise TypeError(f"{op.kind} has no stage")
@@ -94,7 +97,7 @@ def map_rows(
     histories = dict(zip(flow.splits, result.histories, strict=True))
     flow.splits = dict(zip(split_names, result.splits, strict=True))
     sorted_rows = sum(len(series.rows) for series in all_series)
-    return MappingOutcome(histories, all_series[0].rows.project(carried), sorted_rows, copied_bytes, result.warnings)
+    return StageOutcome(histories, all_series[0].rows.project(carried), sorted_rows, copied_bytes, result.warnings)
 
 
 def _with_constants(rows: Rows, schema: Schema, values: dict[str, int]) -> Rows:
