@@ -34,7 +34,8 @@ def build_wide(source: Path, target: Path) -> None:
 
 def detect_once(source: Path) -> float:
     """The seconds that a build spends on the head and the tail of its file, with no cache warm."""
-    from dz.sources.csv import blocks, content, options, task
+    from dz.sources.csv import options, task
+    from dz.sources.text_files import blocks, content
 
     (file,) = dz.read_csv(source).source.list().parts[0].files
     start = time.perf_counter()

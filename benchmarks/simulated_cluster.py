@@ -26,8 +26,8 @@ from dz.core.schema import row_bytes
 from dz.core.units import ceil_div
 from dz.execute import fit, pieces, runner, shuffle, split
 from dz.execute.shard_writer import ShardWriter
-from dz.sources.csv.blocks import SEGMENT_BYTES, FileBlock
 from dz.sources.csv.task import BlockReport, ParseJob
+from dz.sources.text_files.blocks import SEGMENT_BYTES, FileBlock
 from dz.storage import File, Location, remote, transfers
 from dz.storage.backend import ABSENT, Capabilities, ChangedError, Entry
 from dz.storage.scratch import Frame, FrameRows, StagedRows

@@ -12,7 +12,7 @@ from dz.core.dates import NANOSECOND_RANGE
 from dz.core.schema import TEXT, Array, Field
 from dz.errors import quoted
 from dz.sources.csv.column import TextCells, buffer_of, string_array
-from dz.sources.csv.problems import Problem
+from dz.sources.text_files.problems import Problem
 
 _EXPECTED = {"int": "a whole number", "float": "a number", "bool": "true or false", "datetime": "a date"}
 

@@ -12,20 +12,21 @@ from dz.core.cells import DECIMAL_PROOFS, MISSING, CellKind
 from dz.errors import SourceError, listed, quoted, suggest
 from dz.sources.csv.census import CellCounts
 from dz.sources.csv.column import TextCells
-from dz.sources.csv.content import HEAD_BYTES, FileContent
 from dz.sources.csv.convert import Conversion
 from dz.sources.csv.dialect import HEAD_LINES, detect_dialect, styled
-from dz.sources.csv.encoding import readable
 from dz.sources.csv.footer import find_footer
 from dz.sources.csv.header import find_heading
 from dz.sources.csv.infer import StoredColumns, fixed_conversions, guess, proven_decimal
 from dz.sources.csv.layout import FileLayout, NumberForm, folded, signature
 from dz.sources.csv.like_columns import like_columns
 from dz.sources.csv.lines import FILLER, Line, read_lines
-from dz.sources.csv.options import MAX_COLUMNS, MAX_LEADING_LINES, MAX_ROW_BYTES, TAIL_BYTES, CsvOptions
-from dz.sources.csv.problems import Excerpt, LineError, Problem
+from dz.sources.csv.options import MAX_COLUMNS, MAX_LEADING_LINES, TAIL_BYTES, CsvOptions
 from dz.sources.csv.records import Dialect, count_lines, line_ends, segments, too_long, whole_length
 from dz.sources.csv.segment import ParsedSegment
+from dz.sources.text_files.content import HEAD_BYTES, FileContent
+from dz.sources.text_files.encoding import readable
+from dz.sources.text_files.limits import MAX_ROW_BYTES
+from dz.sources.text_files.problems import Excerpt, LineError, Problem
 from dz.storage import File
 
 _SEP_LINE = re.compile(rb'"?sep=([^\w\r\n"\x80-\xff])"?[ ,;\t]*(?:\r\n?|\n)', re.IGNORECASE)

@@ -74,13 +74,14 @@ def _numbered(lines: Sequence[tuple[int | None, str]]) -> list[str]:
 
 def inspect(file: File, given: CsvOptions) -> Detection:
     """Detect from the first megabytes of a file, and from its last lines if they can be reached."""
-    from dz.sources.csv.blocks import BlockReader, FileBlock
-    from dz.sources.csv.content import FileContent
+    from dz.sources.csv.blocks import BlockReader
     from dz.sources.csv.messages import guesses_about
-    from dz.sources.csv.problems import LineTally
     from dz.sources.csv.segment import NOTES
     from dz.sources.csv.stages import decide
     from dz.sources.csv.task import BlockParser, ParseJob
+    from dz.sources.text_files.blocks import FileBlock
+    from dz.sources.text_files.content import FileContent
+    from dz.sources.text_files.problems import LineTally
 
     job = ParseJob.of([file], replace(given, on_error="skip"), None, _SURVEY_BYTES, _SURVEY_BYTES // 4)
     layout, parser, block = job.layout, BlockParser(job), FileBlock(0, file, 0, file.size)

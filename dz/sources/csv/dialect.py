@@ -8,8 +8,8 @@ from dz.core.cells import family_of
 from dz.errors import printable, quoted
 from dz.sources.csv.lines import Line, body_of, column_families, read_lines, usual_width
 from dz.sources.csv.options import MAX_COLUMNS, MAX_LEADING_LINES, SPACES
-from dz.sources.csv.problems import LineError, Problem
 from dz.sources.csv.records import Dialect, Records, find_quotes
+from dz.sources.text_files.problems import LineError, Problem
 
 HEAD_LINES = MAX_LEADING_LINES * 2 + 100  # So that the rows outnumber the lines above them.
 

@@ -9,8 +9,8 @@ from dz.errors import SourceError
 from dz.sources.csv.layout import FileLayout
 from dz.sources.csv.lines import Line, agreement, read_lines
 from dz.sources.csv.options import TAIL_BYTES, CsvOptions
-from dz.sources.csv.problems import Excerpt
 from dz.sources.csv.records import Records, count_lines, find_quotes, line_ends
+from dz.sources.text_files.problems import Excerpt
 
 _TOTAL = re.compile(
     r"(?:grand |sub)?(?:totals?|totale|totaal|sum|summe|somme|suma|(?:ins)?gesamt\w*)\s*:?", re.IGNORECASE

@@ -11,7 +11,7 @@ from dz.errors import listed, quoted
 from dz.sources.csv.layout import folded
 from dz.sources.csv.lines import Line, agreement, body_of, column_families, stands_out, usual_width
 from dz.sources.csv.options import MAX_LEADING_LINES, CsvOptions
-from dz.sources.csv.problems import LineError, Problem
+from dz.sources.text_files.problems import LineError, Problem
 
 _UNIT = re.compile(
     r"[(\[].*[)\]]|[%$€£°#].{0,8}|\w{1,4}/\w{1,4}.?|[kmcµnM]?(?:g|m|s|l|W|Wh|V|A|Hz|Pa|J|N)[23²³]?|hPa|mbar|deg ?\w?"

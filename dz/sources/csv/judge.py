@@ -10,8 +10,8 @@ from dz.errors import quoted
 from dz.sources.csv.layout import FileLayout, signature
 from dz.sources.csv.lines import is_blank
 from dz.sources.csv.options import MAX_COLUMNS, CsvOptions
-from dz.sources.csv.problems import LineError, Problem
 from dz.sources.csv.records import count_lines, split
+from dz.sources.text_files.problems import LineError, Problem
 
 
 class NoRow(Enum):

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 from dz.sources.csv.convert import Conversion
-from dz.sources.csv.problems import Excerpt, Problem
 from dz.sources.csv.records import Dialect
+from dz.sources.text_files.problems import Excerpt, Problem
 
 # Numbers that a parser can convert itself: whole, whole or missing, or fractions with this decimal sign.
 NumberForm: TypeAlias = Literal["int", "int or missing", ".", ","]

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from dz.core.cells import family_of
-from dz.sources.csv.encoding import readable
 from dz.sources.csv.records import Dialect, Records, normalized, split
+from dz.sources.text_files.encoding import readable
 
 FILLER = " \t\0\x1a\ufeff\u00a0"  # What a blank line may hold. Old programs end a file with NULs or Ctrl-Z.
 

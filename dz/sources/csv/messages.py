@@ -4,12 +4,12 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from dz.errors import DzWarning, SourceError, printable, quoted, warn
-from dz.sources.csv.blocks import FileBlock
-from dz.sources.csv.options import MAX_SKIPPED
-from dz.sources.csv.problems import Excerpt, LineTally, Problem
+from dz.errors import DzWarning, SourceError, quoted, warn
 from dz.sources.csv.segment import BLANK_LINES, NOTES, SWALLOWED_ROWS, TooManySkippedError
 from dz.sources.csv.task import BlockReport
+from dz.sources.text_files.blocks import FileBlock
+from dz.sources.text_files.limits import MAX_SKIPPED
+from dz.sources.text_files.problems import Excerpt, LineTally, Problem, files_named, first_skipped
 from dz.storage import File
 
 Reports = Iterable[tuple[FileBlock, BlockReport]]
@@ -95,11 +95,3 @@ def no_rows_error(files: Sequence[File], skipped: Sequence[Mapping[str, Any]]) -
         return SourceError(f"Every row of {files_named(files)} is bad. {first_skipped(skipped)}")
     message = f"{files_named(files)} has a header but no rows. Check the file, or pass header=False if that is one."
     return SourceError(message, hint={"header": False})
-
-
-def files_named(files: Sequence[File]) -> str:
-    return str(files[0]) if len(files) == 1 else f"{files[0]} (with {len(files) - 1:,} more)"
-
-
-def first_skipped(skipped: Sequence[Mapping[str, Any]]) -> str:
-    return f"The first is {printable(skipped[0]['file'])}, line {skipped[0]['line']:,}: {skipped[0]['reason']}"

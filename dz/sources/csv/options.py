@@ -11,11 +11,9 @@ from dz.core.arguments import check_flag
 from dz.core.dates import compile_format
 from dz.errors import ArgumentError, listed, quoted, suggest
 
-MAX_ROW_BYTES = 32 << 20  # And so of a cell.
 MAX_COLUMNS = 100_000
 MAX_LEADING_LINES = 1_000  # Titles and notes that are looked through for the table.
 TAIL_BYTES = 32 << 10  # The end of a file that is looked through for notes.
-MAX_SKIPPED = 100_000  # Each is listed in the store's manifest.
 
 TYPES = ("int", "float", "bool", "text", "datetime")
 SPACES = " "  # As a delimiter, this stands for any run of spaces and tabs.

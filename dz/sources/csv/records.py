@@ -15,8 +15,9 @@ from typing import NamedTuple
 import numpy as np
 
 from dz.core.schema import Array
-from dz.sources.csv.options import MAX_COLUMNS, MAX_ROW_BYTES, SPACES
-from dz.sources.csv.problems import LineError
+from dz.sources.csv.options import MAX_COLUMNS, SPACES
+from dz.sources.text_files.limits import MAX_ROW_BYTES
+from dz.sources.text_files.problems import LineError
 
 LF, CR, SPACE, BACKSLASH = b"\n\r \\"
 SCAN_STEP = 1 << 18  # Passes over bytes go in steps that stay in the cache.

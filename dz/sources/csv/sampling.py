@@ -10,11 +10,12 @@ from dz.core import table as tables
 from dz.core.table import Table
 from dz.errors import warn
 from dz.sources.base import Sample
-from dz.sources.csv.blocks import FileBlock
-from dz.sources.csv.messages import file_warnings, first_skipped, issue_warnings, no_rows_error, skipped_rows
+from dz.sources.csv.messages import file_warnings, issue_warnings, no_rows_error, skipped_rows
 from dz.sources.csv.options import CsvOptions
 from dz.sources.csv.stages import decide
 from dz.sources.csv.task import BlockParser, ParseJob
+from dz.sources.text_files.blocks import FileBlock
+from dz.sources.text_files.problems import first_skipped
 from dz.storage import File
 
 _SEGMENT_BYTES = 256 << 10

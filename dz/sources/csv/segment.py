@@ -15,12 +15,10 @@ from dz.core.cells import family_of
 from dz.core.schema import Array
 from dz.sources.csv.arrow import MIN_ARROW_BLOCK, parse_with_arrow
 from dz.sources.csv.column import NumberCells, ParsedColumns, TextCells
-from dz.sources.csv.encoding import UNDECODABLE, encoding_of, to_utf8
 from dz.sources.csv.judge import NoRow, judge
 from dz.sources.csv.layout import FileLayout, NumberForm, folded
 from dz.sources.csv.lines import FILLER
-from dz.sources.csv.options import MAX_SKIPPED, CsvOptions
-from dz.sources.csv.problems import LINES_SHOWN, Excerpt, LineError, LineTally, Problem
+from dz.sources.csv.options import CsvOptions
 from dz.sources.csv.records import (
     LF,
     SPACE,
@@ -34,6 +32,9 @@ from dz.sources.csv.records import (
     normalized,
     view,
 )
+from dz.sources.text_files.encoding import UNDECODABLE, encoding_of, to_utf8
+from dz.sources.text_files.limits import MAX_SKIPPED
+from dz.sources.text_files.problems import LINES_SHOWN, Excerpt, LineError, LineTally, Problem
 
 # The topics of `ParsedSegment.tallies`, besides the name of an encoding that was chosen.
 NOTES, BLANK_LINES, SWALLOWED_ROWS = "notes", "blank lines", "swallowed rows"

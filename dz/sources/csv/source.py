@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from dz.core import records
 from dz.core.parsing import CsvNotes
 from dz.sources.base import Description, Listing, OpenedSource, Part, Sample, Source, SourceState, StageRunner
-from dz.sources.csv.content import COMPRESSED_SUFFIXES
 from dz.sources.csv.options import CsvOptions
 from dz.sources.listing import list_parts
 from dz.sources.paths import FileSource
+from dz.sources.text_files.content import COMPRESSED_SUFFIXES
 from dz.storage import Location
 
 COMPILED_BYTES = 128 << 20  # From here on, the kernel saves more time than it takes to load.
@@ -44,10 +44,10 @@ class CsvSource(FileSource):
         return sample([part.files[0] for part in parts], self.options, rows)
 
     def open(self, parts: Sequence[Part], runner: StageRunner, state: SourceState | None = None) -> OpenedSource:
-        from dz.sources.csv.blocks import SEGMENT_BYTES, default_block_bytes
         from dz.sources.csv.infer import StoredColumns
         from dz.sources.csv.stages import parse_files
         from dz.sources.csv.task import ParseJob
+        from dz.sources.text_files.blocks import SEGMENT_BYTES, default_block_bytes
 
         files = [part.files[0] for part in parts]
         total_bytes = sum(file.size for file in files)

@@ -16,12 +16,13 @@ from dz.core.parsing import CsvNotes
 from dz.core.rows import Concat
 from dz.errors import printable
 from dz.sources.base import OpenedSource, StageRunner
-from dz.sources.csv.blocks import FileBlock, plan_tasks
 from dz.sources.csv.census import Census, added, are_conclusive
 from dz.sources.csv.infer import TypeDecision, decide_types
-from dz.sources.csv.messages import file_warnings, files_named, issue_warnings, no_rows_error, skipped_rows
-from dz.sources.csv.options import MAX_SKIPPED
+from dz.sources.csv.messages import file_warnings, issue_warnings, no_rows_error, skipped_rows
 from dz.sources.csv.task import BlockReport, ParseJob, ParseResult
+from dz.sources.text_files.blocks import FileBlock, plan_tasks
+from dz.sources.text_files.limits import MAX_SKIPPED
+from dz.sources.text_files.problems import files_named
 from dz.storage import File, Location
 from dz.storage.scratch import staged
 

@@ -15,18 +15,20 @@ from dz.core.garbage import without_garbage_collection
 from dz.core.schema import Array
 from dz.core.table import Table
 from dz.errors import SourceError
-from dz.sources.csv.blocks import BlockReader, FileBlock
+from dz.sources.csv.blocks import BlockReader
 from dz.sources.csv.census import CellCounts, Census, pack, unpack
 from dz.sources.csv.column import TextCells
-from dz.sources.csv.content import FileContent
 from dz.sources.csv.convert import AS_TEXT, Conversion, why_unreadable
 from dz.sources.csv.detect import detect
 from dz.sources.csv.infer import UNKNOWN, ByDelimiter, StoredColumns, fixed_conversions, guess_each
 from dz.sources.csv.layout import FileLayout
 from dz.sources.csv.like_columns import LikeColumns, like_columns
-from dz.sources.csv.options import MAX_SKIPPED, CsvOptions
-from dz.sources.csv.problems import Excerpt, LineError, LineTally, Problem
+from dz.sources.csv.options import CsvOptions
 from dz.sources.csv.segment import NOTES, ParsedSegment, TooManySkippedError, decode
+from dz.sources.text_files.blocks import FileBlock
+from dz.sources.text_files.content import FileContent
+from dz.sources.text_files.limits import MAX_SKIPPED
+from dz.sources.text_files.problems import Excerpt, LineError, LineTally, Problem
 from dz.storage import File, Location
 from dz.storage.scratch import Frame, joined, write_frames
 

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from dz.errors import SourceError, quoted
-from dz.sources.csv.content import HEAD_BYTES, FileContent
-from dz.sources.csv.encoding import wide_encoding
-from dz.sources.csv.options import MAX_ROW_BYTES
-from dz.sources.csv.problems import LineError
+from dz.sources.text_files.content import HEAD_BYTES, FileContent
+from dz.sources.text_files.encoding import wide_encoding
+from dz.sources.text_files.limits import MAX_ROW_BYTES
+from dz.sources.text_files.problems import LineError
 from dz.storage import File
 
 MAX_DEPTH = 32  # Of objects and lists within each other, the row included.

@@ -13,12 +13,11 @@ import pyarrow.json
 from dz.errors import SourceError, quoted
 from dz.sources.arrow import from_arrow, to_input_table
 from dz.sources.columns import MAX_EXACT_INTEGER, InputTable, by_column_name
-from dz.sources.csv.options import MAX_SKIPPED
-from dz.sources.csv.problems import LineError, Problem
-from dz.sources.csv.records import CR, LF, view
 from dz.sources.extensions import ExtensionReader
 from dz.sources.json_lines import lines
 from dz.sources.json_lines.value_types import LARGE, ValueTypes
+from dz.sources.text_files.limits import MAX_SKIPPED
+from dz.sources.text_files.problems import LineError, Problem
 
 MAX_KEYS = 10_000
 _PYTHON_BYTES = 64 << 10  # A chunk that pyarrow refuses is halved down to this, to find what is new in it.
@@ -204,10 +203,10 @@ def too_many_skipped(last: Problem) -> Problem:
 
 def _count_objects(chunk: bytes) -> int:
     """The lines that are not empty; 0 unless each is in braces. pyarrow takes an object that runs on to the next."""
-    data = view(chunk)
-    feeds = np.flatnonzero(data == LF)
+    data = np.frombuffer(chunk, np.uint8)
+    feeds = np.flatnonzero(data == ord("\n"))
     firsts = np.append(0, feeds + 1)[:-1]
-    lasts = feeds - 1 - (data[feeds - 1] == CR)
+    lasts = feeds - 1 - (data[feeds - 1] == ord("\r"))
     is_filled = lasts >= firsts
     in_braces = (data[firsts[is_filled]] == ord("{")) & (data[lasts[is_filled]] == ord("}"))
     return len(in_braces) if in_braces.all() else 0

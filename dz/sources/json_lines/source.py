@@ -23,11 +23,6 @@ from dz.sources.base import (
     TaskOutput,
 )
 from dz.sources.columns import InputTable
-from dz.sources.csv.blocks import FileBlock, default_block_bytes, plan_tasks
-from dz.sources.csv.content import COMPRESSED_SUFFIXES
-from dz.sources.csv.messages import files_named, first_skipped
-from dz.sources.csv.options import MAX_SKIPPED
-from dz.sources.csv.problems import LineError, Problem
 from dz.sources.json_lines import lines
 from dz.sources.json_lines.parser import (
     MAX_KEYS,
@@ -41,6 +36,10 @@ from dz.sources.json_lines.value_types import ValueTypes
 from dz.sources.listing import list_parts
 from dz.sources.paths import FileSource
 from dz.sources.staging import StagedTables, read_segments, stage_tables
+from dz.sources.text_files.blocks import FileBlock, default_block_bytes, plan_tasks
+from dz.sources.text_files.content import COMPRESSED_SUFFIXES
+from dz.sources.text_files.limits import MAX_SKIPPED
+from dz.sources.text_files.problems import LineError, Problem, files_named, first_skipped
 from dz.sources.unify import SAMPLE_BYTES, Segment, open_segments, unify
 from dz.storage import File, Location
 

@@ -11,8 +11,9 @@ import pyarrow as pa
 import pytest
 
 import dz
-from dz.sources.csv.options import MAX_COLUMNS, MAX_ROW_BYTES
+from dz.sources.csv.options import MAX_COLUMNS
 from dz.sources.csv.segment import ParsedSegment
+from dz.sources.text_files.limits import MAX_ROW_BYTES
 from tests.sources.csv.reading import read, read_alike
 
 NAMES = [f"Zoë {n}" if n % 7 else "€ “x”" for n in range(4_000)]

@@ -13,8 +13,8 @@ from collections.abc import Generator
 from typing import IO, Any
 
 from dz.errors import SourceError, listed
-from dz.sources.csv.encoding import wide_encoding
-from dz.sources.csv.problems import Problem
+from dz.sources.text_files.encoding import wide_encoding
+from dz.sources.text_files.problems import Problem
 from dz.storage import File
 
 HEAD_BYTES = 64 << 10

@@ -1,11 +1,12 @@
 """What a task has to say about lines of a file, before it knows their true numbers."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
 
-from dz.errors import DzWarning, Hint, SourceError, quoted
+from dz.errors import DzWarning, Hint, SourceError, printable, quoted
+from dz.storage import File
 
 LINES_SHOWN = 5
 
@@ -82,3 +83,11 @@ class LineTally(msgspec.Struct, omit_defaults=True):
     def __str__(self) -> str:
         shown = ", ".join(f"line {line:,} {quoted(text, 60)}" for line, text in self.first)
         return shown + (f" and {self.count - len(self.first):,} more" if self.count > len(self.first) else "")
+
+
+def files_named(files: Sequence[File]) -> str:
+    return str(files[0]) if len(files) == 1 else f"{files[0]} (with {len(files) - 1:,} more)"
+
+
+def first_skipped(skipped: Sequence[Mapping[str, Any]]) -> str:
+    return f"The first is {printable(skipped[0]['file'])}, line {skipped[0]['line']:,}: {skipped[0]['reason']}"
