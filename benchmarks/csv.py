@@ -34,14 +34,14 @@ def build_wide(source: Path, target: Path) -> None:
 
 def detect_once(source: Path) -> float:
     """The seconds that a build spends on the head and the tail of its file, with no cache warm."""
-    from dz.sources.csv import options, task
+    from dz.sources.csv import block_reader, options, task
     from dz.sources.text_files import blocks, content
 
     (file,) = dz.read_csv(source).source.list().parts[0].files
     start = time.perf_counter()
     job = task.ParseJob.of([file], options.CsvOptions(), None, blocks.SEGMENT_BYTES, blocks.SEGMENT_BYTES)
     whole = blocks.FileBlock(0, file, 0, file.size)
-    blocks.BlockReader(
+    block_reader.BlockReader(
         content.FileContent(file, None), job.layout, whole, job.options, job.block_bytes, job.segment_bytes
     )
     return time.perf_counter() - start

@@ -74,7 +74,7 @@ def _numbered(lines: Sequence[tuple[int | None, str]]) -> list[str]:
 
 def inspect(file: File, given: CsvOptions) -> Detection:
     """Detect from the first megabytes of a file, and from its last lines if they can be reached."""
-    from dz.sources.csv.blocks import BlockReader
+    from dz.sources.csv.block_reader import BlockReader
     from dz.sources.csv.messages import guesses_about
     from dz.sources.csv.segment import NOTES
     from dz.sources.csv.stages import decide

@@ -15,7 +15,7 @@ from dz.core.garbage import without_garbage_collection
 from dz.core.schema import Array
 from dz.core.table import Table
 from dz.errors import SourceError
-from dz.sources.csv.blocks import BlockReader
+from dz.sources.csv.block_reader import BlockReader
 from dz.sources.csv.census import CellCounts, Census, pack, unpack
 from dz.sources.csv.column import TextCells
 from dz.sources.csv.convert import AS_TEXT, Conversion, why_unreadable
