@@ -8,6 +8,7 @@ from dz.errors import listed, printable
 
 _MOST_FIELDS = 40
 _SHOWN_LABELS = 3
+_LABEL_WIDTH = 32  # A longer label gets a line of its own, so that the texts stay in one column.
 
 
 class Shown(ABC):
@@ -17,9 +18,15 @@ class Shown(ABC):
 
     def __repr__(self) -> str:
         title, rows = self.summary()
-        width = min(32, max((len(printable(label)) for label, _ in rows), default=0))
-        lines = [f"  {printable(label):<{width}}  {printable(text)}" for label, text in rows]
-        return "\n".join([printable(title), *lines])
+        labels = [printable(label) for label, _ in rows]
+        width = max((len(label) for label in labels if len(label) <= _LABEL_WIDTH), default=0)
+        lines = [printable(title)]
+        for label, (_, text) in zip(labels, rows, strict=True):
+            if len(label) > width:
+                lines += [f"  {label}", f"  {'':<{width}}  {printable(text)}"]
+            else:
+                lines.append(f"  {label:<{width}}  {printable(text)}")
+        return "\n".join(lines)
 
     def _repr_html_(self) -> str:
         title, rows = self.summary()

@@ -65,3 +65,10 @@ def test_each_stage_names_its_inputs_and_a_sort_gets_the_memory_that_was_asked_f
 def test_a_source_learns_whether_a_column_is_named_and_needed(pipeline, named, needed):
     usage = StepUsage(pipeline.steps)
     assert (usage.names("a"), usage.needs("a", dz.Field(np.dtype(float)))) == (named, needed)
+
+
+def test_a_long_stage_name_leaves_the_printed_texts_in_one_column():
+    pipeline = dz.from_numpy({"a": np.arange(9.0), "b": np.arange(9)}).impute("a").standardize("a").one_hot("b")
+    read, fit, fit_text, write = repr(pipeline.plan()).splitlines()[-5:-1]
+    assert fit == "  stage 2 fit impute, standardize, one_hot"
+    assert read.index("the source's") == fit_text.index("from 1") == write.index("from 1, 2")
