@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 
+from dz.api.wrong_calls import LeadsToLoader
 from dz.core.arguments import check_int
 from dz.core.display import Shown, field_rows
 from dz.core.hashing import digest
@@ -28,7 +29,7 @@ _SCAN_BYTES = 8 << 20
 _DASK_BYTES = 64 << 20
 
 
-class Dataset(Shown):
+class Dataset(Shown, LeadsToLoader):
     """The rows of one split of a store, or of a source.
 
     `dataset[i]` is a row, and `dataset[a:b]` and `dataset[indices]` are batches. A dataset pickles, and works as a
@@ -42,6 +43,8 @@ class Dataset(Shown):
     >>> dataset[[5, 0]]
     {'x': array([5, 0])}
     """
+
+    _way_to_loader = "dataset.loader(batch_size)"
 
     def __init__(self, reader: Reader, members: Array | None = None) -> None:
         self._reader, self._members = reader, members
@@ -218,7 +221,7 @@ class _Column:
         return values[(slice(None) if isinstance(first, slice) else 0, *rest)]
 
 
-class Mix:
+class Mix(LeadsToLoader):
     """Several datasets, drawn from by weight. Made by `dz.mix`.
 
     Examples
@@ -227,6 +230,8 @@ class Mix:
     >>> dz.mix([zeros, ones], weights=[3, 1])
     <Mix: 75.0% from 100 rows, 25.0% from 100 rows>
     """
+
+    _way_to_loader = "mix.loader(batch_size)"
 
     def __init__(self, shares: Sequence[WeightedRows]) -> None:
         self._shares = shares

@@ -9,6 +9,7 @@ from dz.api.list_steps import ListSteps
 from dz.api.lookup_steps import LookupSteps
 from dz.api.row_steps import RowSteps
 from dz.api.split_steps import SplitSteps
+from dz.api.wrong_calls import LeadsToLoader
 from dz.core.display import Shown
 from dz.core.head import Head
 from dz.core.units import parse_bytes
@@ -33,7 +34,7 @@ MEMORY = _DefaultMemory("256MB")
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Pipeline(ColumnSteps, ImageSteps, ListSteps, SplitSteps, LookupSteps, RowSteps, Shown):
+class Pipeline(ColumnSteps, ImageSteps, ListSteps, SplitSteps, LookupSteps, RowSteps, Shown, LeadsToLoader):
     """A source and the steps to apply to it. Get one from `dz.read_csv` or any other source.
 
     It is immutable and lazy: each step returns a new one, and nothing is read until `head`, `plan`, `write` or
@@ -48,6 +49,7 @@ class Pipeline(ColumnSteps, ImageSteps, ListSteps, SplitSteps, LookupSteps, RowS
 
     source: Source
     steps: tuple[Step, ...] = ()
+    _way_to_loader = 'pipeline.write(path)["train"].loader(batch_size)'
 
     def summary(self) -> tuple[str, list[tuple[str, str]]]:
         steps = [(str(number), str(step)) for number, step in enumerate(self.steps, 1)]

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from dz.api.dataset import Dataset
+from dz.api.wrong_calls import LeadsToLoader
 from dz.core.display import Shown, field_rows
 from dz.core.schema import Schema
 from dz.core.units import format_bytes
@@ -47,7 +48,7 @@ def open(path: PathLike, *, storage_options: StorageOptions = None) -> "Store":
     return Store(location, read_manifest(location))
 
 
-class Store(Shown, Mapping[str, Dataset]):
+class Store(Shown, LeadsToLoader, Mapping[str, Dataset]):
     """A mapping from each split's name to its `Dataset`. It keeps the rows that it had when it was opened.
 
     Examples
@@ -57,6 +58,7 @@ class Store(Shown, Mapping[str, Dataset]):
     {'train': 8, 'val': 2}
     """
 
+    _way_to_loader = 'store["train"].loader(batch_size)'
     __eq__ = object.__eq__
     __hash__ = object.__hash__
 
