@@ -33,7 +33,7 @@ plugins:
           options:
             docstring_style: numpy
             # The second filter hides methods that only dz itself calls.
-            filters: ["!^_", "!^(of_rows|of_store|bare|oldest_format|to_json)$"]
+            filters: ["!^_", "!^(of_rows|of_store|to_json)$"]
             heading_level: 3
             inherited_members: true  # The steps of Pipeline come from its bases.
             show_bases: false

@@ -149,19 +149,9 @@ class Field:
         return "L" if self.is_list else "S" if self.is_bytes else "C" if self.is_sparse else str(self.dtype.kind)
 
     @property
-    def bare(self) -> "Field":
-        """The type alone, without names and categories."""
-        return Field(self.dtype, self.shape, is_bytes=self.is_bytes, is_sparse=self.is_sparse)
-
-    @property
     def item(self) -> "Field":
         """The bare type of a list's items. Any other field is its own item."""
-        return Field(self.dtype, self.shape[1:], is_bytes=self.is_bytes) if self.is_list else self.bare
-
-    @property
-    def oldest_format(self) -> int:
-        """The first format version of a store that may hold it."""
-        return 2 if self.kind in "LSC" else 1
+        return Field(self.dtype, self.shape[1:], is_bytes=self.is_bytes) if self.is_list else bare(self)
 
     @property
     def size(self) -> int:
@@ -213,6 +203,11 @@ def field_named(type_name: str, shape: tuple[int | None, ...], **labels: Any) ->
         raise ValueError(f"no field is {type_name} {shape}")
     dtype = dtype_named(type_name.removeprefix("sparse "))
     return Field(dtype, shape, is_bytes=type_name == "bytes", is_sparse=is_sparse, **labels)
+
+
+def bare(field: Field) -> Field:
+    """The type alone, without names and categories."""
+    return Field(field.dtype, field.shape, is_bytes=field.is_bytes, is_sparse=field.is_sparse)
 
 
 def held_labels(field: Field) -> tuple[Labels | None, Labels | None]:

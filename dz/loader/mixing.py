@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from dz.core.schema import Array, Field, Schema
+from dz.core.schema import Array, Field, Schema, bare
 from dz.errors import ArgumentError, listed, quoted
 from dz.loader import options
 from dz.loader.chunks import ChunkSource
@@ -61,7 +61,7 @@ def common_fields(datasets: Sequence[WeightedRows], names: str | Sequence[str] |
             ours, theirs = first[name], dataset.reader.fields[name]
             if ours is theirs:
                 continue  # To compare categories may read them.
-            if ours.bare != theirs.bare:
+            if bare(ours) != bare(theirs):
                 problem = f"is {ours} in the first dataset of the mix, and {theirs} in dataset {number}"
             elif ours.categories != theirs.categories or (ours.names and theirs.names and ours.names != theirs.names):
                 problem = f"has other columns or categories in dataset {number} of the mix than in the first"

@@ -13,7 +13,7 @@ from dz.core.arrays import Values, objects
 from dz.core.matrix import as_matrix
 from dz.core.ragged import Ragged, SparseRows
 from dz.core.rows import Concat, InMemory, Rows
-from dz.core.schema import TEXT, Array, Field, Schema
+from dz.core.schema import TEXT, Array, Field, Schema, bare
 from dz.core.table import Table
 from dz.errors import DzWarning, SourceError, listed, quoted, warn
 from dz.sources.base import OpenedSource, Part, Sample, SourceState
@@ -260,10 +260,10 @@ def _unify_column(name: str, segments: Sequence[Segment], state: SourceState | N
         wider = TEXT if as_text else _wider(field.dtype, found.dtype)
         if wider == _NANOSECONDS and has_extreme:
             wider = _MICROSECONDS
-        if replace(found.bare, dtype=field.dtype) != field.bare or wider is None or (state and wider != field.dtype):
+        if replace(bare(found), dtype=field.dtype) != bare(field) or wider is None or (state and wider != field.dtype):
             raise _mismatch(segment, name, str(found), f"{field}, as in {owner}")
         if wider != field.dtype:
-            field = replace(field.bare, dtype=wider)
+            field = replace(bare(field), dtype=wider)
     can_be_missing = field.is_list or (field.dtype.kind not in "biu" and not field.shape)
     if has_missing and not can_be_missing:
         if not state and not field.shape:

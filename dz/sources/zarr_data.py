@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from dz.core.rows import SCAN_BYTES, RangeRows
-from dz.core.schema import Array
+from dz.core.schema import Array, bare
 from dz.core.table import Table
 from dz.errors import CorruptStoreError, IncompleteStoreError, SourceError, StoreError, listed
 from dz.loader.reader import StoreReader
@@ -150,7 +150,7 @@ class _StoreRows(RangeRows, InputArray):
     def __init__(self, reader: StoreReader, columns: dict[str, str]) -> None:
         self.reader, self.columns = reader, columns
         fields = {name: reader.fields[field] for name, field in columns.items()}
-        self.schema = {name: field.bare for name, field in fields.items()}
+        self.schema = {name: bare(field) for name, field in fields.items()}
 
     def __len__(self) -> int:
         return len(self.reader)

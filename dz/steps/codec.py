@@ -87,8 +87,8 @@ def oldest_format(value: Any) -> int:
         if isinstance(value, Serializable):
             oldest = max(oldest, value.since_format)
             waiting += [getattr(value, name) for name in value.stored]
-        elif isinstance(value, Field):
-            oldest = max(oldest, value.oldest_format)
+        elif isinstance(value, Field) and (value.is_list or value.is_bytes or value.is_sparse):
+            oldest = max(oldest, 2)
         elif isinstance(value, tuple | list) and not set(map(type, value)) <= {str, int, float}:
             waiting += value
     return oldest

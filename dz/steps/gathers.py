@@ -9,7 +9,7 @@ import numpy as np
 from dz.core.arrays import Values
 from dz.core.column_types import type_of
 from dz.core.rows import HIDDEN
-from dz.core.schema import Array
+from dz.core.schema import Array, bare
 from dz.core.table import Table, plain
 from dz.steps.base import check_kind
 from dz.steps.codec import Serializable
@@ -111,7 +111,7 @@ class GatherCollector:
 
     def _column(self, column: Column, tag: str, axes: tuple[int, ...], make: Callable[[str, Slot], Gather]) -> Column:
         def gathered(slot: Slot) -> Slot:
-            field = replace(slot.field.bare, shape=(*axes, *slot.field.shape))
+            field = replace(bare(slot.field), shape=(*axes, *slot.field.shape))
             target = Slot(f"{slot.name}\0{self._serial}{tag}", field)
             self._by_target[target.name] = make(slot.name, target)
             return target

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from dz.core.schema import Field, Labels, Schema
+from dz.core.schema import Field, Labels, Schema, bare
 from dz.errors import UnknownColumnError, quoted, suggest
 from dz.steps.expressions import Expr, Slot
 from dz.steps.op import Inverse, Irreversible
@@ -76,7 +76,7 @@ class View:
     @staticmethod
     def of(schema: Schema) -> "View":
         return View(
-            {name: Column(Slot(name, f.bare), f.names, f.categories, source=name) for name, f in schema.items()}
+            {name: Column(Slot(name, bare(f)), f.names, f.categories, source=name) for name, f in schema.items()}
         )
 
     def column(self, name: str, step: str) -> Column:
@@ -88,7 +88,7 @@ class View:
         return (name in self.columns and self.columns[name].target) or self.reserved.get(name) == "target"
 
     def new_slot(self, name: str, type: Field) -> Slot:
-        return Slot(f"{name}\0{self.serial}", type.bare)
+        return Slot(f"{name}\0{self.serial}", bare(type))
 
     def slots(self) -> Schema:
         """The slots that the columns are made from."""

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from dz.core import table as tables
-from dz.core.schema import Schema
+from dz.core.schema import Schema, bare
 from dz.core.units import ceil_div
 from dz.steps.op import run_ops
 from dz.store import sparse
@@ -57,7 +57,7 @@ def check_splits(splits: "tuple[SplitRecord, ...]", layout: Layout) -> None:
 
 def check_reading(reading: "Reading", layout: Layout, fields: Schema) -> None:
     """Check the fields' types, by evaluating them on an empty table."""
-    schema = {array.slot: array.field.bare for array in layout.arrays}
+    schema = {array.slot: bare(array.field) for array in layout.arrays}
     table = tables.empty(schema)
     _require((reading.mapping is not None) == (ROW_STARTS in schema), "a mapping has no flags")
     if mapping := reading.mapping:
@@ -68,4 +68,4 @@ def check_reading(reading: "Reading", layout: Layout, fields: Schema) -> None:
     _require(reading.exprs.keys() == fields.keys(), "a field is not made")
     for name, expr in reading.exprs.items():
         _require(all(tables.field_of(table[slot]) == field for slot, field in expr.slots().items()), "a slot differs")
-        _require(tables.field_of(expr.evaluate(table)) == fields[name].bare, "a field differs")
+        _require(tables.field_of(expr.evaluate(table)) == bare(fields[name]), "a field differs")
