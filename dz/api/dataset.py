@@ -165,7 +165,7 @@ class Dataset(Shown, LeadsToLoader):
                 )
             rows = max(1, _DASK_BYTES // self._reader.row_bytes([name]))
             arrays[name] = dask.array.from_array(
-                _Column(self, name),
+                _FieldArray(self, name),
                 chunks=(rows // chunk_rows * chunk_rows or rows, *field.shape),
                 name=f"dz-{digest([identity, name])}",
                 fancy=False,
@@ -206,7 +206,7 @@ class Dataset(Shown, LeadsToLoader):
         return f"{kind} of {len(self):,} rows, {size} as batches: {self._reader.label}", field_rows(self.fields)
 
 
-class _Column:
+class _FieldArray:
     """One field, as the array that Dask slices."""
 
     def __init__(self, dataset: Dataset, name: str) -> None:

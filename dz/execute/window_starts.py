@@ -63,7 +63,7 @@ class _GroupCount(msgspec.Struct, frozen=True):
         return _GroupCount(self.count + later.count - shared, self.first, later.last + offset)
 
 
-class _Tally(msgspec.Struct):
+class _StartTally(msgspec.Struct):
     """Of some neighbouring blocks. Groups are numbered from that of their first row, and `next_group` follows them."""
 
     starts: list[list[int]] = []  # For each block, and in it for each split that the series holds.
@@ -78,7 +78,7 @@ class _Tally(msgspec.Struct):
     def rows(self) -> int:
         return sum(map(sum, self.starts))
 
-    def extend(self, later: "_Tally") -> None:
+    def extend(self, later: "_StartTally") -> None:
         self.starts += later.starts
         self.stored_rows += later.stored_rows
         for column, count in later.imputed_labels.items():
@@ -102,8 +102,10 @@ def find_starts(
         _find_segment_rows_before(runner, all_series)
     spans, items = block_tasks(all_series)
     task = partial(_tally_blocks, splits_in_each, history_slots, imputed)
-    outputs = runner.run(f"Finding {op.step}s", task, items, lambda tally: tally.rows, returns=_Tally, output="stays")
-    tallies = [_Tally() for _ in all_series]
+    outputs = runner.run(
+        f"Finding {op.step}s", task, items, lambda tally: tally.rows, returns=_StartTally, output="stays"
+    )
+    tallies = [_StartTally() for _ in all_series]
     histories: list[list[TaskOutput[list[Frame]]]] = [[] for _ in all_series]
     for span, (out, tally) in zip(spans, outputs, strict=True):
         tallies[span.input].extend(tally)
@@ -146,8 +148,8 @@ def _last_segment_starts(series: Series[GroupedMapping], out: Location) -> list[
 
 def _tally_blocks(
     splits: int, slots: Sequence[str], imputed: Sequence[ImputedLabel], series: Series[GroupedMapping], out: Location
-) -> _Tally:
-    total = _Tally()
+) -> _StartTally:
+    total = _StartTally()
 
     def history() -> Iterator[Table]:
         for block in series.blocks:
@@ -162,7 +164,7 @@ def _tally_blocks(
 
 def _tally_block(
     series: Series[GroupedMapping], block: int, keys: BlockKeys, splits: int, imputed: Sequence[ImputedLabel]
-) -> _Tally:
+) -> _StartTally:
     starts = new_starts(series, block, keys)
     group_bounds = segment_bounds(series.op.new_groups(keys.table, keys.rows))
     new_rows = np.arange(keys.own_rows)
@@ -172,7 +174,7 @@ def _tally_block(
     def groups_of(rows: Array) -> _GroupCount:
         return _GroupCount.of(np.flatnonzero(np.diff(rows.searchsorted(group_bounds))))
 
-    tally = _Tally(
+    tally = _StartTally(
         starts=[[len(starts)]],
         next_group=int(group_bounds[:-1].searchsorted(keys.own_rows, "right")) - 1,
         with_new_rows=groups_of(new_rows),
@@ -187,7 +189,7 @@ def _tally_block(
     return tally
 
 
-def _warnings(op: GroupedMapping, tallies: Sequence[_Tally], imputed: Sequence[ImputedLabel]) -> list[str]:
+def _warnings(op: GroupedMapping, tallies: Sequence[_StartTally], imputed: Sequence[ImputedLabel]) -> list[str]:
     messages = []
     groups = sum(tally.with_new_rows.count for tally in tallies)
     if left_out := groups - sum(tally.with_starts.count for tally in tallies):

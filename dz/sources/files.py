@@ -33,7 +33,7 @@ from dz.sources.unpickle import load_all, load_array
 from dz.steps.identity import identify
 from dz.storage import File, Location
 
-logger = logging.getLogger(__name__)
+_log = logging.getLogger(__name__)
 
 FILES_PER_TASK = 2_000
 # The first so many readable files vote on the schema, so that an odd first file is the one that is named or skipped.
@@ -196,7 +196,7 @@ class RowPerFileSource(FileSource):
     def open(self, parts: Sequence[Part], runner: StageRunner, state: SourceState | None = None) -> OpenedSource:
         reader, inputs = self._reader(parts, state), _inputs(parts)
         groups = group_by_size((file.size for file, _ in inputs), FILES_PER_TASK)
-        logger.info("Reading %d files in %d tasks, with the types of %s", len(parts), len(groups), reader.owner)
+        _log.info("Reading %d files in %d tasks, with the types of %s", len(parts), len(groups), reader.owner)
         items = [(reader, inputs[group.start : group.stop]) for group in groups]
         outputs = runner.run("Reading", _stage, items, lambda result: result.tables.rows, returns=_StagedFiles)
         counts, skipped = [1] * len(parts), []

@@ -11,7 +11,7 @@ from dz.errors import ArgumentError, SourceError, StoreError, listed, printable,
 from dz.sources.base import Listing, Part
 from dz.storage import Entry, File, Location, PathLike, StorageOptions
 
-logger = logging.getLogger(__name__)
+_log = logging.getLogger(__name__)
 
 Paths: TypeAlias = PathLike | Sequence[PathLike]
 
@@ -75,7 +75,7 @@ def find(locations: Sequence[Location], suffixes: Sequence[str] = ()) -> tuple[s
         raise SourceError(str(error), hint=error.hint) from None
     root = common_folder([folder for folder, _ in found])
     matches = [match for _, own in found for match in own]
-    logger.debug("Found %d files below %s", len(matches), printable(root))
+    _log.debug("Found %d files below %s", len(matches), printable(root))
     return root, matches
 
 

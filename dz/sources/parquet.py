@@ -36,7 +36,7 @@ from dz.sources.unify import PartStart, Segment, open_segments, sample_parts
 from dz.sources.views import RenamedRows, RepeatedRows
 from dz.storage import Location
 
-logger = logging.getLogger(__name__)
+_log = logging.getLogger(__name__)
 
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 _BLOCKS_PER_TASK = 64
@@ -125,12 +125,12 @@ class ParquetSource(FileSource):
     def open(self, parts: Sequence[Part], runner: StageRunner, state: SourceState | None = None) -> OpenedSource:
         unread = self._unread_columns(parts, state)
         if unread.fields:
-            logger.info("No step needs %s, so they are not read", listed(unread.fields))
+            _log.info("No step needs %s, so they are not read", listed(unread.fields))
         files = [part.files[0] for part in parts]
         blocks = [*itertools.chain.from_iterable(map_ahead(_divide, enumerate(parts), reader_threads(files)))]
         options = replace(self.options, unread=unread.spellings)
         tasks = group_by_size((block.size for block in blocks), _BLOCKS_PER_TASK)
-        logger.info("Reading %d Parquet files as %d blocks, in %d tasks", len(files), len(blocks), len(tasks))
+        _log.info("Reading %d Parquet files as %d blocks, in %d tasks", len(files), len(blocks), len(tasks))
         items = [(blocks[task.start : task.stop], options) for task in tasks]
         outputs = runner.run("Reading", _stage, items, count_rows, returns=StagedTables)
         if state:

@@ -32,7 +32,7 @@ from dz.sources.base import (
 from dz.sources.views import RenamedRows, RepeatedRows
 from dz.storage import Location
 
-logger = logging.getLogger(__name__)
+_log = logging.getLogger(__name__)
 
 _NOTES_KEY = "path_columns"  # Stored: which columns of the schema came from paths.
 _HIVE_MISSING = "__HIVE_DEFAULT_PARTITION__"
@@ -170,7 +170,7 @@ class PathColumnSource(Source):
     ) -> OpenedSource:
         if not names:
             return opened
-        logger.debug("Taking %s from the paths", listed(names))
+        _log.debug("Taking %s from the paths", listed(names))
         for part, found in zip(parts, labels, strict=True):
             if lacking := [name for name in names if name not in found]:
                 raise SourceError(

@@ -25,7 +25,7 @@ from dz.sources.threads import map_ahead
 from dz.storage import Location
 from dz.storage.scratch import joined
 
-logger = logging.getLogger(__name__)
+_log = logging.getLogger(__name__)
 
 # A range on each of an array's first axes. Axes that it leaves out are whole.
 Box: TypeAlias = tuple[slice, ...]
@@ -181,7 +181,7 @@ def stage_arrays(arrays: Sequence[InputArray], runner: StageRunner) -> list[Rows
             owners = [(number, box) for number, copy in copies[group.start : group.stop] for box in copy.boxes]
             for (number, box), (segment,) in zip(owners, read_segments([output], [""] * len(owners)), strict=True):
                 tiles[number].append((box, segment.rows))
-        logger.info("Staged %d of %d arrays, which cannot be read a few rows at a time", len(tiles), len(arrays))
+        _log.info("Staged %d of %d arrays, which cannot be read a few rows at a time", len(tiles), len(arrays))
     return [
         _assemble(tiles[number]) if number in tiles else array.rows_in_place(len(array))
         for number, array in enumerate(arrays)

@@ -20,7 +20,7 @@ from dz.sources.base import OpenedSource, Part, Sample, SourceState
 from dz.sources.columns import MAX_EXACT_INTEGER, InputTable, Missing, respell
 from dz.sources.views import RenamedRows
 
-logger = logging.getLogger(__name__)
+_log = logging.getLogger(__name__)
 
 SAMPLE_BYTES = 32 << 20
 
@@ -165,7 +165,7 @@ def unify(
         )
     _issue_warnings(segments)
     if widened := [name for name in schema if schema[name] is not expected[name] and schema[name] != expected[name]]:
-        logger.info("Widened the types of %s, to hold the rows of every input", listed(widened))
+        _log.info("Widened the types of %s, to hold the rows of every input", listed(widened))
     cast = [segment.rows if segment.rows.schema == schema else CastRows.of(segment, schema) for segment in filled]
     return Concat(schema, cast), digits
 

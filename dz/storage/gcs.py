@@ -51,7 +51,7 @@ async def _send_nothing(request: Any, send: Any) -> NoReturn:
     raise _NotSentError
 
 
-class _Reply(NamedTuple):
+class _HttpResponse(NamedTuple):
     status: int
     headers: Mapping[str, str]
     body: bytes
@@ -188,7 +188,7 @@ class GcsService(HttpService):
 
     def _post_object(
         self, url: str, kind: str, replacing: str | None, headers: Mapping[str, str], data: memoryview | None = None
-    ) -> _Reply:
+    ) -> _HttpResponse:
         bucket, name = _split(url)
         query = {"name": name, "uploadType": kind, "ifGenerationMatch": "0" if replacing == ABSENT else replacing}
         return self._call(f"gs://{bucket}", "POST", "/upload" + _object_path(f"gs://{bucket}"), headers, data, **query)
@@ -201,7 +201,7 @@ class GcsService(HttpService):
         headers: Mapping[str, str] | None = None,
         data: memoryview | None = None,
         **query: Any,
-    ) -> _Reply:
+    ) -> _HttpResponse:
         """One request about `url`, to a path on the endpoint or to a whole address."""
         if address.startswith("/"):
             address = self.filesystem.base.removesuffix("/storage/v1/") + address
@@ -227,12 +227,12 @@ class GcsService(HttpService):
             raise self._failure(url, reply.status, reply.body)
         return reply
 
-    async def _send(self, method: str, address: str, **options: Any) -> _Reply:
+    async def _send(self, method: str, address: str, **options: Any) -> _HttpResponse:
         options.update(
             timeout=self.filesystem.requests_timeout, middlewares=self.middlewares, allow_redirects=method == "GET"
         )
         async with self.session.request(method, address, **options) as reply:
-            return _Reply(reply.status, reply.headers, await reply.read())
+            return _HttpResponse(reply.status, reply.headers, await reply.read())
 
     def _failure(self, url: str, status: int, body: bytes) -> Exception:
         message = body.decode(errors="replace")

@@ -23,7 +23,7 @@ from dz.storage.transfers import CoalescedRange, coalesce, segments_of
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-logger = logging.getLogger(__name__)
+_log = logging.getLogger(__name__)
 
 _REQUESTS_PER_CALL = 16  # Each holds a reply in memory.
 _REQUESTS_PER_PROCESS = 100  # As many as aiohttp keeps connections.
@@ -83,7 +83,7 @@ class RemoteBackend:
         self.throttle = Throttle(self.settings.retry_delay)
         self._connecting, self._connections = threading.Lock(), 1
         self.threads = ThreadPoolExecutor(_REQUESTS_PER_PROCESS, thread_name_prefix="dz-storage")
-        logger.debug("Opened the filesystem of %s: %s", public(url), self.capabilities)
+        _log.debug("Opened the filesystem of %s: %s", public(url), self.capabilities)
 
     def stat(self, url: str) -> Entry | None:
         try:
@@ -221,7 +221,7 @@ class RemoteBackend:
                 return result
             refused_connection = connection if not has_reconnected and self.service.needs_reconnect(error) else 0
             if refused_connection:
-                logger.debug("Connecting again for %s", public(url))
+                _log.debug("Connecting again for %s", public(url))
                 continue
             failures += 1
             if not self.service.is_transient(error, failures):
@@ -239,7 +239,7 @@ class RemoteBackend:
                     f"{failures} attempts failed, the last with: {problem}. Check the connection, and run again"
                 )
             pause = self.settings.pause(failures)
-            logger.debug("Trying %s again in %.1f s, after %s", public(url), pause, problem)
+            _log.debug("Trying %s again in %.1f s, after %s", public(url), pause, problem)
             time.sleep(pause)
 
     def _reconnect(self, refused_connection: int) -> None:

@@ -26,7 +26,7 @@ def length_keys(lengths: Array) -> Array:
     return (np.minimum(lengths, 65504 * 1024) / 1024).astype(np.float16).view(np.uint16)
 
 
-class _Stretch(NamedTuple):
+class _RankDraws(NamedTuple):
     """Draws of an epoch that follow one another on one rank, which has had `rows_before` by then."""
 
     start: int
@@ -72,15 +72,15 @@ class LengthBuckets:
         picks[np.lexsort((places, cycles))] = picks[np.lexsort((keys, cycles))]
 
 
-def _stretches(schedule: Schedule) -> Iterator[_Stretch]:
+def _stretches(schedule: Schedule) -> Iterator[_RankDraws]:
     for rank in range(schedule.batching.world_size):
         rows_before = 0
         for start, stop in schedule.rank_intervals(rank, 0, schedule.steps):
-            yield _Stretch(start, stop, rows_before)
+            yield _RankDraws(start, stop, rows_before)
             rows_before += stop - start
 
 
-def _sorted_together(stretch: _Stretch, start: int, stop: int, batch_size: int) -> Iterator[tuple[int, int]]:
+def _sorted_together(stretch: _RankDraws, start: int, stop: int, batch_size: int) -> Iterator[tuple[int, int]]:
     """Some draws of a stretch, cut between batches into about equal parts of at most `SORTED_STEPS`."""
     if start >= stop:
         return iter(())

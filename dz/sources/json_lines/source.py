@@ -43,7 +43,7 @@ from dz.sources.text_files.problems import LineError, Problem, files_named, firs
 from dz.sources.unify import SAMPLE_BYTES, Segment, open_segments, unify
 from dz.storage import File, Location
 
-logger = logging.getLogger(__name__)
+_log = logging.getLogger(__name__)
 
 SUFFIXES = [f".{kind}{packed}" for kind in ("jsonl", "ndjson", "json") for packed in ("", *COMPRESSED_SUFFIXES)]
 _CHUNK_BYTES = 8 << 20
@@ -70,7 +70,7 @@ class _ParsedBlocks(msgspec.Struct):
     types: ValueTypes | None
 
 
-class _Head(NamedTuple):
+class _FirstChunks(NamedTuple):
     """The first chunks of an input with the number of each one's file, their types, and an estimate of all rows."""
 
     chunks: list[tuple[int, bytes]]
@@ -134,7 +134,7 @@ class JsonSource(FileSource):
         if not state:
             _check_result(types, self.options, files_named(files), skipped)
         if types.arrow_type() != first_types.arrow_type():
-            logger.info("Later lines have other keys or types than the first, so the input is parsed again")
+            _log.info("Later lines have other keys or types than the first, so the input is parsed again")
             outputs, types, skipped = _run("Parsing again", replace(job, types=types), tasks, runner)
         opened = open_segments(read_segments(outputs, [*map(str, files)]), state, from_lists=True)
         notes = state.notes if state else {**opened.notes, _TYPES_NOTE: records.to_plain(types)}
@@ -200,7 +200,7 @@ def _run(
     return outputs, types, skipped
 
 
-def _read_head(files: Sequence[File], options: JsonOptions, known: ValueTypes, count: int) -> _Head:
+def _read_head(files: Sequence[File], options: JsonOptions, known: ValueTypes, count: int) -> _FirstChunks:
     """At least `count` lines, unless they are large or in many files."""
     parser = JsonParser(known, options)
     parser.is_outdated = True  # Only the types are wanted.
@@ -216,7 +216,7 @@ def _read_head(files: Sequence[File], options: JsonOptions, known: ValueTypes, c
                     if line_count >= count or text_bytes >= SAMPLE_BYTES // 2 or (line_count and part >= _HEAD_FILES):
                         file_bytes += own_bytes if content.seekable or not own_bytes else content.streamed_bytes
                         estimate = line_count * sum(file.size for file in files) // max(1, file_bytes)
-                        return _Head(chunks, parser.types, max(line_count, estimate), is_all=False)
+                        return _FirstChunks(chunks, parser.types, max(line_count, estimate), is_all=False)
                     list(parser.tables(chunk, file))
                     chunks.append((part, chunk))
                     line_count += chunk.count(b"\n")
@@ -224,7 +224,7 @@ def _read_head(files: Sequence[File], options: JsonOptions, known: ValueTypes, c
         except LineError as error:
             raise error.problem.after(1).error(file) from None
         file_bytes += file.size
-    return _Head(chunks, parser.types, line_count, is_all=True)
+    return _FirstChunks(chunks, parser.types, line_count, is_all=True)
 
 
 def _skipped_entry(file: File, problem: Problem) -> dict[str, Any]:
