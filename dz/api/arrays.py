@@ -1,15 +1,14 @@
 """Reading files of arrays. Each format's module, and its library, is imported when it is first used."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from dz.api.pipeline import Pipeline
+from dz.api.read import Names
 from dz.core.arguments import check_flag
 from dz.errors import ArgumentError
 from dz.sources.columns import check_name_list, column_name
 from dz.sources.listing import Paths, locate
 from dz.storage import StorageOptions
-
-Names = str | Sequence[str] | None
 
 
 def read_npy(

@@ -10,7 +10,7 @@ from dz.core.arguments import check_int
 from dz.core.display import Shown, field_rows
 from dz.core.hashing import digest
 from dz.core.head import to_data_frame
-from dz.core.rows import Rows
+from dz.core.rows import SCAN_BYTES, Rows
 from dz.core.schema import Array, Schema, row_bytes
 from dz.core.units import format_bytes
 from dz.errors import ArgumentError, UnknownNameError, quoted
@@ -25,7 +25,6 @@ from dz.store.manifest import Manifest
 if TYPE_CHECKING:
     import pandas
 
-_SCAN_BYTES = 8 << 20
 _DASK_BYTES = 64 << 20
 
 
@@ -86,7 +85,7 @@ class Dataset(Shown, LeadsToLoader):
         return [dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True)]
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        step = max(1, min(4096, _SCAN_BYTES // self._reader.row_bytes(self._reader.fields)))
+        step = max(1, min(4096, SCAN_BYTES // self._reader.row_bytes(self._reader.fields)))
         for start in range(0, len(self), step):
             yield from self.__getitems__(range(start, min(start + step, len(self))))
 

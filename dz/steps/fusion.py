@@ -4,16 +4,13 @@ This is only a way to run a program: no store keeps it, and the results are thos
 """
 
 from collections.abc import Hashable, Iterable, Sequence
-from typing import TypeVar
 
 from dz.core.matrix import LEAST_COLUMNS, as_matrix, fits_matrix
 from dz.core.schema import Schema
 from dz.core.table import Table
 from dz.errors import BadRowError
 from dz.steps.expressions import Slot
-from dz.steps.op import ColumnOp, Op, RowOp
-
-AnyOp = TypeVar("AnyOp", bound=Op)
+from dz.steps.op import AnyOp, ColumnOp, RowOp
 
 
 class FusedOp(RowOp):
