@@ -1,5 +1,6 @@
 """Small helpers that many tests share."""
 
+import json
 import os
 import subprocess
 import sys
@@ -40,3 +41,27 @@ def python(code, *args, env=None, timeout=200):
     )
     assert done.returncode == 0, done.stderr[-4000:]
     return done.stdout
+
+
+def files_in(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def read_across_forks(bucket, timeout):
+    """All that is printed, errors too, when two children and their parent after each read an object that holds "x"."""
+    code = """
+import gc, json, os, sys
+from dz.storage import Location
+os.dup2(1, 2)
+location = Location.of(sys.argv[1], json.loads(sys.argv[2]))
+location.read()
+for _ in range(2):
+    if not os.fork():
+        gc.collect()
+        print(location.read().decode(), end="", flush=True)
+        sys.exit()
+    os.wait()
+    print(location.read().decode(), end="", flush=True)
+"""
+    env = {"PYTHONWARNINGS": "ignore::DeprecationWarning"}
+    return python(code, bucket.put("a", b"x"), json.dumps(bucket.options), env=env, timeout=timeout)

@@ -6,10 +6,7 @@ import pytest
 import dz
 from dz.execute import write
 from dz.execute.shard_writer import ShardWriter
-
-
-def files_in(folder):
-    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+from tests.support import files_in
 
 
 def test_a_build_an_append_and_a_rerun_in_runs_give_the_same_files(tmp_path, small_shards, monkeypatch):

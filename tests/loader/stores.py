@@ -76,3 +76,7 @@ def least_memory(dataset, batch_size, **options):
 
 def remote(bucket, path, name="s"):
     return dz.open(bucket.upload(path, name), storage_options=bucket.options)["train"]
+
+
+def jitter(batch, rng):
+    return {**batch, "noise": rng.random(len(batch["id"]))}

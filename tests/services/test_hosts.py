@@ -8,13 +8,9 @@ import sys
 import pytest
 
 from tests.processes import started
-from tests.support import ROOT
+from tests.support import ROOT, files_in
 
 UNSHARE = ["unshare", "--net", "--mount", *([] if os.geteuid() == 0 else ["--map-root-user"])]
-
-
-def files_in(folder):
-    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 @pytest.mark.skipif("DZ_TEST_SERVERS" not in os.environ, reason="`make test-buckets` runs this")

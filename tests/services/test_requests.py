@@ -1,6 +1,5 @@
 """What dz needs of a bucket holds on each service. fsspec's own filesystem is the witness."""
 
-import json
 import logging
 import time
 import traceback
@@ -13,7 +12,7 @@ import dz
 from dz.storage import File, Location, transfers
 from dz.storage.fence import Fence
 from dz.storage.lock import exclusive
-from tests.support import python
+from tests.support import read_across_forks
 
 DATA = np.random.default_rng(0).bytes(300_000)
 SEGMENT_BYTES = 5 << 20  # The least that S3 takes.
@@ -257,18 +256,4 @@ def test_a_missing_permission_is_named_and_a_reader_gets_a_finished_store(cloud,
 
 
 def test_parent_and_child_both_read_after_a_fork_and_exit_quietly(cloud):
-    code = """
-import gc, json, os, sys
-from dz.storage import Location
-os.dup2(1, 2)
-location = Location.of(sys.argv[1], json.loads(sys.argv[2]))
-location.read()
-if not os.fork():
-    gc.collect()
-    print(location.read().decode(), end="", flush=True)
-    sys.exit()
-os.wait()
-print(location.read().decode(), end="", flush=True)
-"""
-    env = {"PYTHONWARNINGS": "ignore::DeprecationWarning"}
-    assert python(code, cloud.put("a", b"x"), json.dumps(cloud.options), env=env, timeout=100) == "xx"
+    assert read_across_forks(cloud, timeout=100) == "xxxx"

@@ -1,5 +1,4 @@
 import gzip
-import json
 import logging
 import pickle
 import traceback
@@ -10,7 +9,7 @@ import pytest
 
 import dz
 from dz.storage import File, Location, remote, transfers
-from tests.support import python
+from tests.support import read_across_forks
 
 DATA = np.random.default_rng(0).bytes(700_000)
 FAULTS = [408, 429, 500, 502, 503, 504, "cut", "lost_reply", "short"]
@@ -229,22 +228,7 @@ def test_a_setting_that_cannot_work_is_refused(bucket, setting):
 
 
 def test_parent_and_child_both_read_after_a_fork_and_exit_quietly(bucket):
-    code = """
-import gc, json, os, sys
-from dz.storage import Location
-os.dup2(1, 2)
-location = Location.of(sys.argv[1], json.loads(sys.argv[2]))
-location.read()
-for _ in range(2):
-    if not os.fork():
-        gc.collect()
-        print(location.read().decode(), end="", flush=True)
-        sys.exit()
-    os.wait()
-    print(location.read().decode(), end="", flush=True)
-"""
-    env = {"PYTHONWARNINGS": "ignore::DeprecationWarning"}
-    assert python(code, bucket.put("a", b"x"), json.dumps(bucket.options), env=env, timeout=50) == "xxxx"
+    assert read_across_forks(bucket, timeout=50) == "xxxx"
 
 
 @pytest.fixture

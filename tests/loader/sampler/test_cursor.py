@@ -6,12 +6,8 @@ import pytest
 
 import dz
 from dz.errors import ArgumentError
-from tests.loader.stores import checked_ids, ids, numbered, series
+from tests.loader.stores import checked_ids, ids, jitter, numbered, series
 from tests.support import assert_same_batch
-
-
-def jitter(batch, rng):
-    return {**batch, "noise": rng.random(len(batch["id"]))}
 
 
 def saved(loader, batches=None):

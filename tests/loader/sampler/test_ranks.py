@@ -6,7 +6,7 @@ import pytest
 
 import dz
 from dz.errors import ArgumentError
-from tests.loader.stores import checked_ids, ids
+from tests.loader.stores import checked_ids, ids, jitter
 from tests.support import assert_same_batch
 
 
@@ -38,10 +38,6 @@ def test_a_state_counts_the_steps_of_the_job_that_took_them(numbers, monkeypatch
         join_job(patch, 1, 2)
         assert ids(itertools.islice(loader, 3)) == ids(itertools.islice(reference, 3))
     assert loader.state_dict() == reference.state_dict()
-
-
-def jitter(batch, rng):
-    return {**batch, "noise": rng.random(len(batch["id"]))}
 
 
 def global_steps(data, world_size, state=None, **options):
