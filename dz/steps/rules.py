@@ -8,12 +8,14 @@ from dz.steps.base import Step
 from dz.steps.calls import FlatMap
 from dz.steps.columns import Rename, Select
 from dz.steps.expressions import Slot
-from dz.steps.functions import FlatMapStep
+from dz.steps.functions import FilterStep, FlatMapStep, FunctionStep
 from dz.steps.lags import Lag, SeriesColumnsOp
 from dz.steps.random_splits import RandomSplitStep
 from dz.steps.series import SeriesStep
 from dz.steps.splits import SplitAt, SplitBy, SplitStep
 from dz.steps.window import Window, WindowOp
+
+_NO_COLUMN = "\0"
 
 
 def check_next(earlier: Sequence[Step], step: Step) -> None:
@@ -69,8 +71,9 @@ def _check_split(other: Step, between: Sequence[Step], step: SplitStep) -> None:
             f"{step.kind} without by comes after {other.kind}, so rows made from one source row would leak into "
             f"different splits. Put {step.kind} first, or pass by= a column that such rows share."
         )
-    # A lag looks only at the past, so its rows may be split by time afterwards.
-    if isinstance(other, Window) or (isinstance(other, SeriesStep) and not isinstance(step, SplitAt)):
+    if isinstance(other, SeriesStep) and not isinstance(other, Window) and isinstance(step, SplitAt):
+        _check_split_follows_order(other, between, step)
+    elif isinstance(other, SeriesStep):
         groups = [_renamed(name, between) for name in other.by]
         if isinstance(step, RandomSplitStep):
             if step.by not in groups:
@@ -79,6 +82,24 @@ def _check_split(other: Step, between: Sequence[Step], step: SplitStep) -> None:
             raise StepError(
                 f"{step.kind} comes after {other.kind}, which would leak rows across splits. Put {step.kind} first."
             )
+
+
+def _check_split_follows_order(other: SeriesStep, between: Sequence[Step], step: SplitAt) -> None:
+    """A lag looks only back along its order and within its group, so the rows may be cut by either afterwards."""
+    if step.column not in [_renamed(name, between) for name in other.key_names]:
+        doubt = f"{quoted(step.column)} is not its order"
+    elif changing := next(filter(_may_reorder_values, between), None):
+        doubt = f"{changing.kind} may have changed {quoted(step.column)} since"
+    else:
+        return
+    raise StepError(
+        f"split_at comes after {other.kind}, and {doubt}, so rows of a later split could leak into train. Put split_at "
+        f"ahead of {other.kind}: the values are the same, and the build checks that no row sees a later split."
+    )
+
+
+def _may_reorder_values(step: Step) -> bool:
+    return isinstance(step, FunctionStep) and not isinstance(step, FilterStep)
 
 
 def _check_series(other: Step, between: Sequence[Step], step: SeriesStep) -> None:
@@ -101,9 +122,11 @@ def _not_by_group(split: RandomSplitStep, step: SeriesStep) -> StepError:
 
 
 def _renamed(name: str, steps: Sequence[Step]) -> str:
+    """A column's name after the steps. If another column has taken it, one that no column can have."""
     for step in steps:
         if isinstance(step, Rename):
-            name = step.mapping.get(name, name)
+            name = step.mapping.get(name, _NO_COLUMN if name in step.mapping.values() else name)
         elif isinstance(step, Select):
-            name = next((field for field, cols in step.fields.items() if cols == name), name)
+            otherwise = _NO_COLUMN if isinstance(step.fields.get(name), str) else name
+            name = next((field for field, cols in step.fields.items() if cols == name), otherwise)
     return name

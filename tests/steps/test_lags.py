@@ -149,6 +149,32 @@ def test_a_split_by_group_and_a_filter_may_stand_on_either_side(build):
     assert sum(map(len, store.values())) == len(frame)
 
 
+@pytest.mark.parametrize(
+    "steps",
+    [
+        lambda p: p.lag("x", 1, by="g", order="n"),
+        lambda p: p.rolling("x", 2, by="g"),
+        lambda p: p.impute("v", "forward", order="n"),
+        lambda p: p.lag("x", 1, **KEYS).lag("x", 2, order="n"),
+        lambda p: p.lag("x", 1, **KEYS).drop("t").rename({"n": "t"}),
+        lambda p: p.lag("x", 1, **KEYS).select(x="x_lag1", t="n"),
+        lambda p: p.lag("x", 1, **KEYS).map(lambda batch: {**batch, "t": -batch["t"]}),
+    ],
+)
+def test_a_later_split_at_that_may_not_follow_the_order_raises_at_once(steps):
+    with pytest.raises(dz.StepError, match=r"could leak into train\. Put split_at ahead of"):
+        steps(dz.from_pandas(sensors(0))).split_at("t", {"val": 500})
+
+
+def test_split_at_may_follow_on_the_order_and_must_come_first_on_a_column_that_rises_with_it(build):
+    frame = sensors(0).assign(week=lambda frame: frame["t"] // 100)
+    source, expected = dz.from_pandas(frame), by_group(frame.assign(x_lag1=frame.groupby("g")["x"].shift(1)))
+    after = build(source.lag("x", 1, **KEYS).rename({"t": "time"}).split_at("time", {"val": 500}))
+    assert_equals_frame(everything(after["val"]), expected.query("t >= 500").rename(columns={"t": "time"}))
+    first = build(source.split_at("week", {"val": 5}).lag("x", 1, **KEYS))
+    assert_equals_frame(everything(first["val"]), expected.query("t >= 500"))
+
+
 def test_serving_gives_the_stored_values_in_the_order_of_its_input(build):
     frame = sensors(8)
     store = build(features(dz.from_pandas(frame)))
