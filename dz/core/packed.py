@@ -1,7 +1,9 @@
 """Long lists of text or numbers in arrays: what vocabularies and lookup tables are made of."""
 
 import hashlib
+import json
 import threading
+import uuid
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
@@ -16,6 +18,7 @@ Items: TypeAlias = Array | KeyArray  # Flat numbers, or text as UTF-8.
 
 _FEW_VALUES = 16  # Up to here, whole-array arithmetic costs more than it saves.
 _UNPRUNED_SHARE = 8
+_LISTED_AT_ONCE = 1 << 14
 _SEARCHED_NUMBERS = 1 << 14  # Up to here, a binary search is as fast as a hash table.
 
 
@@ -152,6 +155,32 @@ def mostly_used(values: DictionaryArray) -> DictionaryArray:
 
 def as_list(items: Items) -> list[Any]:
     return items.to_text().tolist() if isinstance(items, KeyArray) else list(items.tolist())
+
+
+def digest_by_items(value: Any) -> str:
+    """The `hashing.digest` that the value would have with a plain list in place of each `PackedList`."""
+    mark, lists = uuid.uuid4().hex, list[PackedList]()
+
+    def marked(packed: PackedList) -> str:
+        lists.append(packed)
+        return mark
+
+    first, *others = json.dumps(value, sort_keys=True, default=marked).split(f'"{mark}"')
+    digest = hashlib.blake2b(first.encode(), digest_size=16)
+    for packed, after in zip(lists, others, strict=True):
+        digest.update(b"[")
+        for start in range(0, len(packed), _LISTED_AT_ONCE):
+            some = as_list(packed.items.take(np.arange(start, min(start + _LISTED_AT_ONCE, len(packed)))))
+            separator = ", " if start else ""
+            digest.update((separator + json.dumps(some)[1:-1]).encode())
+        digest.update(f"]{after}".encode())
+    return digest.hexdigest()
+
+
+def digest_by_arrays(value: Any) -> str:
+    """A faster digest. It too is the same wherever a `PackedList` is kept, but not the same as for a plain list."""
+    text = json.dumps(value, sort_keys=True, default=PackedList.reference)
+    return hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
 
 
 def _number_keys(numbers: Array) -> KeyArray:

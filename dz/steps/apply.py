@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from dz.core.hashing import digest
+from dz.core.packed import digest_by_arrays, digest_by_items
 from dz.core.rows import HIDDEN
 from dz.core.schema import held_labels
 from dz.errors import StepError, quoted
@@ -34,6 +34,8 @@ class Apply(Step):
 
     def describe(self) -> dict[str, str]:
         program = self.preprocessor.program
+        # A vocabulary that one store keeps in its root, another may keep in a side array. It is still the same fit.
+        digest = digest_by_items if program.oldest_format == 1 else digest_by_arrays
         if self.version is not None:
             return {"step": self.kind, "fit": digest([program.to_json(), []]), "version": self.version}
         code = [identify(function.call) for function in program.functions]

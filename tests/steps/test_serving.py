@@ -7,6 +7,10 @@ import pandas as pd
 import pytest
 
 import dz
+from dz.core.hashing import digest
+from dz.steps.apply import Apply
+from dz.steps.program import Program
+from dz.store.side_arrays import inlined
 from tests.support import assert_same_batch, everything, python
 
 FRAME = pd.DataFrame(
@@ -192,3 +196,21 @@ def test_a_lambda_inside_apply_and_one_outside_stay_apart(tmp_path, build, apply
     assert everything(store["train"])["x"].tolist() == expected
     functions = dict(zip(["map", "map_2"], [plus_one, times_ten][:: 1 if apply_first else -1], strict=True))
     assert store.preprocessor(functions)({"x": [1, 2]})["x"].tolist() == expected
+
+
+@pytest.mark.parametrize("other_steps", [lambda p: p, lambda p: p.log1p("n")], ids=["released", "newer"])
+def test_an_append_by_apply_takes_the_same_fit_wherever_its_vocabulary_is_kept(other_steps, build, tmp_path):
+    ids = np.array([f"é-{number:060}" for number in range(20_000)], object)
+    store = build(other_steps(dz.from_numpy({"id": ids, "n": np.ones(len(ids))}).encode("id")))
+    serve = store.preprocessor()
+    assert store.manifest.format == 2
+    same_fits = [serve, pickle.loads(pickle.dumps(serve))]
+    if serve.program.oldest_format == 1:  # Release 0.1 kept every vocabulary in the root, and gave it back as a tuple.
+        same_fits.insert(0, dz.Preprocessor(Program.from_json(inlined(serve.program.to_json())), serve.fields))
+        assert Apply(serve).describe()["fit"] == digest([same_fits[0].program.to_json(), []])
+    for row, fit in enumerate(same_fits):
+        applied = dz.from_numpy({"id": ids[[row]], "n": [1.0]}).apply(fit).write(tmp_path / "new", mode="append")
+    assert applied["train"][:]["id"].tolist() == list(range(len(same_fits)))
+    other = build(other_steps(dz.from_numpy({"id": ids + "x", "n": np.ones(len(ids))}).encode("id"))).preprocessor()
+    with pytest.raises(dz.StoreError, match="another fit"):
+        dz.from_numpy({"id": ids[[9]], "n": [1.0]}).apply(other).write(tmp_path / "new", mode="append")
