@@ -24,6 +24,7 @@ from dz.steps.base import Step
 from dz.steps.op import RowMapping
 from dz.storage import Location
 from dz.store.layout import Weight
+from dz.store.shard import estimate_split_bytes
 
 _FIRST_ROWS, _MOST_ROWS = 10_000, 1_000_000
 _TASK_BYTES = 1 << 30  # A sample is in memory already, so one task may take all of it.
@@ -101,7 +102,7 @@ def plan(source: Source, listing: Listing, steps: Sequence[Step], memory: int, m
         sampled = tables.length(run.sample.table)
         scale = max(run.sample.rows, sampled) / sampled
         dense, weights, sizes = run.estimate(compact=False)
-        compact, compact_weights, _ = run.estimate(compact=True)
+        compact, compact_weights, compact_sizes = run.estimate(compact=True)
     rows = round(_scaled_rows(run, dense.rows, scale))
     compact_rows = compact.rows * scale if compact.reading.mapping else rows
     layout = content.choose_layout(dense, weights, sizes)
@@ -119,13 +120,20 @@ def plan(source: Source, listing: Listing, steps: Sequence[Step], memory: int, m
         splits=_split_rows(run, rows, exact=scale == 1),
         fields=run.fields,
         output_bytes=round(rows * sum(weight.decoded for weight in weights.values())),
-        stored_bytes=round(rows * sum(weight.stored for weight in weights.values())),
-        compact_bytes=round(compact_rows * sum(weight.stored for weight in compact_weights.values())),
+        stored_bytes=_stored_bytes(dense, weights, sizes, rows),
+        compact_bytes=_stored_bytes(compact, compact_weights, compact_sizes, compact_rows),
         scratch_bytes=costs.scratch_bytes,
         requests=costs.requests,
         memory_per_task=costs.memory_per_task,
         stages=tuple(run.stages),
     )
+
+
+def _stored_bytes(stored: content.Content, weights: dict[str, Weight], sizes: measure.RowSizes, rows: float) -> int:
+    """With `rows` rows in all, which the splits share as they do the sample."""
+    layout, scale = content.choose_layout(stored, weights, sizes), rows / max(1, stored.rows)
+    shares = [round(len(split) * scale) for split in stored.splits.values()] if stored.rows else [round(rows)]
+    return round(sum(estimate_split_bytes(layout, weights, share) for share in shares))
 
 
 def _scaled_rows(run: _SampleRun, rows: int, scale: float) -> float:

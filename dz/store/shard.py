@@ -11,6 +11,7 @@ import hashlib
 import math
 import struct
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,7 +29,7 @@ from dz.storage import Buffer
 from dz.store import blocks, sparse
 from dz.store.blocks import ABSENT
 from dz.store.blocks import CHECKSUM_BYTES as CHECKSUM_BYTES
-from dz.store.layout import ArraySpec, Codec, Weight
+from dz.store.layout import ArraySpec, Codec, Layout, Weight
 
 LEVEL = 5
 LIST_LEVEL = 1  # Token ids shrink almost as much at this level, in two thirds of the time.
@@ -37,6 +38,7 @@ _LARGEST_SHARD = 1 << 40
 _BLOSC_LIMIT = 1 << 30
 _BLOSC_SIZES = struct.Struct("<4xi4xi")
 _LZ4_BEST_RATIO = 256
+_BLANK_RECORD_BYTES = 18  # With `row-lz4`: a row's offset, its length and its two sequences.
 _LENGTHS = Field(np.dtype(np.uint32))
 
 
@@ -265,6 +267,24 @@ def _check_blosc_header(body: memoryview, field: Field, rows: int) -> None:
 def index_bytes(slots: int) -> int:
     """The length of the checksums and the index of a shard that has room for `slots` chunks."""
     return 20 * slots + 4
+
+
+def estimate_split_bytes(layout: Layout, weights: Mapping[str, Weight], rows: int) -> float:
+    """What the shards of a split weigh. In a small one, that is mostly their indexes and each last chunk's padding."""
+    total = rows * sum(weight.stored for weight in weights.values())
+    for spec in layout.arrays:
+        index = index_bytes(layout.shard_rows // spec.chunk_rows)
+        if spec.blocks:
+            index += blocks.index_bytes(spec.blocks.per_shard)
+        total += layout.shards(rows) * index + (-rows % spec.chunk_rows) * _blank_row_bytes(spec)
+    return total
+
+
+def _blank_row_bytes(spec: ArraySpec) -> float:
+    field = spec.field if spec.field.column_type.fixed_size else _LENGTHS
+    if spec.codec == "raw":
+        return field.row_bytes
+    return field.row_bytes / _LZ4_BEST_RATIO + (_BLANK_RECORD_BYTES if spec.record_bytes else 0)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 import collections
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -28,6 +29,17 @@ def test_a_plan_writes_nothing_and_is_near_the_build(wide, build):
     assert plan.compact_bytes == pytest.approx(build(pipeline, compact=True).nbytes, rel=0.3)
     for word in ("rows", "field x", "output", "compact", "scratch", "requests", "memory per task"):
         assert word in str(plan)
+
+
+@pytest.mark.parametrize(("categories", "numbers", "lists"), [(3, 5, False), (50, 1, False), (3, 1, True)])
+def test_a_plan_of_a_small_store_counts_its_padding_and_indexes(build, categories, numbers, lists):
+    columns = {"c": np.arange(200) % categories, "a": np.random.default_rng(0).normal(size=(200, numbers))}
+    source = dz.from_numpy(columns | {"y": dz.Ragged.from_rows(map(np.arange, range(200))) if lists else np.ones(200)})
+    pipeline = source.split({"train": 0.8, "val": 0.2}).one_hot("c").select(x=["c", "a"], y="y")
+    plan = pipeline.plan()
+    for compact, estimate in [(False, plan.stored_bytes), (True, plan.compact_bytes)]:
+        shards = Path(str(build(pipeline, compact=compact).location)).glob("*/*/c/**/*")
+        assert estimate == pytest.approx(sum(path.stat().st_size for path in shards if path.is_file()), rel=0.25)
 
 
 def test_a_plan_counts_the_windows_of_groups_that_a_sample_only_begins():
