@@ -82,7 +82,15 @@ class ImageSteps(Chain):
         location = Location.of("." if root is None else root, storage_options)
         return self._then(LoadFiles(frozen(cols), Folder(location, root is not None, storage_options), on_error))
 
-    def decode_image(self, cols: Cols, size: int | tuple[int, int], *, mode: str = "RGB", crop: bool = True) -> Self:
+    def decode_image(
+        self,
+        cols: Cols,
+        size: int | tuple[int, int],
+        *,
+        mode: str = "RGB",
+        crop: bool = True,
+        on_error: Literal["raise", "skip"] | None = None,
+    ) -> Self:
         """Replace bytes columns by their pixels: uint8 of `(height, width, channels)`, upright by EXIF.
 
         A compact store keeps the bytes, and the loader's threads decode them.
@@ -95,6 +103,9 @@ class ImageSteps(Chain):
             `"RGB"`, `"RGBA"`, or `"L"` for grey. Unless it is `"RGBA"`, what is transparent becomes white.
         crop
             Scale each image until it covers `size`, and cut it at the centre. With False, stretch it.
+        on_error
+            With `"skip"`, a row whose file is no whole image is left out, and listed in `store.skipped`. By default
+            it is that of the last `load_files` before this step, or else `"raise"`.
 
         Examples
         --------
@@ -104,4 +115,6 @@ class ImageSteps(Chain):
         >>> pixels.shape, pixels[0, 0, 0].tolist()
         ((1, 32, 32, 3), [255, 0, 0])
         """
-        return self._then(DecodeImage(frozen(cols), tuple(size) if isinstance(size, list) else size, mode, crop))
+        inherited = next((step.on_error for step in reversed(self.steps) if isinstance(step, LoadFiles)), "raise")
+        sides = tuple(size) if isinstance(size, list) else size
+        return self._then(DecodeImage(frozen(cols), sides, mode, crop, inherited if on_error is None else on_error))

@@ -96,7 +96,7 @@ class Store(Shown, LeadsToLoader, Mapping[str, Dataset]):
 
     @property
     def skipped(self) -> list[dict[str, Any]]:
-        """What `on_error="skip"` left out: for each row or file, its `file`, the `reason`, and a row's `line`."""
+        """What `on_error="skip"` left out: for each row or file, its `file`, the `reason`, and any `line` or `row`."""
         return [dict(entry) for entry in self.manifest.skipped]
 
     def verify(self) -> None:

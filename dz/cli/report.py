@@ -155,7 +155,7 @@ def _source_line(source: SourceSize) -> str:
 
 
 def _skipped_line(skipped: Mapping[str, Any]) -> str:
-    line = f", line {skipped['line']:,}" if skipped.get("line") else ""
+    line = "".join(f", {unit} {skipped[unit]:,}" for unit in ("line", "row") if skipped.get(unit) is not None)
     return f"{skipped['file']}{line}: {skipped['reason']}"
 
 

@@ -187,6 +187,6 @@ def _check_has_rows(source: OpenedSource, parts: Sequence[Part]) -> None:
 
 def _skipped_message(skipped: Sequence[dict[str, Any]]) -> str:
     first, count = skipped[0], len(skipped)
-    noun = ("row" if "line" in first else "file") + ("s" if count > 1 else "")
-    where = printable(first["file"]) + (f", line {first['line']:,}" if "line" in first else "")
+    noun = ("row" if first.keys() & {"line", "row"} else "file") + ("s" if count > 1 else "")
+    where = printable(first["file"]) + "".join(f", {unit} {first[unit]:,}" for unit in ("line", "row") if unit in first)
     return f"Skipped {count:,} bad {noun}; see store.skipped. The first is {where}: {printable(first['reason'])}"

@@ -14,19 +14,20 @@ from dz.core.schema import Schema
 from dz.errors import StepError, quoted
 from dz.execute import fit, staging
 from dz.execute.checkpoints import CheckpointedRunner
-from dz.execute.find_files import find_files
 from dz.execute.flow import Flow
 from dz.execute.match import match, with_table_in_storage
 from dz.execute.pack import pack
 from dz.execute.series_stage import ReadHistory, StageOutcome, run_series_op
 from dz.execute.shuffle import Exchange
+from dz.execute.skipping import skip_rows
 from dz.execute.split import split
 from dz.execute.stratify import stratify
 from dz.plan.stages import Stage, StageKind
+from dz.sources.base import Listing
 from dz.steps.base import Findings, Step
 from dz.steps.calls import Augment, Filter, FlatMap
 from dz.steps.expressions import Expr, slots_of
-from dz.steps.files import FindFilesOp
+from dz.steps.files import SkipOp
 from dz.steps.fit_map import FitMapStep
 from dz.steps.functions import FunctionStep
 from dz.steps.join import JoinStep, MatchOp
@@ -66,6 +67,7 @@ class Executor(ABC):
         What to tell the user once the whole job has succeeded.
     """
 
+    listing: Listing
     allows_empty_splits = False
     identity_salt = ""  # Keeps the identities that an append makes apart from earlier ones.
     read_history: ReadHistory | None = None
@@ -220,14 +222,15 @@ class Executor(ABC):
         self.warnings += match(self.runner, self.flow, self._take_op(MatchOp))
 
     def _rewrite(self, stage: Stage) -> None:
-        op: Filter | FlatMap | FindFilesOp | PackOp
-        op = self._take_op((Filter, FlatMap, FindFilesOp, PackOp))  # type: ignore[assignment]
+        op: Filter | FlatMap | SkipOp | PackOp
+        op = self._take_op((Filter, FlatMap, SkipOp, PackOp))  # type: ignore[assignment]
         if isinstance(op, PackOp):
             self.copied_bytes[stage.name] = pack(self.runner, self.flow, op, self.identity_salt)
             return
         slots = self.live_slots(stage)
-        if isinstance(op, FindFilesOp):
-            self.skipped += find_files(self.runner, self.flow, op, slots)
+        if isinstance(op, SkipOp):
+            parts = [part.name for part in self.listing.parts]
+            self.skipped += skip_rows(self.runner, self.flow, op, slots, parts)
             return
         self.copied_bytes[stage.name] = staging.rewrite(self.runner, self.flow, op, slots, self.identity_salt)
 

@@ -86,6 +86,12 @@ class LocatedError(StepError):
         )
 
 
+def source_row(origin: int, parts: Sequence[str]) -> tuple[str, int]:
+    """The name of a row's part, and its number there. After `flat_map`, those of the first row of its batch."""
+    part, row = divmod(max(origin, ~origin), 1 << ORIGIN_BITS)
+    return _part_name(parts, part), row
+
+
 def _part_name(parts: Sequence[str], part: int) -> str:
     name = parts[part] if part < len(parts) else "an earlier build"
     return "the data in memory" if name.startswith("memory:") and "://" not in name else printable(name)

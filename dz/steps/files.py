@@ -2,13 +2,14 @@
 
 import os
 import posixpath
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 from dz.core.arrays import MAX_FILE_BYTES, TEXT, BytesArray, Values, objects
-from dz.core.schema import Array, Field
+from dz.core.schema import Array, Field, Schema
 from dz.core.table import Table, plain
 from dz.errors import ArgumentError, BadRowError, StepError, quoted
 from dz.steps.base import Bound, ColumnStep, Findings, check_choice, show
@@ -136,13 +137,37 @@ class LoadFilesOp(ColumnOp, kind="load_files", stored="column source target root
         return f"load_files: the path {quoted(path)} in column {quoted(self.column)} {error}."
 
 
+class Problem(NamedTuple):
+    """Why a row is left out, and the path of its file if that is known."""
+
+    path: str | None
+    reason: str
+
+
+class SkipOp(Op):
+    """Leaves out the rows that the ops after it would refuse. The store lists them."""
+
+    effect = Effect.REWRITE
+    serves = False
+    label: ClassVar[str]  # Of its progress.
+    task_rows: ClassVar[int]
+
+    @abstractmethod
+    def problems(self, table: Table) -> dict[int, Problem]:
+        """The rows to leave out."""
+
+    def with_paths(self, earlier: Sequence[Op], present: Schema) -> Self:
+        """The op, told where to find its files' paths, given the ops before it and the slots that rows still have."""
+        return self
+
+
 @dataclass(frozen=True)
-class FindFilesOp(Op, kind="find_files", stored="loads", since_format=2):
+class FindFilesOp(SkipOp, kind="find_files", stored="loads", since_format=2):
     """Keeps the rows whose files `loads` can read."""
 
     loads: tuple[LoadFilesOp, ...]
-    effect = Effect.REWRITE
-    serves = False
+    label = "Finding files"
+    task_rows = 10_000  # Each takes a request.
 
     def reads(self) -> Sequence[str]:
         return [slot for load in self.loads for slot in load.reads()]
@@ -150,12 +175,11 @@ class FindFilesOp(Op, kind="find_files", stored="loads", since_format=2):
     def when_empty(self) -> str:
         return "None of its files was found. Check root=."
 
-    def problems(self, table: Table) -> dict[int, tuple[str, str]]:
-        """For each row to leave out: a path of it, and what is wrong with that."""
+    def problems(self, table: Table) -> dict[int, Problem]:
         found = {}
         for load in self.loads:
             paths = plain(load.source.evaluate(table))
             for row, result in enumerate(load.folder.map_paths(lambda location: None, paths)):
                 if result is not None:
-                    found[row] = paths[row], load.problem(paths[row], result)
+                    found[row] = Problem(paths[row], load.problem(paths[row], result))
         return found

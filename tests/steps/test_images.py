@@ -179,6 +179,38 @@ def test_a_path_that_cannot_be_read_is_named_or_skipped(photos, tmp_path, build,
     assert [each["file"] for each in store.skipped] == [path]
 
 
+@pytest.mark.parametrize("compact", [False, True])
+def test_a_damaged_image_that_a_table_names_is_skipped_as_a_missing_one_is(photos, tmp_path, compact):
+    (photos / "cut.bmp").write_bytes((photos / "dog/1.bmp").read_bytes()[:-20])
+
+    def write(table, names, **options):
+        loaded = listing(tmp_path / table, names).load_files("file", root=photos, on_error="skip")
+        pipeline = loaded.decode_image("file", 4, **options).rename({"file": "image"})
+        return pipeline.write(tmp_path / "s", mode="append", compact=compact)
+
+    with pytest.warns(dz.DzWarning, match="Skipped 2 bad files"):
+        write("a.csv", ["cat/0.png", "cut.bmp", "gone.png", "dog/3.png"])
+    with pytest.warns(dz.DzWarning, match="Skipped 1 bad file.*cut.bmp.*truncated"):
+        store = write("b.csv", ["cut.bmp", "cat/2.bmp"])
+    assert (numbers(store["train"][:]), store["train"][:]["label"].tolist()) == ([0, 3, 2], ["cat", "dog", "cat"])
+    assert [each["file"] for each in store.skipped] == ["gone.png", "cut.bmp", "cut.bmp"]
+    assert any(array.field.is_bytes for array in store.manifest.layout.arrays) == compact
+    with pytest.raises(dz.StepError, match="truncated"):
+        store.preprocessor()({"file": "cut.bmp", "label": "cut"})
+
+
+def test_damaged_bytes_are_skipped_and_listed_by_their_row_and_a_compact_store_keeps_the_others(build):
+    files = [encoded(Image.new("L", (8, 8), 8 * number)) for number in range(4)]
+    columns = {"image": [*files[:3], b"text"], "mask": [files[0], files[1][:45], *files[2:]]}
+    source = dz.from_numpy({name: np.array(values, object) for name, values in columns.items()})
+    pipeline = source.decode_image("image", 4, on_error="skip").decode_image("mask", 4, mode="L", on_error="skip")
+    with pytest.warns(dz.DzWarning, match="Skipped 2 bad rows.*row 3: .*not an image"):
+        store = build(pipeline, compact=True)
+    assert numbers(store["train"][:]) == numbers(pipeline.head()) == [0, 2]
+    assert [each["row"] for each in store.skipped] == [3, 1]
+    assert all(array.field.is_bytes for array in store.manifest.layout.arrays)
+
+
 def test_files_in_a_bucket_are_loaded_and_appended_with_options_that_the_store_does_not_keep(photos, tmp_path, bucket):
     for name in ("cat/0.png", "dog/1.bmp"):
         bucket.link(photos / name, f"photos/{name}")
