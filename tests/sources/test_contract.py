@@ -1,5 +1,6 @@
 """What every source promises, checked on each of them."""
 
+import io
 import pickle
 from collections.abc import Callable
 from typing import NamedTuple
@@ -10,9 +11,11 @@ import numpy as np
 import pandas as pd
 import pytest
 import zarr
+from PIL import Image
 
 import dz
-from tests.support import assert_same_batch, everything
+from tests import support
+from tests.support import everything
 
 ROWS = 20
 
@@ -25,8 +28,31 @@ def part(number, columns):
         "y": ids,
         "z": ids / 4,
         "text": np.array([f"word é{i % 7}" for i in ids], object),
+        "items": objects([np.arange(i, i + i % 5) for i in ids]),
+        "words": objects([np.array(["é", f"w{i}"][: i % 3], object) for i in ids]),
     }
+    if "image" in columns:
+        known["image"] = objects([png(i) for i in ids])
     return {name: known[name] for name in columns}
+
+
+def objects(rows):
+    return np.fromiter(rows, object)
+
+
+def png(grey):
+    Image.new("L", (3, 2), int(grey)).save(stream := io.BytesIO(), "PNG")
+    return stream.getvalue()
+
+
+def assert_same_batch(actual, wanted):
+    """A list column must be a `Ragged` of the rows in the object array."""
+    assert list(actual) == list(wanted)
+    for name in wanted.keys() & {"items", "words"}:
+        assert isinstance(actual[name], dz.Ragged) and actual[name].dtype == wanted[name][0].dtype
+        assert actual[name].tolist() == [row.tolist() for row in wanted[name]]
+    others = [name for name in wanted if name not in ("items", "words")]
+    support.assert_same_batch({name: actual[name] for name in others}, {name: wanted[name] for name in others})
 
 
 def expected(numbers, columns):
@@ -62,6 +88,12 @@ def save_files(path, data):
     path.mkdir()
     for row in range(ROWS):
         np.savez(path / f"{row}.npz", **{name: values[row] for name, values in fixed(data).items()})
+
+
+def save_images(path, data):
+    path.mkdir()
+    for row, image in enumerate(data["image"]):
+        (path / f"{row}.png").write_bytes(image)
 
 
 def save_pickle(path, data):
@@ -105,10 +137,14 @@ class Case(NamedTuple):
 
 
 ARRAYS, TABLE, KEYS = ("x", "y", "text"), ("y", "z", "text"), {"keys": ["x", "y", "text"]}
+LISTS = ("y", "items", "words")
 CASES = {
     "csv": Case(TABLE, save_csv, globbed(dz.read_csv, "*.csv")),
     "json": Case(TABLE, save_json, globbed(dz.read_json, "*.jsonl")),
+    "json-lists": Case(LISTS, save_json, globbed(dz.read_json, "*.jsonl")),
     "parquet": Case(TABLE, save_parquet, globbed(dz.read_parquet, "*.parquet")),
+    "parquet-lists": Case((*LISTS, "image"), save_parquet, globbed(dz.read_parquet, "*.parquet")),
+    "images": Case(("image",), save_images, globbed(dz.read_images, "*/*.png")),
     "npy": Case(("x", "y"), save_npy, read_npy, direct=True),
     "npy-fortran": Case(("x", "y"), lambda path, data: save_npy(path, data, "F"), read_npy, direct=True),
     "npz": Case(ARRAYS, lambda path, data: np.savez(path, **fixed(data)), globbed(dz.read_npz, "*.npz"), direct=True),
@@ -119,6 +155,7 @@ CASES = {
     "zarr-2": Case(ARRAYS, lambda p, d: save_zarr(p, d, 2), globbed(dz.read_zarr, "*.zarr", **KEYS), direct=True),
     "zarr-3": Case(ARRAYS, lambda p, d: save_zarr(p, d, 3, True), globbed(dz.read_zarr, "*", **KEYS), direct=True),
     "dz": Case(ARRAYS, lambda p, d: dz.from_numpy(d).write(p), globbed(dz.read_zarr, "*/train"), direct=True),
+    "dz-lists": Case(LISTS, lambda p, d: dz.from_numpy(d).write(p), globbed(dz.read_zarr, "*/train"), direct=True),
     "pickle": Case(ARRAYS, save_pickle, globbed(dz.read_pickle, "*.pkl")),
     "files": Case(ARRAYS, save_files, globbed(dz.read_files, "*/*.npz")),
     "zip": Case(ARRAYS, save_both, read_both),
@@ -189,7 +226,7 @@ def test_append_adds_new_input_once(case, pipeline, folder, tmp_path):
         assert_same_batch(everything(store["train"]), expected([*NUMBERS, 0], case.columns))
 
 
-@file_sources
+@pytest.mark.parametrize("case", [pytest.param(c, id=n) for n, c in CASES.items() if c.save and "y" in c.columns])
 def test_append_refuses_a_wider_type_and_names_the_file(case, pipeline, folder, tmp_path):
     pipeline.write(tmp_path / "store")
     data = part(11, case.columns)
