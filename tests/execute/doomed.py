@@ -10,6 +10,7 @@ import os
 import pkgutil
 import signal
 import sys
+import warnings
 
 import dz
 from dz.storage import Location
@@ -28,6 +29,22 @@ def write(folder, options, mode, every_stage):
         pipeline = pipeline.split({"train": 0.8, "val": 0.2}).standardize("a").shuffle()
     pipeline = pipeline.one_hot("b").select(x=dz.features(), y="y")
     return pipeline.write(f"{folder}/s", mode=mode, storage_options=options, progress=False)
+
+
+def write_with_tables(folder, store):
+    """The steps that keep a table, cuts or a group's last rows from one pass to the next."""
+    keys = {"by": "shop", "order": "day"}
+    pipeline = (
+        dz.read_csv(f"{folder}/sales.csv")
+        .join(dz.read_csv(f"{folder}/shops.csv"), on="shop", how="inner")
+        .split_at("day", {"val": 15})
+        .impute("price", "forward", **keys)
+        .lag("price", 1, **keys)
+        .rolling("price", 3, **keys)
+        .target_encode("town", "sold")
+    )
+    with warnings.catch_warnings(action="ignore", category=dz.DzWarning):
+        return pipeline.write(f"{folder}/{store}", progress=False)
 
 
 def die_at(number):
@@ -67,10 +84,10 @@ def main():
     for name in [*modules, "dz.storage.gcs", "dask.threaded", "pandas"]:
         importlib.import_module(name)
     for line in sys.stdin:
-        number, *arguments = json.loads(line)
+        number, function, *arguments = json.loads(line)
         if not os.fork():
             die_at(number)
-            write(*arguments)
+            globals()[function](*arguments)
             os._exit(0)
         print(os.waitstatus_to_exitcode(os.wait()[1]), flush=True)
 

@@ -12,6 +12,7 @@ import sys
 import time
 
 import numpy as np
+import pandas as pd
 import pytest
 import zarr
 
@@ -102,7 +103,7 @@ class Trial:
 
 @pytest.fixture(scope="module")
 def kill_at(new_bucket):
-    """`kill_at(n, *arguments)` runs a build that dies in its n-th write or delete. False if it had fewer."""
+    """`kill_at(n, function, *arguments)` runs a build that dies in its n-th write or delete. False if it had fewer."""
     command = [sys.executable, "-m", "tests.execute.doomed"]
     with started(command, cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as program:
 
@@ -121,13 +122,37 @@ def test_a_kill_in_any_write_or_delete_is_survived(place, mode, kill_at, monkeyp
     trial.reset()
     # In a bucket a kill leaves no half-written object, so there a few in each stage are enough.
     for number in itertools.count(0, 1 if isinstance(place, Disk) else 4):
-        if not kill_at(number, *trial.arguments):
+        if not kill_at(number, "write", *trial.arguments):
             break
         if "s/.dz/lock" in place.names():
             place.delete("s/.dz/lock")  # Rather than wait for it to lapse.
         states.append(trial.finish())
     assert len(states) > 5
     assert len(set(states)) > 1 or mode == "append"
+
+
+def test_a_killed_build_with_a_join_series_steps_and_target_encoding_is_finished(kill_at, tmp_path, monkeypatch):
+    for name, size in doomed.SIZES.items():
+        monkeypatch.setattr(layout, name, size)
+    monkeypatch.setattr(os, "fsync", lambda fd: None)
+    rows = np.arange(80)
+    sales = pd.DataFrame({"shop": rows % 4, "day": rows // 4, "price": np.where(rows % 7 == 5, np.nan, rows)})
+    shops = pd.DataFrame({"shop": [0, 1, 2], "town": ["a", "b", "a"]})
+    sales = sales.assign(sold=rows % 5).sample(frac=1, random_state=0)
+    sales.to_csv(tmp_path / "sales.csv", index=False)
+    shops.to_csv(tmp_path / "shops.csv", index=False)
+    frame = sales.merge(shops).sort_values(["shop", "day"])
+    frame["price"] = frame.groupby("shop")["price"].ffill()
+    frame["price_lag1"] = frame.groupby("shop")["price"].shift()
+    frame["price_mean3"] = frame.groupby("shop")["price"].rolling(3).mean().droplevel(0)
+    train, val = frame.query("day < 15"), frame.query("day >= 15")
+    sold = train.groupby("town")["sold"]
+    val = val.assign(town_target=val["town"].map((sold.sum() + 20 * train["sold"].mean()) / (sold.count() + 20)))
+    for _ in range(3):  # Each run goes on from the last, and dies in a later stage.
+        assert kill_at(35, "write_with_tables", str(tmp_path), "killed")
+    store = doomed.write_with_tables(tmp_path, "killed")
+    pd.testing.assert_frame_equal(store["val"].to_pandas(), val.reset_index(drop=True), check_dtype=False)
+    assert_same_store(store, doomed.write_with_tables(tmp_path, "whole"))
 
 
 @contextlib.contextmanager
