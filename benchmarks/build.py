@@ -13,8 +13,8 @@ from benchmarks import harness, workloads
 from benchmarks.harness import report
 from benchmarks.peers.common import THREADS
 from benchmarks.peers.runs import run
-from dz.core import compiled
 from dz.core.units import format_bytes
+from dz.sources.csv import kernels
 from dz.sources.csv.options import CsvOptions
 from dz.sources.csv.segment import ParsedSegment
 from dz.sources.csv.task import ParseJob
@@ -54,7 +54,7 @@ def parsing(source: Path) -> tuple[float, float]:
     (file,) = dz.read_csv(source).source.list().parts[0].files
     job = ParseJob.of([file], CsvOptions(), None, 0, 0)
     rows, pieces = piece[job.layout.start :], range(round(source.stat().st_size / len(piece)))
-    compiled.load("dz.sources.csv.kernels.table")
+    kernels.LIBRARY.load()
     arguments = rows, job.layout, job.options, job.names, job.layout.number_forms
     ours = on_every_core(lambda _: ParsedSegment(*arguments, use_kernel=True).rows, pieces)
     read = pyarrow.csv.ReadOptions(use_threads=False)

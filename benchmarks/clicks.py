@@ -108,7 +108,7 @@ def against_polars(rows, rounds):
     with harness.folder() as folder:
         source, store, parquet = folder / "clicks.csv", folder / "clicks.zarr", folder / "clicks.parquet"
         write_clicks(source, rows)
-        limit, _ = parsing(source)  # This also leaves the kernels compiled, as they are after any first build.
+        limit, _ = parsing(source)
         ours, theirs = [], []
         for _ in range(rounds):
             shutil.rmtree(store, ignore_errors=True)

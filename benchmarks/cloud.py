@@ -24,7 +24,6 @@ import psutil
 import dz
 from benchmarks import workloads
 from benchmarks.harness import folder, isolated, main, report
-from dz.loader import kernels
 from dz.storage import Location
 from dz.store.manifest import read_manifest
 from tests.buckets import serve
@@ -101,7 +100,6 @@ def noise_store(root: Path, scale: float) -> np.ndarray:
 
 
 def compare_epoch(url: str, options: dict, expected: np.ndarray, what: str, goal: float, batch_size: int = 16) -> None:
-    kernels.load()  # So that no run compiles them. Each still loads them, in its own time.
     runs = []
     for _ in range(3):
         bare, size = isolated(bare_reads, url, options).result

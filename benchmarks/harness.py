@@ -5,6 +5,8 @@ import contextlib
 import multiprocessing
 import os
 import resource
+import subprocess
+import sys
 import tempfile
 import threading
 import time
@@ -62,6 +64,11 @@ def _own_peak() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
+def compile_kernels() -> None:
+    """On a new machine they would otherwise be compiled beside the runs. Each run still loads them, in its own time."""
+    subprocess.run([sys.executable, "-c", "import dz; dz.compile_kernels()"], check=True)
+
+
 def report(what: str, measured: str, goal: str = "", met: bool | None = None) -> None:
     """Print one row of the Markdown table."""
     print(f"| {what} | {measured} | {goal}{'' if met is None or met else ' (missed)'} |", flush=True)
@@ -75,6 +82,7 @@ def main(description: str | None, cases: dict[str, Callable[[float], None]]) -> 
     arguments = parser.parse_args()
     if unknown := set(arguments.cases) - set(cases):
         parser.error(f"no such case: {', '.join(unknown)}")
+    compile_kernels()
     print("| What | Measured | Goal |\n|---|---|---|", flush=True)
     for name in arguments.cases or cases:
         cases[name](arguments.scale)

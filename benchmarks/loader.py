@@ -71,7 +71,7 @@ def rate(batches: Iterable[Any]) -> float:
 
 def rates(*epochs: Callable[[], Iterable[Any]], repeats: int = REPEATS) -> list[float]:
     """The median of each, taking turns so that all meet the same noise. A first round warms up."""
-    kernels.load()  # On a new machine they would otherwise be compiled beside the runs.
+    kernels.load()
     rounds = [[rate(epoch()) for epoch in epochs] for _ in range(repeats + 1)]
     return [statistics.median(each) for each in zip(*rounds[1:], strict=True)]
 

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from dz.api.dataset import Dataset, Mix, mix
     from dz.api.images import read_images
     from dz.api.json_lines import read_json
+    from dz.api.kernels import compile_kernels
     from dz.api.pipeline import Pipeline
     from dz.api.read import from_dask, from_numpy, from_pandas, read_files, read_parquet, zip
     from dz.api.store import Store, open
@@ -47,6 +48,7 @@ _HOMES = {
     "dz.api.json_lines": "read_json",
     "dz.api.dataset": "Dataset Mix mix",
     "dz.api.images": "read_images",
+    "dz.api.kernels": "compile_kernels",
     "dz.api.pipeline": "Pipeline",
     "dz.api.arrays": "read_hdf5 read_npy read_npz read_pickle read_zarr",
     "dz.api.read": "from_dask from_numpy from_pandas read_files read_parquet zip",
@@ -92,6 +94,7 @@ __all__ = [
     "UnknownNameError",
     "categorical",
     "codes",
+    "compile_kernels",
     "detect_csv",
     "features",
     "from_dask",

@@ -33,7 +33,7 @@ def _imported_before_any_patch():
     """A module that was first imported while a test had patched a constant would keep that value for good."""
     for package in ("dz.execute", "dz.loader", "dz.sources", "dz.sources.csv", "dz.sources.json_lines", "dz.steps"):
         for module in pkgutil.iter_modules(importlib.import_module(package).__path__, f"{package}."):
-            if not module.ispkg and not module.name.endswith(".compiled"):
+            if not module.ispkg:
                 importlib.import_module(module.name)
 
 
@@ -69,12 +69,11 @@ def client():
 @pytest.fixture(params=[False, True], ids=["general", "compiled"])
 def either_path(request, monkeypatch):
     """Once as small inputs are handled, and once with the kernels that large ones get."""
-    from dz.core import compiled
-    from dz.sources.csv import source
+    from dz.sources.csv import kernels, source
     from dz.store import sparse
 
     if request.param:
-        assert compiled.load("dz.sources.csv.kernels.table") and compiled.load("dz.store.lz4_kernel")
+        assert kernels.LIBRARY.load() and sparse.LIBRARY.load()
         monkeypatch.setattr(source, "COMPILED_BYTES", 0)
         monkeypatch.setattr(sparse, "COMPILED_ITEMS", 0)
 

@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from dz.core import compiled
+from dz.core.kernels.calling import LEAST_BYTES
+from dz.core.kernels.library import KernelLibrary
 from dz.core.text import TextArray, offsets_of, run_indices
 
-KERNELS = "dz.core.kernels.keys"
+LIBRARY = KernelLibrary("dz.core.kernels.keys")
 WORD = np.dtype("<u8")
 _WORD_BYTES = 8
 _ALL_BITS = 2**64 - 1
@@ -22,7 +23,6 @@ _LOW_BYTES = np.array([2 ** (8 * count) - 1 for count in range(_WORD_BYTES + 1)]
 SPREAD, FIRST_MIXER, SECOND_MIXER = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
 _SORTED_WORDS = 32  # Keys that agree for longer are few, and Python sorts them.
 _HASHED_AT_A_TIME = 1 << 20
-_LEAST_KERNEL_BYTES = 64
 _NO_OFFSETS = np.empty(0, np.int64)
 
 
@@ -73,9 +73,9 @@ class KeyArray:
     def from_spans(data: NDArray[np.uint8], starts: NDArray[np.int64], lengths: NDArray[np.int64]) -> "KeyArray":
         """The keys that lie at these places of `data`."""
         are_short = lengths.max(initial=0) <= _WORD_BYTES
-        if (kernels := compiled.if_loaded(KERNELS)) and len(data) >= _LEAST_KERNEL_BYTES:
+        if (kernels := LIBRARY.loaded) and len(data) >= LEAST_BYTES:
             packed = np.empty(len(lengths) if are_short else _word_counts(lengths).sum(), np.int64)
-            kernels.pack(_plain(data), _plain(starts), _plain(lengths), packed)
+            kernels["pack"](_plain(data), _plain(starts), _plain(lengths), packed)
             return KeyArray(packed.view(WORD), lengths.astype(np.uint32))
         padded = np.concatenate([data, np.zeros(_WORD_BYTES, np.uint8)])
         word_at = np.ndarray(len(data) + 1, WORD, padded, strides=(1,))
@@ -190,10 +190,12 @@ class KeyArray:
     def totals(self, counts: NDArray[Any]) -> tuple["KeyArray", NDArray[np.int64]]:
         """Each key once, in the order of the hashes, and the sum of its `counts`."""
         counts = counts.astype(np.int64, copy=False)
-        if kernels := compiled.if_loaded(KERNELS):
+        if kernels := LIBRARY.loaded:
             bits = max(1, len(self).bit_length() - 1)
             bucket_ends, entries = np.zeros(2**bits + 1, np.int32), np.empty((len(self), 3), np.int64)
-            size = kernels.add_up(*self.kernel_arguments(), _plain(counts), 64 - bits, bucket_ends, entries.reshape(-1))
+            size = kernels["add_up"](
+                *self.kernel_arguments(), _plain(counts), 64 - bits, bucket_ends, entries.reshape(-1)
+            )
             return self.take(entries[:size, 1]), entries[:size, 2].copy()
         groups = self.groups()
         return self.take(groups.representatives), np.add.reduceat(counts.take(groups.order), groups.starts)
@@ -298,10 +300,10 @@ class KeyIndex:
 
     def find(self, wanted: KeyArray) -> NDArray[np.int32]:
         """The position of each key, or -1."""
-        if kernels := compiled.if_loaded(KERNELS):
+        if kernels := LIBRARY.loaded:
             positions = np.empty(len(wanted), np.int32)
             words, lengths, _ = wanted.kernel_arguments()
-            kernels.find(*self.keys.kernel_arguments(), self._slots, self._shift, words, lengths, positions)
+            kernels["find"](*self.keys.kernel_arguments(), self._slots, self._shift, words, lengths, positions)
             return positions
         slots = (wanted.hashes() >> np.uint64(self._shift)).view(np.int64)
         found = self._slots.take(slots)

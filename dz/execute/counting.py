@@ -16,8 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dz.core import compiled
-from dz.core.keys import KERNELS, WORD, KeyArray
+from dz.core.keys import LIBRARY, WORD, KeyArray
 from dz.core.packed import PackedList
 from dz.core.schema import Array
 from dz.core.units import ceil_div
@@ -37,7 +36,7 @@ _LARGEST_HELD_BYTES = 64 << 10  # A tally up to this size is sent on, and not sp
 _LEAST_TALLY_BYTES, _MOST_TALLY_BYTES = 1 << 20, 16 << 20
 _COPIES_IN_A_MERGE = 4
 _BLOCK_KEYS = 4096
-COMPILED_BYTES = 32 << 20  # Of the tallies of a whole pass. From here on, kernels save more than they take to load.
+COMPILED_BYTES = 8 << 20  # Of the tallies of a whole pass. From here on, kernels save more than they take to load.
 _HASHES = 2**64
 # A block is the keys' words, their lengths, and their counts, end to end.
 _BLOCK = np.dtype(
@@ -161,7 +160,7 @@ class Spiller:
     def spill(self, summaries: Sequence[Any]) -> None:
         """Afterwards each summary of `Counts` holds one small tally at most."""
         if self._held_bytes(summaries) * self.tasks >= COMPILED_BYTES:
-            compiled.ready(KERNELS)
+            LIBRARY.load_if_compiled()
         large: list[Counted] = []
         for position, statistic in self.counts.items():
             statistic.compact(summaries[position])

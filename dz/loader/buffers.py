@@ -4,7 +4,6 @@ Fresh memory costs a page fault and a page of zeros before every first write, wh
 """
 
 import contextlib
-import ctypes
 import itertools
 import math
 import mmap
@@ -12,10 +11,11 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable
-from typing import Any, TypeAlias, cast
+from typing import Any, TypeAlias
 
 import numpy as np
 
+from dz.core.kernels.calling import address
 from dz.core.schema import Array, Batch, Schema
 from dz.core.units import ceil_div
 
@@ -24,14 +24,6 @@ _WORTH_KEEPING = 16 << 10
 _HUGE_PAGE = 2 << 20
 
 NewArray: TypeAlias = Callable[[tuple[int, ...], np.dtype[Any]], Array]
-
-
-def address(array: Array) -> int:
-    try:
-        # A quarter of the time, where it works.
-        return ctypes.addressof(ctypes.c_char.from_buffer(cast(Any, array)))
-    except (TypeError, ValueError):
-        return array.ctypes.data
 
 
 def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:

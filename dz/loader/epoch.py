@@ -127,7 +127,7 @@ class Epoch(Generic[T]):
         groups.done_with(group)
         self._meter.batch_bytes += self._budget.group_bytes
         if self._reads_store and self._meter.batch_bytes > COMPILED_BYTES:
-            kernels.load_in_background()
+            kernels.LIBRARY.load_in_background()
         return made
 
     def _close(self, patience: float) -> None:

@@ -2,10 +2,9 @@
 
 import numpy as np
 
-from dz.core.intrinsics import ByteRows, Bytes, IntRows, Ints, Longs, address_of, copy_words, inlined, kernel, put_word
+from dz.core.kernels.intrinsics import ByteRows, Bytes, IntRows, Ints, Longs, address_of, copy_words, inlined, put_word
 from dz.core.schema import Array
 
-SPARE_BYTES = 16  # That may be written past the last record.
 # The sequence of a lone 1.0: a token with 3 literals, those, the offset 1, and the start of a long match's length.
 _LONE = int.from_bytes(bytes([3 << 4, 0x80, 0x3F, 0, 1, 0, 255, 255]), "little", signed=True)
 
@@ -19,7 +18,6 @@ def _more(out: Array, at: int, length: int) -> int:
     return at + (length >= 15)
 
 
-@kernel
 def encode(items: IntRows, hot: IntRows, dense: ByteRows, starts: Ints, out: Bytes, sizes: Longs) -> int:
     """Write a record for each row to `out`, and return their total size.
 
@@ -72,3 +70,6 @@ def encode(items: IntRows, hot: IntRows, dense: ByteRows, starts: Ints, out: Byt
             out[np.uint64(record + byte)] = (at - record - 4) >> 8 * byte
         sizes[number] = at - record
     return at
+
+
+KERNELS = (encode,)

@@ -17,18 +17,21 @@ from collections.abc import Sequence
 import numpy as np
 from numcodecs import blosc
 
-from dz.core import compiled
+from dz.core.kernels.calling import LoadedKernels
+from dz.core.kernels.library import KernelLibrary
 from dz.core.schema import Array, Batch
 from dz.steps.expressions import Expansion
 from dz.storage import Buffer
 from dz.store import ranges
 
+LIBRARY = KernelLibrary("dz.store.lz4_kernel")
+_SPARE_BYTES = 16  # That the kernel may write past the last record.
 _HEADER = struct.Struct("<4B3i")
 _FLAGS = 0x20 | 0x10  # LZ4, with blocks that are not split into byte planes.
 LARGEST_ROW = 16 << 20
 _LARGEST_FRAME = 1 << 30
 _PIECE_ITEMS = 1 << 17
-COMPILED_ITEMS = 16_000_000  # From here on, the kernel saves more time than it takes to load.
+COMPILED_ITEMS = 2_000_000  # From here on, the kernel saves more time than it takes to load.
 _LONE_BYTES = 16
 _LONE_ZEROS = 4 + 15 + 255 * (_LONE_BYTES - 6)  # The shortest match whose sequence takes more.
 
@@ -63,12 +66,12 @@ class Encoder:
         self.hot_items, self.run_items = items[:, : len(expansion.hot)].ravel(), items[:, len(expansion.hot) :]
         self.hot_offsets = np.repeat(lines.ravel() + 2, len(expansion.hot)).astype(np.int32)
         self.most = record_bytes(expansion)
-        self.compiled = rows * len(self.starts) >= COMPILED_ITEMS and compiled.ready("dz.store.lz4_kernel")
+        self.kernels = LIBRARY.load_if_compiled() if rows * len(self.starts) >= COMPILED_ITEMS else None
         self.piece_rows = max(1, min(_PIECE_ITEMS // len(self.starts), (16 << 20) // self.most))
 
     def encode(self, packed: Batch) -> tuple[Array, Array]:
         """The records of up to `piece_rows` packed rows, end to end, and the length of each."""
-        return self._by_kernel(packed) if self.compiled else self._by_numpy(packed)
+        return self._by_kernel(self.kernels, packed) if self.kernels else self._by_numpy(packed)
 
     @functools.cached_property
     def _items(self) -> Array:
@@ -79,14 +82,12 @@ class Encoder:
         items[runs, 2] = np.cumsum(lengths) - lengths
         return items
 
-    def _by_kernel(self, packed: Batch) -> tuple[Array, Array]:
-        from dz.store import lz4_kernel as lz4
-
+    def _by_kernel(self, kernels: LoadedKernels, packed: Batch) -> tuple[Array, Array]:
         rows = len(packed["hot"])
         hot = packed["hot"].reshape(rows, -1).astype(np.int32, "C")
         dense = np.ascontiguousarray(packed.get("dense", ()), np.float32).reshape(rows, -1).view(np.uint8)
-        out, sizes = np.empty(rows * self.most + lz4.SPARE_BYTES, np.uint8), np.empty(rows, np.int64)
-        return out[: lz4.encode(self._items, hot, dense, np.empty_like(self.starts), out, sizes)], sizes
+        out, sizes = np.empty(rows * self.most + _SPARE_BYTES, np.uint8), np.empty(rows, np.int64)
+        return out[: kernels["encode"](self._items, hot, dense, np.empty_like(self.starts), out, sizes)], sizes
 
     def _by_numpy(self, packed: Batch) -> tuple[Array, Array]:
         rows, row, items = len(packed["hot"]), self.row, len(self.starts)

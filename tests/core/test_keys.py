@@ -5,8 +5,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from dz.core import compiled
-from dz.core.keys import FIRST_MIXER, KERNELS, SECOND_MIXER, SPREAD, KeyArray, KeyIndex, hash_key
+from dz.core.keys import FIRST_MIXER, LIBRARY, SECOND_MIXER, SPREAD, KeyArray, KeyIndex, hash_key
 from dz.core.text import TextArray, utf8
 
 
@@ -35,9 +34,9 @@ samples = pytest.mark.parametrize("strings", SAMPLES.values(), ids=SAMPLES)
 @pytest.fixture(params=["real hashes", "colliding hashes", "kernels"])
 def any_hashes(request, monkeypatch):
     if request.param == "kernels":
-        assert compiled.load(KERNELS)
+        assert LIBRARY.load()
         return
-    monkeypatch.setattr(compiled, "if_loaded", lambda module: None)
+    monkeypatch.setattr(LIBRARY, "loaded", None)
     if request.param == "colliding hashes":
         hashes = KeyArray.hashes
         monkeypatch.setattr(KeyArray, "hashes", lambda keys: hashes(keys) & np.uint64(0xF8 << 56))

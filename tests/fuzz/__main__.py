@@ -4,7 +4,6 @@ import argparse
 import os
 import secrets
 import sys
-import tempfile
 
 from tests.fuzz.harness import find_targets, fuzz
 
@@ -20,15 +19,13 @@ def main():
     names = options.target or list(targets)
 
     found = False
-    # Numba's cache does not tell kernels with bounds checks from those without.
-    with tempfile.TemporaryDirectory(prefix="dz-fuzz-kernels-") as cache:
-        os.environ.update(NUMBA_BOUNDSCHECK="1", NUMBA_CACHE_DIR=cache)
-        for name in names:
-            result = fuzz(targets[name], options.seed, cases=options.cases, seconds=60 * options.minutes / len(names))
-            for find in result.finds:
-                print(f"\n{parser.prog} --target {name} --seed {find.seed} --cases 1\n{find.problem}")
-            print(f"{name}: {result.cases:,} cases from seed {options.seed}, {len(result.finds)} finds", flush=True)
-            found = found or bool(result.finds)
+    os.environ["NUMBA_BOUNDSCHECK"] = "1"
+    for name in names:
+        result = fuzz(targets[name], options.seed, cases=options.cases, seconds=60 * options.minutes / len(names))
+        for find in result.finds:
+            print(f"\n{parser.prog} --target {name} --seed {find.seed} --cases 1\n{find.problem}")
+        print(f"{name}: {result.cases:,} cases from seed {options.seed}, {len(result.finds)} finds", flush=True)
+        found = found or bool(result.finds)
     return int(found)
 
 

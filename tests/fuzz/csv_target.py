@@ -3,15 +3,17 @@
 import csv
 import gzip
 import io
+import os
 import re
 from unittest import mock
 
 import numpy as np
 
 import dz
-from dz.core import compiled
 from dz.sources.csv import source
 from dz.sources.csv.column import MISSING_WHOLE, NULLS
+from dz.sources.csv.compiled import parse_with_kernel
+from dz.sources.csv.kernels import LIBRARY
 from dz.sources.csv.layout import FileLayout
 from dz.sources.csv.records import Dialect
 from tests.fuzz.mutate import mutate, pick
@@ -19,8 +21,30 @@ from tests.sources.csv.reading import read
 
 SHORT_RUN_CASES = 60
 
+
+def kernels_with_bounds_checks():
+    """Compiled in this process, since a failed check raises, which the library's own kernels cannot."""
+    import numba
+
+    from dz.sources.csv.kernels import table, texts
+
+    def checked(function):
+        *parameters, _ = function.__annotations__.values()
+        return numba.njit(tuple(map(numba_type, parameters)), error_model="numpy")(function)
+
+    def numba_type(annotation):
+        if annotation is int:
+            return numba.int64
+        dtype, axes, is_written = annotation.__metadata__[0]
+        return numba.types.Array(getattr(numba, dtype), axes, "C", readonly=not is_written)
+
+    return {function.__name__: checked(function) for function in table.KERNELS + texts.KERNELS}
+
+
 # On import, since compiling takes over a minute once the harness traces memory.
-assert compiled.load("dz.sources.csv.kernels.table")
+if os.environ.get("NUMBA_BOUNDSCHECK"):
+    LIBRARY.loaded = kernels_with_bounds_checks()
+assert LIBRARY.load()
 
 CELLS = {
     "int": ["1", "-22", "0", "12345678", "123456789012", str(2**63 - 1)],
@@ -57,8 +81,6 @@ def written(rng, rows, delimiter):
 
 def check_kernel(rng, folder):
     """Whatever bytes the kernel does not decline, it reads as the `csv` module, `int` and `float` do."""
-    from dz.sources.csv.compiled import parse_with_kernel
-
     types = [pick(rng, list(CELLS)) for _ in range(pick(rng, (2, 3, 9, 70)))]
     pools = [[cell for cell in CELLS[name] if '"' not in cell] + [""] for name in types]
     data = written(rng, random_rows(rng, pools), ";").encode()
@@ -67,7 +89,7 @@ def check_kernel(rng, folder):
     forms = {index: "." if name == "float" else "int or missing" for index, name in enumerate(types) if name != "text"}
     for _ in range(10):
         damaged = mutate(rng, data, WORDS)
-        if (columns := parse_with_kernel(damaged, layout, list(range(len(names))), forms)) is None:
+        if (columns := parse_with_kernel(LIBRARY.loaded, damaged, layout, list(range(len(names))), forms)) is None:
             continue
         rows = list(csv.reader(io.StringIO(damaged.decode("latin-1"), newline=""), delimiter=";"))
         assert all(len(row) == len(names) for row in rows), damaged

@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 from numcodecs import blosc
 
 import dz
-from dz.core import compiled
 from dz.core.schema import Field
 from dz.steps.expressions import FLOAT32, Concatenation, Expansion, OneHot, Slot
 from dz.store import sparse
@@ -19,8 +18,9 @@ PARTS = st.tuples(st.booleans(), st.sampled_from([1, 1, 2, 3, 4, 5, 64, 67, 68, 
 
 def assert_the_kernel_agrees(expansion, table):
     """A task that runs twice may take either, and must give the same bytes."""
+    assert sparse.LIBRARY.load()
     general, kernel = sparse.Encoder(expansion), sparse.Encoder(expansion, sparse.COMPILED_ITEMS)
-    assert compiled.load("dz.store.lz4_kernel") and kernel.compiled and not general.compiled
+    assert kernel.kernels and not general.kernels
     np.testing.assert_equal(kernel.encode(expansion.pack(table)), general.encode(expansion.pack(table)))
     np.testing.assert_equal(kernel.zeros(2), general.zeros(2))
 

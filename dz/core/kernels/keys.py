@@ -6,15 +6,15 @@ one word: then that array is empty.
 
 from typing import Annotated, TypeAlias
 
-import numba
 import numpy as np
 
-from dz.core.intrinsics import Data, Ints, Longs, address_of, inlined, kernel, shifted, word_at
+from dz.core.kernels.calling import ArrayParameter
+from dz.core.kernels.intrinsics import Data, Ints, Longs, address_of, inlined, shifted, word_at
 from dz.core.keys import FIRST_MIXER, SECOND_MIXER, SPREAD
 from dz.core.schema import Array
 
-LongsIn: TypeAlias = Annotated[Array, numba.types.Array(numba.int64, 1, "C", True)]
-Lengths: TypeAlias = Annotated[Array, numba.types.Array(numba.uint32, 1, "C", True)]
+LongsIn: TypeAlias = Annotated[Array, ArrayParameter("int64", 1, is_written=False)]
+Lengths: TypeAlias = Annotated[Array, ArrayParameter("uint32", 1, is_written=False)]
 
 _SPREAD, _FIRST_MIXER, _SECOND_MIXER = (constant - 2**64 for constant in (SPREAD, FIRST_MIXER, SECOND_MIXER))
 _SIGN = -(2**63)
@@ -51,7 +51,6 @@ def _same_words(words: Array, first: int, other_words: Array, other_first: int, 
     return False
 
 
-@kernel
 def pack(data: Data, starts: LongsIn, lengths: LongsIn, words: Longs) -> int:
     """Copy the keys that lie in `data`, which has `LEAST_BYTES` or more, into `words`."""
     origin, count = address_of(data), 0
@@ -66,7 +65,6 @@ def pack(data: Data, starts: LongsIn, lengths: LongsIn, words: Longs) -> int:
     return count
 
 
-@kernel
 def find(
     words: LongsIn,
     lengths: Lengths,
@@ -98,7 +96,6 @@ def find(
     return 0
 
 
-@kernel
 def add_up(
     words: LongsIn, lengths: Lengths, offsets: LongsIn, counts: LongsIn, shift: int, ends: Ints, entries: Longs
 ) -> int:
@@ -140,3 +137,6 @@ def add_up(
         entries[place], entries[place + 1], entries[place + 2] = key_hash, index, count
         size += 3
     return size // 3
+
+
+KERNELS = (pack, find, add_up)

@@ -1,14 +1,14 @@
 """Passing arrays to the kernels, which see only addresses. Sizes and strides are checked here."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from dz.core.kernels import calling
 from dz.core.ragged import Ragged
 from dz.core.schema import Array, Batch
-from dz.loader import buffers
 from dz.loader.kernels.records import BLOSC, CHUNK, CODING, DONE, RAW, ROW_LZ4, SLACK_BYTES, TRANSFER
 from dz.steps.expressions import Expansion
 from dz.store.layout import ArraySpec
@@ -18,7 +18,7 @@ def address(array: Array) -> int:
     """Of a contiguous array of numbers."""
     if not array.flags.c_contiguous or array.dtype.hasobject:
         raise ValueError("A kernel takes only contiguous arrays of numbers.")
-    return buffers.address(array)
+    return calling.address(array)
 
 
 def coding_table(specs: Sequence[ArraySpec]) -> Array:
@@ -84,15 +84,8 @@ def _constants(expansion: Expansion) -> _ExpansionConstants:
 class Kernels:
     """The loaded kernels. A method that returns False has declined, and may have written anything to its target."""
 
-    def __init__(self, find: Callable[[str, int], Callable[..., int]]) -> None:
-        self._read_rows = find("read_rows", 10)
-        self._check_chunks = find("check_chunks", 4)
-        self._decode_chunks = find("decode_chunks", 6)
-        self._place_rows = find("place_rows", 7)
-        self._gather = find("gather", 5)
-        self._inflate = find("inflate", 7)
-        self._expand = find("expand", 15)
-        self._pad_rows = find("pad_rows", 8)
+    def __init__(self, loaded: calling.LoadedKernels) -> None:
+        self._loaded = loaded
 
     def read_rows(
         self, codings: Array, targets: Sequence[Array], chunk_tables: Array, stretches: Stretches, chunk_bytes: int
@@ -108,12 +101,12 @@ class Kernels:
         addresses = np.array(list(map(address, targets)), np.int64)
         arrays = address(codings), address(addresses), len(codings)
         rows = address(chunk_tables), address(stretches.rows), address(stretches.edges), len(chunk_tables)
-        nbytes = self._read_rows(*arrays, *rows, stretches.rising, address(scratch), chunk_bytes)
+        nbytes = self._loaded["read_rows"](*arrays, *rows, stretches.rising, address(scratch), chunk_bytes)
         return nbytes if nbytes >= 0 else None
 
     def check_chunks(self, data: Array, chunks: Array) -> bool:
         """As `ShardIndex.checked_chunks` checks those of a `chunk_table`."""
-        return self._check_chunks(address(data), len(data), address(chunks), len(chunks)) == DONE
+        return self._loaded["check_chunks"](address(data), len(data), address(chunks), len(chunks)) == DONE
 
     def decode_chunks(self, chunks: Sequence[memoryview], coding: Array, out: Array) -> bool:
         """As `decode.decode_chunks`."""
@@ -123,14 +116,14 @@ class Kernels:
         scratch = np.empty(chunk_rows * row_bytes, np.uint8)
         data, lengths = np.frombuffer(b"".join(chunks), np.uint8), np.array(list(map(len, chunks)), np.int64)
         where = address(data), address(lengths), len(chunks)
-        return self._decode_chunks(*where, address(coding), address(out), address(scratch)) == DONE
+        return self._loaded["decode_chunks"](*where, address(coding), address(out), address(scratch)) == DONE
 
     def place_rows(self, origins: Sequence[int], rows: Array, edges: Sequence[int], rising: bool, out: Array) -> None:
         """As `decode.gather_into` for each stretch of `rows`. Its origin is the address at which row 0 would lie."""
         rows, table = np.ascontiguousarray(rows, np.int64), np.array([*origins, *edges], np.int64)
         first = address(table)
         stretches = address(rows), first + table.itemsize * len(origins), len(origins), rising
-        self._place_rows(first, *stretches, address(out), out.nbytes // len(rows))
+        self._loaded["place_rows"](first, *stretches, address(out), out.nbytes // len(rows))
 
     def gather(self, pairs: Sequence[tuple[Array, Array]], picks: Array) -> bool:
         """`source.take(picks, 0, target)` for each pair. The sources are of one length."""
@@ -142,7 +135,7 @@ class Kernels:
                 return False
             entries.append((address(target), address(source), source.nbytes // rows))
         table = np.array(entries, TRANSFER)
-        return self._gather(address(table), len(table), rows, address(picks), count) == DONE
+        return self._loaded["gather"](address(table), len(table), rows, address(picks), count) == DONE
 
     def inflate(self, records: Array, picks: Array, out: Array) -> bool:
         """As `sparse.inflate`."""
@@ -151,7 +144,9 @@ class Kernels:
         if len(out) != len(picks) or not len(out):
             return False
         target = address(out), out.nbytes // len(out)
-        return self._inflate(address(records), record_bytes, rows, address(picks), len(picks), *target) == DONE
+        return (
+            self._loaded["inflate"](address(records), record_bytes, rows, address(picks), len(picks), *target) == DONE
+        )
 
     def expand(self, expansion: Expansion, packed: Batch, picks: Array, out: Array) -> bool:
         """As `expansion.fill` of the picked rows. Any but one-hots and plain values are left to that."""
@@ -163,7 +158,9 @@ class Kernels:
         plain_values = dense, expansion.dense_width * item_bytes, constants.runs_address, len(constants.runs)
         ones = address(hot), hot.shape[-1], hot.itemsize, constants.one_address, item_bytes
         rows = len(hot), address(picks), len(picks)
-        return self._expand(*plain_values, *ones, *rows, address(out), expansion.depth, expansion.width) == DONE
+        return (
+            self._loaded["expand"](*plain_values, *ones, *rows, address(out), expansion.depth, expansion.width) == DONE
+        )
 
     def pad_rows(self, rows: Ragged, filler: Array, out: Array, mask: Array) -> bool:
         """As `forms.pad_lists` writes its two arrays. `filler` is one value."""
@@ -173,4 +170,4 @@ class Kernels:
         padding = np.empty(out.shape[1:], out.dtype)
         padding[...] = filler
         lists = address(items), items.nbytes // len(items), address(offsets), len(rows)
-        return self._pad_rows(*lists, address(padding), len(padding), address(out), address(mask)) == DONE
+        return self._loaded["pad_rows"](*lists, address(padding), len(padding), address(out), address(mask)) == DONE

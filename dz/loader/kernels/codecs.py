@@ -1,6 +1,6 @@
 """Parts of kernels that check and decode one chunk. They stay within the sizes given, whatever the bytes say."""
 
-from dz.core.intrinsics import apart, inlined, low_zeros
+from dz.core.kernels.intrinsics import apart, inlined, low_zeros
 from dz.loader.kernels.instructions import (
     CRC_LANE_BYTES,
     JOINED_ITEMS,

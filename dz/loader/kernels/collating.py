@@ -1,6 +1,6 @@
 """Kernels that write batches from a shuffle buffer. `picks` is the address of `count` row numbers."""
 
-from dz.core.intrinsics import apart, inlined
+from dz.core.kernels.intrinsics import apart, inlined
 from dz.loader.kernels.codecs import decode_lz4
 from dz.loader.kernels.instructions import (
     clear_32_bytes,

@@ -12,7 +12,7 @@ import numba
 from llvmlite import ir
 from numba.extending import intrinsic
 
-from dz.core.intrinsics import inlined
+from dz.core.kernels.intrinsics import inlined
 from dz.loader.kernels.records import ChunkCoding, ChunkPlace, Transfer
 
 _BIT, _BYTE, _INT, _LONG = (ir.IntType(bits) for bits in (1, 8, 32, 64))

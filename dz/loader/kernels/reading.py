@@ -4,7 +4,7 @@
 is the address of the places where those start, and where the last one stops. `rising` says that the rows do.
 """
 
-from dz.core.intrinsics import apart, inlined
+from dz.core.kernels.intrinsics import apart, inlined
 from dz.loader.kernels.codecs import crc32c, decode_blosc, spread_records
 from dz.loader.kernels.collating import take_rows
 from dz.loader.kernels.instructions import (

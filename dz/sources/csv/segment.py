@@ -10,12 +10,13 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from dz.core import compiled
 from dz.core.cells import family_of
 from dz.core.schema import Array
 from dz.sources.csv.arrow import MIN_ARROW_BLOCK, parse_with_arrow
 from dz.sources.csv.column import NumberCells, ParsedColumns, TextCells
+from dz.sources.csv.compiled import parse_with_kernel
 from dz.sources.csv.judge import NoRow, judge
+from dz.sources.csv.kernels import LIBRARY
 from dz.sources.csv.layout import FileLayout, NumberForm, folded
 from dz.sources.csv.lines import FILLER
 from dz.sources.csv.options import CsvOptions
@@ -150,13 +151,11 @@ class ParsedSegment:
     def _parse(self, use_kernel: bool) -> ParsedColumns:
         data, layout = self._data, self.layout
         undecodable = [found.start() for found in UNDECODABLE.finditer(data)] if layout.encoding else []
-        if use_kernel and not undecodable and compiled.ready("dz.sources.csv.kernels.table"):
-            from dz.sources.csv.compiled import parse_with_kernel
-
-            if columns := parse_with_kernel(data, layout, self._wanted, self._forms):
-                if columns.are_lines:  # This spares counting them.
-                    self.lines = columns.rows - (not data.endswith((b"\n", b"\r")))
-                return columns
+        kernels = LIBRARY.load_if_compiled() if use_kernel and not undecodable else None
+        if kernels and (columns := parse_with_kernel(kernels, data, layout, self._wanted, self._forms)):
+            if columns.are_lines:  # This spares counting them.
+                self.lines = columns.rows - (not data.endswith((b"\n", b"\r")))
+            return columns
         parse = functools.partial(parse_with_arrow, layout=layout, options=self.options, wanted=self._wanted)
         arrow_block = max(MIN_ARROW_BLOCK, 2000 * layout.width)
         if not undecodable and not len(self._quotes.stray):

@@ -12,7 +12,7 @@ from dz.sources.paths import FileSource
 from dz.sources.text_files.content import COMPRESSED_SUFFIXES
 from dz.storage import Location
 
-COMPILED_BYTES = 128 << 20  # From here on, the kernel saves more time than it takes to load.
+COMPILED_BYTES = 16 << 20  # From here on, the kernel saves more time than it takes to load.
 _TABLES = (".csv", ".tsv", ".tab", ".psv")
 SUFFIXES = (*_TABLES, *(table + suffix for table in _TABLES for suffix in COMPRESSED_SUFFIXES), ".zip")
 

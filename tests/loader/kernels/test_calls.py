@@ -7,7 +7,7 @@ from numcodecs import blosc
 
 from dz.core.schema import Field
 from dz.loader.kernels.calls import address, chunk_table, coding_table
-from dz.steps.expressions import Join, OneHot, Slot
+from dz.steps.expressions import Concatenation, OneHot, Slot
 from dz.store import sparse
 from dz.store.layout import ArraySpec
 
@@ -74,7 +74,7 @@ def random_expansion(rng, dtype, axes):
             parts.append(Slot(f"s{number}", Field(np.dtype("f8"), shape)))
     parts = [parts[place] for place in rng.permutation(len(parts))]
     width = sum(part.type.shape[-1] for part in parts)
-    return Join(tuple(parts), Field(np.dtype(dtype), (*axes, width))).expansion, table
+    return Concatenation(tuple(parts), Field(np.dtype(dtype), (*axes, width))).expansion, table
 
 
 @pytest.mark.parametrize("axes", [(), (3,)])

@@ -4,13 +4,13 @@ import shutil
 
 import pytest
 
-from dz.loader.kernels import library
+from dz.loader.kernels import LIBRARY
 from tests.support import python
 
 EPOCH = """
 import logging, os, sys, dz
+from dz.core.kernels import library
 from dz.loader import epoch, kernels
-from dz.loader.kernels import library
 logging.basicConfig(stream=sys.stdout, format="%(message)s")
 epoch.COMPILED_BYTES = int(sys.argv[2])
 loader = dz.open(sys.argv[1])["train"].loader(100, shuffle=True)
@@ -31,21 +31,20 @@ def run(numbers, tmp_path):
 @pytest.fixture
 def cached(compiled, tmp_path):
     """The object file of this process, in the folder of `run`."""
-    name = library._file_name()
-    found = next(folder / name for folder in library._cache_folders() if library._read(folder / name))
-    return shutil.copy(found, tmp_path / name)
+    found = next(path for path in LIBRARY.cache_paths() if path.exists())
+    return shutil.copy(found, tmp_path / found.name)
 
 
 def test_a_loader_that_has_made_enough_loads_them_without_numba_and_a_fork_keeps_them(run, cached):
     code = """
-print(count(), library._loader.join(), bool(kernels.loaded()), "numba" in sys.modules, flush=True)
+print(count(), kernels.LIBRARY._thread.join(), bool(kernels.loaded()), "numba" in sys.modules, flush=True)
 if not os.fork():
     print(count(), bool(kernels.loaded()), flush=True)
     os._exit(0)
 os.wait()
 """
     assert run(code) == ["3001 None True False", "3001 True"]
-    assert run("print(count(), library._loader, 'llvmlite' in sys.modules)", 10**9) == ["3001 None False"]
+    assert run("print(count(), kernels.LIBRARY._thread, 'llvmlite' in sys.modules)", 10**9) == ["3001 None False"]
     assert run("print(count(), kernels.load())", NUMBA_DISABLE_JIT="1") == ["3001 None"]
 
 
@@ -58,5 +57,5 @@ print(count(), kernels.loaded())
 open(gate, "w").close()
 print(kernels.load(), count())
 """
-    warning = "The loader goes on more slowly, without its compiled kernels: no compiler here"
+    warning = "dz goes on more slowly, without the kernels of dz.loader.kernels: no compiler here"
     assert run(code) == ["3001 None", warning, "None 3001"]

@@ -12,9 +12,10 @@ import numpy as np
 import pytest
 
 import dz
-from dz.core import compiled
 from dz.sources.csv import source
 from dz.sources.csv.column import NULLS
+from dz.sources.csv.compiled import parse_with_kernel
+from dz.sources.csv.kernels import LIBRARY
 from dz.sources.csv.layout import FileLayout
 from dz.sources.csv.records import Dialect
 from tests.sources.csv.reading import read
@@ -22,16 +23,14 @@ from tests.sources.csv.reading import read
 
 @pytest.fixture(autouse=True)
 def kernels():
-    assert compiled.load("dz.sources.csv.kernels.table")
+    assert LIBRARY.load()
 
 
 def parse(text, plain, width=2, delimiter=";"):
     """The columns as lists, with None for a missing value; or None if the kernel declines."""
-    from dz.sources.csv.compiled import parse_with_kernel
-
     names = [f"c{at}" for at in range(width)]
     layout = FileLayout(Dialect(delimiter), None, b"", 1, 0, 0, names, names, width, [])
-    if (found := parse_with_kernel(text.encode(), layout, list(range(width)), plain)) is None:
+    if (found := parse_with_kernel(LIBRARY.loaded, text.encode(), layout, list(range(width)), plain)) is None:
         return None
     columns = {}
     for index, cells in found.texts.items():

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from dz.core.intrinsics import below, byte_at, high_product, high_zeros, inlined, low_zeros, shifted, word_at
+from dz.core.kernels.intrinsics import below, byte_at, high_product, high_zeros, inlined, low_zeros, shifted, word_at
 from dz.core.schema import Array
 
 _MINUS, _PLUS, _ZERO, _E = b"-+0e"

@@ -11,7 +11,7 @@ line ends are counted, and the segment is regular if the edges of its cells expl
 
 import numpy as np
 
-from dz.core.intrinsics import (
+from dz.core.kernels.intrinsics import (
     Data,
     FloatRows,
     LongRows,
@@ -20,17 +20,14 @@ from dz.core.intrinsics import (
     apart,
     byte_at,
     inlined,
-    kernel,
     low_zeros,
     matches_at,
     ones,
     word_at,
 )
 from dz.core.schema import Array
-from dz.sources.csv.kernels import digits, texts
+from dz.sources.csv.kernels import FRACTION, IRREGULAR, TEXT, UNUSED, WHOLE, digits, texts
 
-WHOLE, FRACTION, TEXT, UNUSED = range(4)
-IRREGULAR = -1
 _MISSING_WHOLE = -(2**63)
 _LF, _CR = b"\n\r"
 
@@ -142,7 +139,6 @@ def _keys(starts: Array, sizes: Array, words: Array, first: int, out: Array) -> 
         out[row] = texts.key_of(words[row], sizes[row], starts[row] - first)
 
 
-@kernel
 def parse(
     data: Data,
     delimiter: int,
@@ -208,9 +204,11 @@ def parse(
     return IRREGULAR if held or inside or unexplained else done
 
 
-@kernel
 def count(data: Data, byte: int) -> int:
     first, total = address_of(data), 0
     for at in range(first, first + len(data), 64):
         total += ones(matches_at(at, first + len(data), byte))
     return total
+
+
+KERNELS = (parse, count)

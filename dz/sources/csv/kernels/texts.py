@@ -7,7 +7,7 @@ byte. Then each column is coded by itself, so that its hash table stays in the c
 
 import numpy as np
 
-from dz.core.intrinsics import (
+from dz.core.kernels.intrinsics import (
     Bytes,
     Data,
     IntRows,
@@ -18,31 +18,23 @@ from dz.core.intrinsics import (
     apart,
     copy_words,
     inlined,
-    kernel,
     low_zeros,
     put_word,
     shifted,
     whole_word_at,
 )
 from dz.core.schema import Array
+from dz.sources.csv.kernels import LONG, MAX_BYTES, PLACE_BITS, SHORT
 
-_PLACE_BITS = 28
-MAX_BYTES = 1 << _PLACE_BITS  # Of the data that keys point into.
-_LONG, _SHORT = 0xF7, 0xF8
 _MIXER = 0x2545F4914F6CDD1D
-
-
-def short_key(text: bytes) -> int:
-    """The key of up to seven bytes."""
-    return int.from_bytes(text.ljust(7, b"\0") + bytes([_SHORT + len(text)]), "little", signed=True)
 
 
 @inlined
 def key_of(word: int, size: int, place: int) -> int:
     """The key of a cell whose first eight bytes are `word`."""
-    short = (word & ((1 << (8 * size & 63)) - 1)) | ((_SHORT + size) << 56)
-    long = ((_LONG - 256) << 56) | (size << _PLACE_BITS) | place
-    is_whole_word = (size == 8) & (shifted(word, 56) < _LONG)
+    short = (word & ((1 << (8 * size & 63)) - 1)) | ((SHORT + size) << 56)
+    long = ((LONG - 256) << 56) | (size << PLACE_BITS) | place
+    is_whole_word = (size == 8) & (shifted(word, 56) < LONG)
     return short if size < 8 else word if is_whole_word else long
 
 
@@ -54,7 +46,7 @@ def _hash(start: int, size: int) -> int:
         mixed = (mixed ^ whole_word_at(at)) * _MIXER
         mixed ^= shifted(mixed, 29)
     mixed = (mixed + whole_word_at(start + size - 8)) * _MIXER
-    return shifted(mixed, 8) | ((_LONG - 256) << 56)
+    return shifted(mixed, 8) | ((LONG - 256) << 56)
 
 
 @inlined
@@ -73,15 +65,15 @@ def _encode_line(source: int, keys: Array, codes: Array, target: int, offsets: A
     for row in range(len(codes)):
         key = keys[row]
         top = shifted(key, 56)
-        start, size = 0, top - _SHORT if top >= _SHORT else 8
-        if top == _LONG:
-            start, size = source + (key & (MAX_BYTES - 1)), (key >> _PLACE_BITS) & (MAX_BYTES - 1)
+        start, size = 0, top - SHORT if top >= SHORT else 8
+        if top == LONG:
+            start, size = source + (key & (MAX_BYTES - 1)), (key >> PLACE_BITS) & (MAX_BYTES - 1)
             key = _hash(start, size)
         slot = shifted((key ^ shifted(key, 32)) * _MIXER, shift)
         while True:
             code = slots[np.uint64(slot)]
             if code < 0:
-                if top == _LONG:
+                if top == LONG:
                     copy_words(start, target + end, size)
                 else:
                     put_word(target + end, key)
@@ -91,7 +83,7 @@ def _encode_line(source: int, keys: Array, codes: Array, target: int, offsets: A
                 offsets[np.uint64(count)] = end
                 break
             if keys[np.uint64(code)] == key and (
-                top != _LONG
+                top != LONG
                 or (offsets[code + 1] - offsets[code] == size and _same(target + offsets[code], start, size))
             ):
                 codes[row] = code
@@ -100,7 +92,6 @@ def _encode_line(source: int, keys: Array, codes: Array, target: int, offsets: A
     return count
 
 
-@kernel
 def encode(data: Data, keys: LongRows, codes: IntRows, text: Bytes, offsets: Longs, slots: Ints) -> int:
     """Code each line of `keys`, which are overwritten. Returns the number of distinct values.
 
@@ -118,3 +109,6 @@ def encode(data: Data, keys: LongRows, codes: IntRows, text: Bytes, offsets: Lon
         slots.fill(-1)
         total += _encode_line(address_of(data), keys[line], codes[line], address_of(text), offsets[total:], slots)
     return total
+
+
+KERNELS = (encode,)

@@ -1,62 +1,32 @@
-"""How kernels are compiled, and the few instructions that Python cannot spell.
+"""What kernels are written in: the types of their parameters, and the few instructions that Python cannot spell.
 
 All arithmetic in kernels is on int64 and wraps, since Numba makes a float of a signed and an unsigned number together.
 """
 
-import functools
 from collections.abc import Callable
-from pathlib import Path
 from typing import Annotated, Any, TypeAlias, TypeVar, cast
 
 import numba
 import numpy as np
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba.extending import intrinsic, register_jitable
 
-from dz.core.hashing import digest
+from dz.core.kernels.calling import ArrayParameter
 from dz.core.schema import Array
-
-if numba.config.DISABLE_JIT:
-    raise ImportError("NUMBA_DISABLE_JIT is set")
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _BYTE, _LONG, _WIDE = ir.IntType(8), ir.IntType(64), ir.IntType(128)
 
-
-def _array(item: str, axes: int, *, readonly: bool = False) -> Any:
-    return numba.types.Array(getattr(numba, item), axes, "C", readonly)
-
-
-# The contiguous arrays that kernels take. Their other arguments, and their results, are `int`.
-Data: TypeAlias = Annotated[Array, _array("uint8", 1, readonly=True)]
-Bytes: TypeAlias = Annotated[Array, _array("uint8", 1)]
-Ints: TypeAlias = Annotated[Array, _array("int32", 1)]
-Longs: TypeAlias = Annotated[Array, _array("int64", 1)]
-ByteRows: TypeAlias = Annotated[Array, _array("uint8", 2, readonly=True)]
-IntRows: TypeAlias = Annotated[Array, _array("int32", 2)]
-LongRows: TypeAlias = Annotated[Array, _array("int64", 2)]
-FloatRows: TypeAlias = Annotated[Array, _array("float64", 2)]
-
-
-def kernel(function: F) -> F:
-    """Compile for the annotated types now, or load what an earlier process left in Numba's cache."""
-    *arguments, result = (
-        numba.int64 if each is int else each.__metadata__[0] for each in function.__annotations__.values()
-    )
-    build = functools.partial(numba.njit, result(*arguments), nogil=True, error_model="numpy", no_cfunc_wrapper=True)
-    # The cache's files are named after the function. By itself it notices only changes to that function's own file.
-    function.__qualname__ += f"_{_version(Path(function.__code__.co_filename).parent)}"
-    try:
-        return cast(F, build(cache=True)(function))
-    except Exception:  # The cache is damaged, or no folder for it can be written.
-        return cast(F, build()(function))
-
-
-@functools.cache
-def _version(folder: Path) -> str:
-    sources = [path.read_text("utf-8") for path in [Path(__file__), *sorted(folder.glob("*.py"))]]
-    return digest([*sources, binding.get_host_cpu_name()])[:12]
+# The arrays that kernels take. Their other arguments, and their results, are `int`.
+Data: TypeAlias = Annotated[Array, ArrayParameter("uint8", 1, is_written=False)]
+Bytes: TypeAlias = Annotated[Array, ArrayParameter("uint8", 1)]
+Ints: TypeAlias = Annotated[Array, ArrayParameter("int32", 1)]
+Longs: TypeAlias = Annotated[Array, ArrayParameter("int64", 1)]
+ByteRows: TypeAlias = Annotated[Array, ArrayParameter("uint8", 2, is_written=False)]
+IntRows: TypeAlias = Annotated[Array, ArrayParameter("int32", 2)]
+LongRows: TypeAlias = Annotated[Array, ArrayParameter("int64", 2)]
+FloatRows: TypeAlias = Annotated[Array, ArrayParameter("float64", 2)]
 
 
 def inlined(function: F) -> F:
@@ -131,7 +101,7 @@ def copy_words(source: int, target: int, size: int) -> None:
     put_word(target + size - 8, whole_word_at(source + size - 8))
 
 
-LEAST_BYTES = 64  # Of data that the two functions below are used on. Neither reads at or past its `limit`.
+# The two functions below need data of `LEAST_BYTES` or more. Neither reads at or past its `limit`.
 
 
 @inlined
