@@ -139,7 +139,8 @@ class Pipeline(ColumnSteps, ImageSteps, ListSteps, SplitSteps, LookupSteps, RowS
             complete. `"append"` adds the source files that the store does not hold yet, with the stored fit.
             `"overwrite"` replaces a dz store once the new one is written, and deletes nothing else.
         compact
-            Leave the trailing `one_hot`, `polynomial`, `window` and `select` steps to the reader.
+            Store columns as they are before `one_hot`, `multi_hot`, `polynomial`, `pad`, `decode_image`, `window` and
+            `select` expand them. Readers get the same rows.
         client
             A `distributed.Client`. By default the active one, and else Dask's threaded scheduler.
         memory

@@ -196,7 +196,7 @@ writing = _group(
     ("--dry-run", "Print the plan, and write nothing.", _FLAG),
     ("--append", "Add the files that the store does not hold yet.", _FLAG),
     ("--overwrite", "Replace the store.", _FLAG),
-    ("--compact", "Leave one-hots and windows for the loader to expand.", _FLAG),
+    ("--compact", "Leave one-hots, windows and images for the loader to expand.", _FLAG),
     ("--workers", "Run on a LocalCluster of N processes.", POSITIVE),
     ("--scheduler", "Run on this Dask cluster.", {"metavar": "ADDRESS"}),
     ("--memory", "What one task may use. [default: 256MB]", SIZE),

@@ -213,7 +213,7 @@ def _choose_values(findings: Location | None, job: _LastJob) -> Any:
 
 
 @dataclass
-class _Progress:
+class _ColumnRuns:
     """How far one column's runs have been merged."""
 
     statistic: Counts
@@ -241,7 +241,7 @@ def finalise_spilled(
         rest = _write_runs(folder / "rest", [summary.tallies.pop() for summary in holding])
         for summary, run in zip(holding, rest, strict=True):
             summary.runs.append(run)
-    columns = [_Progress(statistic, summary.runs) for statistic, summary in zip(statistics, summaries, strict=True)]
+    columns = [_ColumnRuns(statistic, summary.runs) for statistic, summary in zip(statistics, summaries, strict=True)]
     _log.info("The counts of %d columns were spilled, in %d runs", len(columns), sum(len(c.runs) for c in columns))
     for level in itertools.count():
         unfinished = [column for column in columns if column.needs_level(most_bytes)]
@@ -255,9 +255,9 @@ def finalise_spilled(
     return list(runner.map("Choosing categories", partial(_choose_values, runner.findings), jobs))
 
 
-def _merge_level(runner: CheckpointedRunner, folder: Location, columns: Sequence[_Progress], most_bytes: int) -> None:
+def _merge_level(runner: CheckpointedRunner, folder: Location, columns: Sequence[_ColumnRuns], most_bytes: int) -> None:
     """Replace every `FAN_IN` runs of each column by one."""
-    groups: list[tuple[_Progress, list[_Run], int]] = []  # Each with its number of tasks.
+    groups: list[tuple[_ColumnRuns, list[_Run], int]] = []  # Each with its number of tasks.
     for column in columns:
         for start in range(0, len(column.runs), FAN_IN):
             runs = column.runs[start : start + FAN_IN]

@@ -9,12 +9,11 @@ from typing import Any
 import numpy as np
 
 from dz.core.schema import Array
+from dz.loader.sampler.grid import ROW_NUMBER_BYTES
 from dz.store import ranges
 from dz.store import shard as shards
 from dz.store.array import INDEX_OVERHEAD_BYTES, IndexCache, StoredArray
 from dz.store.memo import Once
-
-_ROW_NUMBER_BYTES = 24
 
 
 class RowStarts:
@@ -47,7 +46,7 @@ class RowStarts:
     def buffer_bytes(self, stored_row_bytes: int, rows_drawn_from: int, chunk_rows: int) -> int:
         """What a row takes in a shuffle buffer. Neighbours share stored rows, so sparse ones take more."""
         stored_rows = self._flags.split.rows / max(1, rows_drawn_from) + self._span / chunk_rows
-        return int((stored_row_bytes + _ROW_NUMBER_BYTES) * min(self._span, stored_rows)) + 1
+        return int((stored_row_bytes + ROW_NUMBER_BYTES) * min(self._span, stored_rows)) + 1
 
     def _starts_in(self, chunk: int) -> Array:
         nbytes = self._counts[chunk] * self._dtype.itemsize + INDEX_OVERHEAD_BYTES

@@ -15,7 +15,7 @@ from dz.steps.expressions import FLOAT32, Concatenation
 from dz.steps.float_losses import exact_limit
 from dz.steps.op import Inverse, Irreversible, check_width, invert
 from dz.steps.scaling import Unscale
-from dz.steps.selectors import Cols, Stack, resolve, spelled_out
+from dz.steps.selectors import Cols, Stack, no_match, resolve, spelled_out
 from dz.steps.view import Column, View
 
 _MAX_NAMES = 1_000_000
@@ -151,7 +151,7 @@ def _common_dtype(columns: Mapping[str, Column], step: str) -> np.dtype[Any]:
 def concatenate(columns: Mapping[str, Column], dtype: np.dtype[Any], step: str) -> tuple[Concatenation, Column]:
     """Columns side by side on the last axis."""
     if not columns:
-        raise StepError(f"{step}: no column matches. Selectors leave out targets and `by` keys; give those by name.")
+        raise no_match(step)
     first = next(iter(columns))
     *first_axes, _ = _joined_shape(columns[first])
     width = 0

@@ -18,7 +18,7 @@ from dz.steps.codec import Serializable
 from dz.steps.expressions import Expr, Slot, slots_of
 from dz.steps.op import Irreversible
 from dz.steps.ordering import sort_order
-from dz.steps.selectors import Cols, resolve
+from dz.steps.selectors import Cols, no_match, resolve
 from dz.steps.series import GroupedOp, SeriesStep, overwritten, ranges_of, segment_bounds
 from dz.steps.values import missing
 from dz.steps.view import Column, View
@@ -276,9 +276,7 @@ class _AddingStep(SeriesStep):
         keys, view = self.keys(view), self.with_keys_marked(view)
         chosen = resolve(self.cols, view, self.kind)
         if not chosen:
-            raise StepError(
-                f"{self.kind}: no column matches. Selectors leave out targets and `by` keys; give those by name."
-            )
+            raise no_match(self.kind)
         outputs, columns = [], {}
         for name in chosen:
             check_kind(self.kind, name, view.columns[name], self.kinds)

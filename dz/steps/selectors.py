@@ -230,3 +230,9 @@ def may_select(cols: Cols, name: str, kind: str) -> bool:
         left, right = (may_select(operand, name, kind) for operand in cols.operands)
         return {"|": left or right, "&": left and right, "-": left and not right}[cols.rule]
     return cols.matches(name, kind, "value")
+
+
+def no_match(step: str) -> StepError:
+    return StepError(
+        f"{step}: no column matches. Selectors leave out targets, `by` keys, masks and segments; give those by name."
+    )

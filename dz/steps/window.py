@@ -18,7 +18,7 @@ from dz.steps.expressions import Slot
 from dz.steps.gathers import Gather, GatherCollector
 from dz.steps.ordering import sort_order
 from dz.steps.scaling import Unscale
-from dz.steps.selectors import Cols, resolve
+from dz.steps.selectors import Cols, no_match, resolve
 from dz.steps.series import GroupedMapping, SeriesStep, segment_bounds
 from dz.steps.times import nanoseconds
 from dz.steps.view import Column, View
@@ -117,7 +117,7 @@ class Window(SeriesStep):
     def _windowed_columns(self, view: View) -> set[str]:
         chosen = set(resolve(self.cols, view, self.kind))
         if not chosen:
-            raise StepError("window: no column matches. Selectors leave out targets and `by` keys; give those by name.")
+            raise no_match(self.kind)
         if keys := chosen & set(self.by):
             raise StepError(
                 f"window: {listed(keys)} is the group, which is the same all through a window. Leave it out."

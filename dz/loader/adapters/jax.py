@@ -19,7 +19,7 @@ from dz.loader.collate import packed_schema
 from dz.loader.runner import EpochRunner
 from dz.steps.expressions import Expansion
 
-logger = logging.getLogger(__name__)
+_log = logging.getLogger(__name__)
 
 DeviceBatch: TypeAlias = dict[str, Any]
 
@@ -68,7 +68,7 @@ class JaxBatches:
             expansions = runner.expansions(self._selection.names)
             self._selection.packed = {name: each for name, each in expansions.items() if _keeps_precision(each)}
         if self._selection.packed:
-            logger.info("JAX expands %s on the device.", listed(self._selection.packed))
+            _log.info("JAX expands %s on the device.", listed(self._selection.packed))
 
     def __len__(self) -> int:
         """The batches in a whole epoch."""

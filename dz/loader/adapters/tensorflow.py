@@ -19,7 +19,7 @@ from dz.loader.collate import MASK
 from dz.loader.runner import EpochRunner
 from dz.loader.sampler.schedule import Position
 
-logger = logging.getLogger(__name__)
+_log = logging.getLogger(__name__)
 
 RowShapes: TypeAlias = Mapping[str, Sequence[int | None]]
 
@@ -34,7 +34,7 @@ def dataset(runner: EpochRunner, fields: Sequence[str], device: Any = None, shap
     specs = _sampled_specs(runner, selection) if runner.transform else _stored_specs(runner, selection)
     if shapes is not None:
         specs = _with_row_shapes(specs, shapes)
-    logger.info("The signature of the tf.data.Dataset is %s.", specs)
+    _log.info("The signature of the tf.data.Dataset is %s.", specs)
 
     def convert(batch: Batch) -> Any:
         arrays = selection.select(batch)

@@ -29,7 +29,7 @@ from dz.loader.adapters.torch_workers import SharedEpochs
 from dz.loader.runner import EpochRunner
 from dz.loader.sampler.schedule import Position
 
-logger = logging.getLogger(__name__)
+_log = logging.getLogger(__name__)
 
 # PyTorch calls nothing on a dataset before it forks workers, so each of these is told of every fork.
 _alive: "weakref.WeakSet[TorchBatches]" = weakref.WeakSet()
@@ -58,7 +58,7 @@ class TorchBatches(IterableDataset):  # type: ignore[misc]
             expansions = runner.expansions(self._selection.names).items()
             self._selection.packed = {name: each for name, each in expansions if can_expand_on(self._device, each)}
         if self._selection.packed:
-            logger.info("PyTorch expands %s on %s.", listed(self._selection.packed), self._device)
+            _log.info("PyTorch expands %s on %s.", listed(self._selection.packed), self._device)
 
         self._link()
         self._consumer = trainers.OWN_LOOP  # Of the workers that were started last.

@@ -20,7 +20,7 @@ BUFFER_ROWS = 1 << 18  # More narrow rows than this mix no better, and take long
 SOURCE_CHUNK_BYTES = 256 << 10
 
 _FEWEST_DIVIDED = 4  # Extents in the pool of a virtual rank, and chunks in its buffer.
-_ROW_NUMBER_BYTES = 24  # The numbers that place a row.
+ROW_NUMBER_BYTES = 24  # The numbers that place a row.
 _OBJECT_BYTES = 64  # A Python object and its pointer, without its content.
 
 
@@ -108,7 +108,7 @@ def _buffer_size(rows: int, chunk_rows: int, row_bytes: int) -> tuple[int, int]:
     """The chunks and the rows in a shuffle buffer."""
     if chunk_rows == 1:
         return BUFFER_CHUNKS, BUFFER_CHUNKS  # Such rows are read straight into their batch, so no buffer is held.
-    fit = BUFFER_BYTES // (chunk_rows * (row_bytes + _ROW_NUMBER_BYTES))
+    fit = BUFFER_BYTES // (chunk_rows * (row_bytes + ROW_NUMBER_BYTES))
     chunks = min(BUFFER_CHUNKS, fit, max(BUFFER_CHUNKS // 4, BUFFER_ROWS // chunk_rows))
     chunks = max(2, chunks, min(BUFFER_CHUNKS // 8, 2 * fit))
     all_rows_fit = rows <= fit * chunk_rows
