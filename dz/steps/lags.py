@@ -24,6 +24,7 @@ from dz.steps.values import missing
 from dz.steps.view import Column, View
 
 STATS = ("mean", "sum", "min", "max", "std")
+_WHOLE_STATS = ("sum", "min", "max")  # Of whole numbers, these are whole numbers, which must not be rounded.
 MAX_LAGS = 10_000
 MAX_REACH = 1_000_000  # A task holds this many earlier rows of a column.
 _EXACT_IN_FLOAT64 = 2**53
@@ -51,6 +52,18 @@ class SeriesColumn(Serializable, ABC):
         too_early = ranges_of(bounds[:-1], np.minimum(np.diff(bounds), self.reach))
         return overwritten(made, too_early, "NaT" if made.dtype.kind in "mM" else np.nan)
 
+    def check_exact(self, step: str, numbers: Array) -> None:
+        """Raise if a whole number would change as a float."""
+        if numbers.dtype.kind not in "iu" or numbers.itemsize < 8 or not numbers.size:
+            return
+        if max(-int(numbers.min()), int(numbers.max())) > _EXACT_IN_FLOAT64:
+            row = int(np.abs(numbers.astype(np.float64)).argmax()) // self.target.field.size
+            raise BadRowError(
+                f"{step}: column {quoted(self.column)} holds whole numbers beyond 2**53, which would change as floats."
+                f' Put cast({quoted(self.column)}, "text") first if they are ids, and else cast them to "float64".',
+                row,
+            )
+
 
 @dataclass(frozen=True)
 class Lagged(SeriesColumn, kind="lagged", stored="column source target steps", since_format=2):
@@ -65,21 +78,10 @@ class Lagged(SeriesColumn, kind="lagged", stored="column source target steps", s
         if self.target.field.is_text:
             return self.missing_at_starts(values.take(np.maximum(np.arange(rows) - self.steps, 0), 0), bounds)
         numbers = plain(values)
-        self._check_exact(numbers)
+        self.check_exact("lag", numbers)
         shifted = np.empty(numbers.shape, self.target.field.dtype)
         shifted[self.steps :] = numbers[: max(0, rows - self.steps)]
         return self.missing_at_starts(shifted, bounds)
-
-    def _check_exact(self, numbers: Array) -> None:
-        if numbers.dtype.kind not in "iu" or numbers.itemsize < 8 or not numbers.size:
-            return
-        if max(-int(numbers.min()), int(numbers.max())) > _EXACT_IN_FLOAT64:
-            row = int(np.abs(numbers.astype(np.float64)).argmax()) // self.target.field.size
-            raise BadRowError(
-                f"lag: column {quoted(self.column)} holds whole numbers beyond 2**53, which would change as floats. "
-                f'Put cast({quoted(self.column)}, "text") first if they are ids, and else cast them to "float64".',
-                row,
-            )
 
 
 @dataclass(frozen=True)
@@ -92,6 +94,8 @@ class Rolled(SeriesColumn, kind="rolled", stored="column source target size stat
         return self.size - 1
 
     def compute(self, values: Values, bounds: Array) -> Values:
+        if self.stat in _WHOLE_STATS:
+            self.check_exact("rolling", plain(values))
         rolled = np.empty(values.shape, self.target.field.dtype)
         if len(values) >= self.size:
             with np.errstate(all="ignore"):
@@ -288,10 +292,10 @@ class _AddingStep(SeriesStep):
         return Bound([SeriesColumnsOp(self.kind, *keys, tuple(outputs))], view.updated(columns))
 
 
-def _new_column(view: View, name: str, column: Column, suffix: str) -> tuple[Slot, Column]:
-    """A column like `column` that can hold missing values, and its slot."""
+def _new_column(view: View, name: str, column: Column, suffix: str, least: type = np.float32) -> tuple[Slot, Column]:
+    """A column like `column` that can hold missing values, and its slot. Numbers become floats of `least` or wider."""
     source = column.expr.type
-    dtype = np.result_type(source.dtype, np.float32) if column.kind in "biuf" else source.dtype
+    dtype = np.result_type(source.dtype, least) if column.kind in "biuf" else source.dtype
     slot = view.new_slot(name + suffix, Field(dtype, source.shape))
     names = column.names and [label + suffix for label in column.names]
     return slot, Column(slot, names, window_axes=column.window_axes, made_by=column.made_by)
@@ -344,7 +348,8 @@ class Rolling(_AddingStep):
 
     def outputs(self, view: View, name: str, column: Column) -> Iterator[tuple[str, SeriesColumn, Column]]:
         suffix = f"_{self.stat}{self.size}"
-        slot, rolled = _new_column(view, name, column, suffix)
+        may_outgrow_float32 = self.stat == "sum" and column.kind in "iu"
+        slot, rolled = _new_column(view, name, column, suffix, np.float64 if may_outgrow_float32 else np.float32)
         keeps_units = column.role == "value" and self.stat in ("mean", "min", "max")
         inverses = column.inverses if keeps_units or not column.inverses else (Irreversible(self.kind),)
         # It holds the row's own value, so what is made of a label is a label.

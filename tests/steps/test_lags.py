@@ -84,6 +84,12 @@ def test_a_huge_value_leaves_no_trace_once_it_is_out_of_the_run():
     assert (rows.head(6)["x_sum3"][4:].tolist(), rows.head(6)["x_std3"][4:].tolist()) == ([6, 9], [1, 1])
 
 
+def test_a_sum_of_small_integers_is_exact():
+    counts = pd.Series(np.full(600, 32_767, np.int16))
+    sums = dz.from_numpy({"n": counts.to_numpy()}).rolling("n", 599, "sum").head(600)["n_sum599"]
+    np.testing.assert_array_equal(sums, counts.rolling(599).sum())
+
+
 def test_blocks_shards_and_workers_change_no_bit(build, client, request):
     pipeline = features(dz.from_pandas(sensors(4, 1500)).split_at("t", {"val": 3000, "test": 4000}))
     plain = build(pipeline)
@@ -256,6 +262,7 @@ def test_labels_that_were_filled_forward_are_counted_in_a_warning(build):
         (lambda p: p.rolling("c", 2), "which rolling does not take"),
         (lambda p: p.lag(dz.temporal(), 1), "no column matches"),
         (lambda p: p.map(lambda batch: {"id": batch["n"] + 2**60}).lag("id", 1), r"beyond 2\*\*53"),
+        (lambda p: p.map(lambda batch: {"id": batch["n"] + 2**60}).rolling("id", 2, "max"), r"rolling: .* 2\*\*53"),
         (lambda p: p.map(lambda batch: {"x": np.roll(batch["x"], 1)}), "use window, lag or rolling"),
     ],
 )
