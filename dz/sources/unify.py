@@ -160,8 +160,8 @@ def unify(
     digits = [name for name in text_columns if any(_holds_integers(segment, name) for segment in filled)]
     if digits and not state:
         warn(
-            f"{owner}: missing values stand among whole numbers that float64 would change, so dz reads "
-            f"{listed(digits)} as text. Fill in the missing values to keep the numbers."
+            f"{owner}: whole numbers that float64 would change stand among missing values or go beyond 64 bits, so dz "
+            f"reads {listed(digits)} as text. Fill in any missing values to keep the numbers."
         )
     _issue_warnings(segments)
     if widened := [name for name in schema if schema[name] is not expected[name] and schema[name] != expected[name]]:

@@ -13,7 +13,7 @@ from dz.core.table import Table, plain
 from dz.errors import quoted
 from dz.steps.expressions import Concatenation, Expr, Products, Slot
 
-Loss: TypeAlias = Literal["nan", "infinity", "overflow", "rounding"]
+Loss: TypeAlias = Literal["nan", "infinity", "overflow", "rounding", "rounding64"]
 Losses: TypeAlias = Counter[tuple[Loss, str]]  # The number of values, by the kind of loss and the column.
 
 _MOST_COLUMNS = 50
@@ -30,6 +30,8 @@ _MESSAGES: dict[Loss, str] = {
     f"{_SEPARATE}, or standardize it first.",
     "rounding": "Whole numbers changed when they were joined into a field, since float32 holds them exactly only up to "
     f"16,777,216: in {{}}. {_SEPARATE}; or, if it is a measurement, standardize it first.",
+    "rounding64": "Whole numbers changed when they were stacked with floats, since float64 holds them exactly only up "
+    "to 2**53: in {}. Stack whole numbers by themselves, or give such a column a field of its own.",
 }
 
 
@@ -110,11 +112,12 @@ def count_losses(slots: Sequence[LossySlot], table: Table) -> Losses:
         if not values.size or (-safe <= values.min().item() and values.max().item() <= safe):
             continue
         magnitudes = np.abs(values.astype(np.float64))
+        rounding: Loss = "rounding64" if slot.dtype == np.float64 else "rounding"
         counts: dict[Loss, int] = {
             "nan": int(np.isnan(magnitudes).sum()),
             "infinity": int(np.isinf(magnitudes).sum()),
             "overflow": int(((magnitudes > largest) & np.isfinite(magnitudes)).sum()),
-            "rounding": _count_rounded(values[magnitudes >= safe], slot.dtype) if slot.degree == 1 else 0,
+            rounding: _count_rounded(values[magnitudes >= safe], slot.dtype) if slot.degree == 1 else 0,
         }
         column = slot.name.partition("\0")[0]
         losses |= Counter({(loss, column): count for loss, count in counts.items() if count})

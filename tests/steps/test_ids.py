@@ -148,3 +148,9 @@ def test_one_row_of_plain_values_is_served_as_it_is_in_a_batch(tmp_path, build):
         assert_same_batch(serve(one), serve({name: [value] for name, value in one.items()}))
     with pytest.raises(dz.StepError, match="cannot be read as int64"):
         serve({**one, "n": 2**63})
+
+
+def test_whole_numbers_that_a_stack_with_floats_rounds_are_counted_in_a_warning(build):
+    rows = dz.from_numpy({"id": [2**53 + 1, 2**30 + 1], "share": [0.5, 0.5]})
+    with pytest.warns(dz.DzWarning, match=r'stacked with floats.*"id" \(1 value\)'):
+        build(rows.select(x=dz.stack(["id", "share"])))
