@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from dz.errors import ArgumentError
+from dz.errors import ArgumentError, StepError
 from dz.steps.view import View
 
 
