@@ -93,8 +93,10 @@ def run_datasets(source: Path, expected: tuple[int, int]) -> dict | None:
 
 def build_seconds(source: Path, out: Path) -> float:
     import dask.threaded  # noqa: F401
+    import pandas  # noqa: F401  # pyarrow imports it on first use, and `datasets` has by then too.
 
     import dz
+    import dz.api.store
     import dz.execute.job
     import dz.sources.parquet
 

@@ -4,6 +4,7 @@ import importlib
 import sys
 from typing import TYPE_CHECKING, Any
 
+from dz.core.garbage import without_garbage_collection
 from dz.errors import (
     ArgumentError,
     CorruptStoreError,
@@ -124,7 +125,8 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         for module, names in _HOMES.items():
             if name in names.split():
-                globals()[name] = value = getattr(importlib.import_module(module), name)
+                with without_garbage_collection():
+                    globals()[name] = value = getattr(importlib.import_module(module), name)
                 return value
         raise AttributeError(f"module 'dz' has no attribute {name!r}")
 

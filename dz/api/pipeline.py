@@ -11,6 +11,7 @@ from dz.api.row_steps import RowSteps
 from dz.api.split_steps import SplitSteps
 from dz.api.wrong_calls import LeadsToLoader
 from dz.core.display import Shown
+from dz.core.garbage import without_garbage_collection
 from dz.core.head import Head
 from dz.core.units import parse_bytes
 from dz.errors import ArgumentError
@@ -163,11 +164,12 @@ class Pipeline(ColumnSteps, ImageSteps, ListSteps, SplitSteps, LookupSteps, RowS
         >>> len(dz.from_numpy({"x": np.arange(3, 5)}).write("x.zarr", mode="append")["train"])
         5
         """
-        from dz.api.store import Store
-        from dz.execute import job
-        from dz.execute.progress import progress_for
-        from dz.execute.request import WriteRequest
-        from dz.execute.runner import runner_for
+        with without_garbage_collection():
+            from dz.api.store import Store
+            from dz.execute import job
+            from dz.execute.progress import progress_for
+            from dz.execute.request import WriteRequest
+            from dz.execute.runner import runner_for
 
         if not isinstance(mode, str) or mode not in ("create", "append", "overwrite"):
             raise ArgumentError(f'mode must be "create", "append" or "overwrite", not {mode!r}.')

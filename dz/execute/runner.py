@@ -13,6 +13,7 @@ from concurrent.futures import CancelledError, ThreadPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple, Protocol, TypeVar
 
+from dz.core.garbage import reuse_freed_memory, without_garbage_collection
 from dz.core.units import ceil_div
 from dz.errors import ArgumentError, DzError, StepError, printable
 from dz.version import __version__
@@ -99,9 +100,11 @@ class Threads(Inline):
     def map(
         self, task: Callable[[Item], Result], items: Sequence[Item], on_done: Callable[[Result], None], ahead: int
     ) -> Iterator[Result]:
-        import dask.threaded
-        from dask.system import CPU_COUNT
+        with without_garbage_collection():
+            import dask.threaded
+            from dask.system import CPU_COUNT
 
+        reuse_freed_memory()
         # One thread more than cores, since a task also waits for the disk.
         threads = dask.config.get("num_workers", None) or CPU_COUNT + 1
         failed = [len(items)]

@@ -5,6 +5,7 @@ values are needed. So a one-hot travels as its codes, `select` fills one matrix 
 a compact store is just the slots and the expressions.
 """
 
+import contextlib
 import itertools
 import math
 from abc import ABC, abstractmethod
@@ -16,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from dz.core.arrays import Values, code_dtype
-from dz.core.matrix import as_matrix, fits_matrix
+from dz.core.matrix import LEAST_COLUMNS, fits_matrix
 from dz.core.schema import Array, Batch, Field, Schema
 from dz.core.table import Table, plain
 from dz.steps.codec import Serializable
@@ -249,12 +250,13 @@ class Expansion:
             self._stack(table, out.reshape(len(out), self.depth, self.width))
 
     def _stack(self, table: Table, out: Array) -> None:
-        matrix = as_matrix(table, self._scalar_names) if self._scalar_names else None
-        if matrix is not None and np.can_cast(matrix.dtype, out.dtype, "same_kind"):
-            with np.errstate(over="ignore"):
-                out[:, 0] = matrix.T
-            return
-        # In pieces, since each column's strided write walks over all of `out`, which should stay in the cache.
+        if len(self._scalar_names) >= LEAST_COLUMNS:
+            # One transposing copy, where each column's own would walk over all of `out`.
+            with contextlib.suppress(TypeError), np.errstate(over="ignore"):
+                scalars = [plain(table[name]) for name in self._scalar_names]
+                out[:, 0] = np.concatenate(scalars, dtype=out.dtype).reshape(len(scalars), len(out)).T
+                return
+        # In pieces, so that `out` stays in the cache.
         step = max(1024, (256 << 10) // max(1, out[:1].nbytes))
         columns = [plain(table[slot.name]).reshape(len(out), self.depth, width) for slot, _, width in self.dense]
         if out.dtype.kind != "f":  # Whole numbers are served as floats where `impute` has filled some in.
