@@ -4,11 +4,10 @@ These are the loops that run for every chunk. They find the processor's cache fr
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from dz.core.schema import Array
+from dz.core.schema import Array, Field
 from dz.loader import kernels, list_rows
 from dz.loader.kernels.calls import coding_table
 from dz.loader.requests import blocks
@@ -40,11 +39,16 @@ def decode_chunks(spec: ArraySpec, chunks: Sequence[memoryview]) -> Array:
 def _decode(chunk: memoryview, spec: ArraySpec, out: Array | None = None) -> Array:
     if not spec.field.is_list:
         return shards.decode(chunk, spec, out)
-    lists: Any = shards.decode(chunk, spec)
+    lists = shards.decode_lists(chunk, spec, _decode_blocks)
     if out is None:
         return list_rows.split(lists)
     out[:] = list_rows.split(lists)
     return out
+
+
+def _decode_blocks(stored: Sequence[memoryview], field: Field, out: Array) -> None:
+    if not ((compiled := kernels.loaded()) and compiled.decode_blocks(stored, out)):
+        shards.decode_blocks(stored, field, out)
 
 
 def decode_into(

@@ -75,7 +75,7 @@ class _ShuffleBuffer(NamedTuple):
 
 
 class Epoch(Generic[T]):
-    """One pass. `finish(batch, step)` runs in the decoding threads, and makes what is handed out.
+    """One pass. `finish(batches, steps)` runs in the decoding threads, and makes what is handed out of a group.
 
     It may share the `pool` that buffers and batches come from.
     """
@@ -85,7 +85,7 @@ class Epoch(Generic[T]):
         inputs: Sequence[EpochInput],
         budget: MemoryBudget,
         meter: Meter,
-        finish: Callable[[Batch, int], T],
+        finish: Callable[[list[Batch], Sequence[int]], list[T]],
         pool: BufferPool | None = None,
     ) -> None:
         self._inputs, self._budget, self._meter, self._finish = inputs, budget, meter, finish
@@ -260,8 +260,8 @@ class Epoch(Generic[T]):
         made: list[T] = []
         if portion.ends_group:
             joined = self._collators[0].finish_batch(arrays)
-            batches = zip(collate.split_group(joined, portion.group.sizes), portion.group.steps, strict=True)
-            made = self._decoders.shield(list, (self._finish(batch, step) for batch, step in batches))
+            batches = list(collate.split_group(joined, portion.group.sizes))
+            made = self._decoders.shield(self._finish, batches, portion.group.steps)
             group.value = None
         self._meter.count_work(worked + time.perf_counter() - began)
         return made[::-1]

@@ -1,7 +1,9 @@
 """Other forms that a field of a batch may be asked for in: lists as a padded array, and one-hots as CSR."""
 
 import functools
-from typing import Any
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,25 +19,41 @@ _BOOL = np.dtype(bool)
 _fill_value = functools.lru_cache(maxsize=64, typed=True)(ragged.fill_value)
 
 
+class PaddedLists(NamedTuple):
+    values: Array
+    mask: Array  # Where the values are real.
+
+
 def pad_lists(
-    rows: Ragged, value: Any, multiple: int = 1, new_array: buffers.NewArray = buffers.empty
-) -> tuple[Array, Array]:
-    """The rows filled with `value` to the longest's length, rounded up to `multiple`; and where they are real."""
-    lengths, items = rows.lengths, rows.values
-    width = ceil_div(lengths.item(lengths.argmax()) if len(lengths) else 0, multiple) * multiple
-    # Each batch has another width. In powers of two, it finds memory that an earlier one has let go of.
-    count = len(lengths) * width
-    room = 1 << (count - 1).bit_length()
-    padded = new_array((room, *items.shape[1:]), items.dtype)[:count].reshape(len(lengths), width, *items.shape[1:])
-    mask = new_array((room,), _BOOL)[:count].reshape(len(lengths), width)
-    filler = _fill_value(value, items.dtype)
-    if (compiled := kernels.loaded()) and compiled.pad_rows(rows, filler, padded, mask):
-        return padded, mask
+    batches: Sequence[Ragged], value: Any, multiple: int = 1, new_array: buffers.NewArray = buffers.empty
+) -> list[PaddedLists]:
+    """One field of some batches. The rows of each are filled with `value` to its longest, rounded up to `multiple`."""
+    dtype, item_shape = batches[0].values.dtype, batches[0].values.shape[1:]
+    shapes = [(len(rows), ceil_div(int(rows.lengths.max(initial=0)), multiple) * multiple) for rows in batches]
+    aligned_counts = (ceil_div(count * width, buffers.ALIGNMENT) * buffers.ALIGNMENT for count, width in shapes)
+    *starts, total = itertools.accumulate(aligned_counts, initial=0)
+    # The widths differ each time. In powers of two, they find memory that earlier batches have let go of.
+    room = 1 << (total - 1).bit_length()
+    all_values, all_masks = new_array((room, *item_shape), dtype), new_array((room,), _BOOL)
+    padded = []
+    for start, (count, width) in zip(starts, shapes, strict=True):
+        own = slice(start, start + count * width)
+        padded.append(
+            PaddedLists(all_values[own].reshape(count, width, *item_shape), all_masks[own].reshape(count, width))
+        )
+    filler = _fill_value(value, dtype)
+    if not ((compiled := kernels.loaded()) and compiled.pad_rows(batches, filler, padded)):
+        for rows, out in zip(batches, padded, strict=True):
+            _pad_rows(rows, filler, out)
+    return padded
+
+
+def _pad_rows(rows: Ragged, filler: Array, out: PaddedLists) -> None:
+    width = out.mask.shape[1]
     places = np.arange(width, dtype=np.min_scalar_type(width))  # Narrow numbers are compared many at a time.
-    np.less(places, lengths.astype(places.dtype)[:, None], out=mask)
-    padded[...] = filler
-    padded[mask] = items
-    return padded, mask
+    np.less(places, rows.lengths.astype(places.dtype)[:, None], out=out.mask)
+    out.values[...] = filler
+    out.values[out.mask] = rows.values
 
 
 def to_csr(batch: Batch, name: str, expansion: Expansion) -> Any:

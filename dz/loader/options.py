@@ -4,7 +4,7 @@ import math
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -108,18 +108,21 @@ class BatchForm:
                 formed[name] = ragged.of_lengths(values.reshape(rows * length, *item_shape), np.full(rows, length))
         return formed
 
-    def pad_lists(self, batch: Batch, new_array: buffers.NewArray = buffers.empty) -> Batch:
-        """The batch with its lists padded, each followed by its mask."""
+    def pad_lists(self, batches: list[Batch], new_array: buffers.NewArray = buffers.empty) -> list[Batch]:
+        """Batches of the same fields, with their lists padded, each followed by its mask."""
         if not self.pad_values and self.pad_default is None:
-            return batch
-        padded: dict[str, Any] = {}
-        for name, values in batch.items():
-            value = self.pad_values.get(name, self.pad_default)
-            if isinstance(values, Ragged) and value is not None:
-                padded[name], padded[mask_name(name)] = forms.pad_lists(values, value, self.pad_multiple, new_array)
+            return batches
+        results: list[dict[str, Any]] = [{} for _ in batches]
+        for name, first in batches[0].items():
+            value, field = self.pad_values.get(name, self.pad_default), [batch[name] for batch in batches]
+            if isinstance(first, Ragged) and value is not None:
+                padded = forms.pad_lists(cast(list[Ragged], field), value, self.pad_multiple, new_array)
+                for result, (values, mask) in zip(results, padded, strict=True):
+                    result[name], result[mask_name(name)] = values, mask
             else:
-                padded.setdefault(name, values)
-        return padded
+                for result, values in zip(results, field, strict=True):
+                    result.setdefault(name, values)
+        return results
 
     def join(self, parts: Sequence[Batch]) -> Batch:
         """What a transform made of each virtual rank's rows, as one batch."""

@@ -146,29 +146,35 @@ class EpochRunner:
         sparse = self._packable([name for name in loaded if name in form.sparse])
         bytes_fields = [name for name, field in self.fields.items() if field.is_bytes]
 
-        def filled(batch: Batch, batch_size: int) -> Batch:
-            batch = collate.pad(batch, batch_size, packed, bytes_fields) if self.padded else batch
-            return form.pad_lists(batch, pool.empty)
+        def filled(batches: list[Batch], batch_size: int) -> list[Batch]:
+            if self.padded:
+                batches = [collate.pad(batch, batch_size, packed, bytes_fields) for batch in batches]
+            return form.pad_lists(batches, pool.empty)
 
-        def transformed(batch: Batch, rank: int, step: int, transform: Transform) -> Batch:
-            batch = filled(batch, share.batching.batch_size)
+        def transformed_for_rank(batch: Batch, rank: int, step: int, transform: Transform) -> Batch:
+            (batch,) = filled([batch], share.batching.batch_size)
             mask = batch[collate.MASK] if self.padded else None
             key = f"transform {self.order.seed} {start.epoch} {rank} {start.steps + step - first_step}"
             rng = np.random.Generator(np.random.PCG64(hash_text(key)))
-            return form.pad_lists(collate.transformed_batch(transform(batch, rng), mask))
+            return form.pad_lists([collate.transformed_batch(transform(batch, rng), mask)])[0]
 
-        def finish(batch: Batch, step: int) -> T:
-            if form.sparse or form.pad_values:
-                batch = form.apply(batch, sparse)
-            if not self.transform:
-                return convert(filled(batch, share.batch_size))
+        def transformed(batch: Batch, step: int, transform: Transform) -> Batch:
             if len(share.ranks) == 1:
-                return convert(transformed(batch, share.ranks[0], step, self.transform))
+                return transformed_for_rank(batch, share.ranks[0], step, transform)
             # Each virtual rank's rows are transformed by themselves, as they would be in a process of their own.
             edges = itertools.accumulate((schedule.batch_rows(rank, step) for rank in share.ranks), initial=0)
             parts = (collate.cut(batch, slice(*rows)) for rows in itertools.pairwise(edges))
             pairs = zip(parts, share.ranks, strict=True)
-            return convert(form.join([transformed(part, rank, step, self.transform) for part, rank in pairs]))
+            return form.join([transformed_for_rank(part, rank, step, transform) for part, rank in pairs])
+
+        def finish(batches: list[Batch], steps: Sequence[int]) -> list[T]:
+            if form.sparse or form.pad_values:
+                batches = [form.apply(batch, sparse) for batch in batches]
+            if transform := self.transform:
+                batches = [transformed(batch, step, transform) for batch, step in zip(batches, steps, strict=True)]
+            else:
+                batches = filled(batches, share.batch_size)
+            return list(map(convert, batches))
 
         inputs, budget = self.prepare(names, packed, share)
         _log.debug("Epoch %d from batch %d, for %s: %s", start.epoch, start.steps, share, budget)

@@ -11,7 +11,7 @@ import hashlib
 import math
 import struct
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,6 +40,8 @@ _BLOSC_SIZES = struct.Struct("<4xi4xi")
 _LZ4_BEST_RATIO = 256
 _BLANK_RECORD_BYTES = 18  # With `row-lz4`: a row's offset, its length and its two sequences.
 _LENGTHS = Field(np.dtype(np.uint32))
+
+BlocksDecoder = Callable[[Sequence[memoryview], Field, Array], None]
 
 
 class DamageError(Exception):
@@ -189,9 +191,9 @@ def decode(chunk: Buffer, spec: ArraySpec, out: Array | None = None) -> Array:
     They are decoded into the contiguous `out` if it is given. Otherwise those of a raw chunk are a view of it, which
     is read-only and may be unaligned. A list gives a `Ragged` of its own, and takes no `out`.
     """
-    body = memoryview(chunk)[:-CHECKSUM_BYTES]
     if spec.blocks:
-        return _decode_lists(body, spec)  # type: ignore[return-value]
+        return decode_lists(chunk, spec)  # type: ignore[return-value]
+    body = memoryview(chunk)[:-CHECKSUM_BYTES]
     if spec.codec != "raw":
         return _decode_block(body, spec.field, spec.chunk_rows, out)
     return _written_to(out, unflatten(body, spec.field, spec.chunk_rows))
@@ -212,16 +214,23 @@ def _written_to(out: Array | None, rows: Array) -> Array:
     return out
 
 
-def _decode_lists(body: memoryview, spec: ArraySpec) -> Ragged:
-    field, block_items = spec.field.item, _block_items(spec)
-    lengths, *bodies = blocks.split(body)
-    items = np.empty((len(bodies) * block_items, *field.shape), field.dtype)
-    rows = ragged.of_lengths(items, _decode_block(lengths, _LENGTHS, spec.chunk_rows))
+def decode_blocks(stored: Sequence[memoryview], field: Field, out: Array) -> None:
+    """Fill `out` with the items of some blocks of a list, each of which ends in its checksum."""
+    for block, own in zip(stored, np.split(out, len(stored)), strict=True):
+        _decode_block(block[:-CHECKSUM_BYTES], field, len(own), own)
+
+
+def decode_lists(chunk: Buffer, spec: ArraySpec, decode_blocks: BlocksDecoder = decode_blocks) -> Ragged:
+    """As `decode`. The loader has a faster way to decode blocks."""
+    field, block_items, body = spec.field.item, _block_items(spec), memoryview(chunk)[:-CHECKSUM_BYTES]
+    lengths, *stored = (body[offset : offset + size] for offset, size in blocks.ranges(body))
+    items = np.empty((len(stored) * block_items, *field.shape), field.dtype)
+    rows = ragged.of_lengths(items, _decode_block(lengths[:-CHECKSUM_BYTES], _LENGTHS, spec.chunk_rows))
     total = int(rows.offsets[-1])
-    if ceil_div(total, block_items) != len(bodies):
+    if ceil_div(total, block_items) != len(stored):
         raise ValueError("lengths that do not add up to its items")
-    for number, block in enumerate(bodies):
-        _decode_block(block, field, block_items, items[number * block_items : (number + 1) * block_items])
+    if stored:
+        decode_blocks(stored, field, items)
     # A few short rows must not keep a block of padding alive.
     rows.values = items[:total].copy() if 4 * total < 3 * len(items) else items[:total]
     return rows

@@ -25,7 +25,7 @@ pytestmark = pytest.mark.usefixtures("either_loops")
 )
 def test_lists_are_padded_to_a_multiple_and_masked(rows, value, multiple, width):
     lists = Ragged.from_rows(rows)
-    padded, mask = forms.pad_lists(lists, value, multiple)
+    _, (padded, mask) = forms.pad_lists([lists[:1], lists], value, multiple)
     filler = np.full(lists.shape[2:], value).tolist()
     assert padded.tolist() == [row + [filler] * (width - len(row)) for row in rows] and padded.dtype == lists.dtype
     assert mask.tolist() == [[place < len(row) for place in range(width)] for row in rows]

@@ -9,7 +9,7 @@ import numpy as np
 from dz.core.kernels import calling
 from dz.core.ragged import Ragged
 from dz.core.schema import Array, Batch
-from dz.loader.kernels.records import BLOSC, CHUNK, CODING, DONE, RAW, ROW_LZ4, SLACK_BYTES, TRANSFER
+from dz.loader.kernels.records import BLOSC, CHUNK, CODING, DONE, PADDING, RAW, ROW_LZ4, SLACK_BYTES, TRANSFER
 from dz.steps.expressions import Expansion
 from dz.store.layout import ArraySpec
 
@@ -118,6 +118,13 @@ class Kernels:
         where = address(data), address(lengths), len(chunks)
         return self._loaded["decode_chunks"](*where, address(coding), address(out), address(scratch)) == DONE
 
+    def decode_blocks(self, blocks: Sequence[memoryview], out: Array) -> bool:
+        """As `shard.decode_blocks`."""
+        if out.dtype.hasobject or not out.nbytes:
+            return False
+        coding = np.array([(BLOSC, 1, out.nbytes // len(blocks))], CODING)
+        return self.decode_chunks(blocks, coding, out)
+
     def place_rows(self, origins: Sequence[int], rows: Array, edges: Sequence[int], rising: bool, out: Array) -> None:
         """As `decode.gather_into` for each stretch of `rows`. Its origin is the address at which row 0 would lie."""
         rows, table = np.ascontiguousarray(rows, np.int64), np.array([*origins, *edges], np.int64)
@@ -162,12 +169,18 @@ class Kernels:
             self._loaded["expand"](*plain_values, *ones, *rows, address(out), expansion.depth, expansion.width) == DONE
         )
 
-    def pad_rows(self, rows: Ragged, filler: Array, out: Array, mask: Array) -> bool:
-        """As `forms.pad_lists` writes its two arrays. `filler` is one value."""
-        items, offsets = np.ascontiguousarray(rows.values), np.ascontiguousarray(rows.offsets, np.int64)
-        if items.dtype.hasobject or not len(items) or offsets.item(0) != 0 or offsets.item(-1) != len(items):
-            return False
-        padding = np.empty(out.shape[1:], out.dtype)
+    def pad_rows(self, batches: Sequence[Ragged], filler: Array, targets: Sequence[tuple[Array, Array]]) -> bool:
+        """As `forms.pad_lists` writes the values and the mask of each batch. `filler` is one value."""
+        entries = []
+        for rows, (out, mask) in zip(batches, targets, strict=True):
+            items, offsets = rows.values, rows.offsets
+            is_plain = items.flags.c_contiguous and offsets.flags.c_contiguous and offsets.dtype == np.int64
+            if not is_plain or items.dtype.hasobject or offsets.item(0) != 0 or offsets.item(-1) != len(items):
+                return False
+            if items.dtype != out.dtype or items.shape[1:] != out.shape[2:]:
+                return False
+            entries.append((address(items), address(offsets), *mask.shape, address(out), address(mask)))
+        table, first = np.array(entries, PADDING), targets[0][0]
+        padding = np.empty((table["width"].max(), *first.shape[2:]), first.dtype)
         padding[...] = filler
-        lists = address(items), items.nbytes // len(items), address(offsets), len(rows)
-        return self._loaded["pad_rows"](*lists, address(padding), len(padding), address(out), address(mask)) == DONE
+        return self._loaded["pad_rows"](address(table), len(table), address(padding), padding[:1].nbytes) == DONE

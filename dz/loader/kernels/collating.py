@@ -11,6 +11,7 @@ from dz.loader.kernels.instructions import (
     load_signed_8,
     load_signed_16,
     load_signed_32,
+    padding_at,
     prefetch,
     transfer_at,
 )
@@ -174,20 +175,20 @@ def expand(
     return DONE
 
 
-def pad_rows(
-    items: int, item_bytes: int, offsets: int, rows: int, filler: int, width: int, target: int, mask: int
-) -> int:
-    """Write lists as rows of `width` items, and a bool for each item. `filler` is the address of a row of padding."""
-    for row in range(rows):
-        start = load_64(offsets + 8 * row)
-        length = load_64(offsets + 8 * row + 8) - start
-        if not 0 <= length <= width:
-            return DECLINED
-        copy(target, items + start * item_bytes, length * item_bytes)
-        copy(target + length * item_bytes, filler, (width - length) * item_bytes)
-        fill(mask, 1, length)
-        fill(mask + length, 0, width - length)
-        target, mask = target + width * item_bytes, mask + width
+def pad_rows(table: int, batches: int, filler: int, item_bytes: int) -> int:
+    """Do each `Padding` of the table. `filler` is the address of as much padding as the widest row has items."""
+    for batch in range(batches):
+        items, offsets, rows, width, target, mask = padding_at(table, batch)
+        for row in range(rows):
+            start = load_64(offsets + 8 * row)
+            length = load_64(offsets + 8 * row + 8) - start
+            if not 0 <= length <= width:
+                return DECLINED
+            copy(target, items + start * item_bytes, length * item_bytes)
+            copy(target + length * item_bytes, filler, (width - length) * item_bytes)
+            fill(mask, 1, length)
+            fill(mask + length, 0, width - length)
+            target, mask = target + width * item_bytes, mask + width
     return DONE
 
 

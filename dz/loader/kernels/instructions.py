@@ -13,7 +13,7 @@ from llvmlite import ir
 from numba.extending import intrinsic
 
 from dz.core.kernels.intrinsics import inlined
-from dz.loader.kernels.records import ChunkCoding, ChunkPlace, Transfer
+from dz.loader.kernels.records import ChunkCoding, ChunkPlace, Padding, Transfer
 
 _BIT, _BYTE, _INT, _LONG = (ir.IntType(bits) for bits in (1, 8, 32, 64))
 _POINTER, _VOID = _BYTE.as_pointer(), ir.VoidType()
@@ -75,6 +75,12 @@ def coding_at(table: int, number: int) -> ChunkCoding:
 def chunk_at(table: int, number: int) -> ChunkPlace:
     at = table + 32 * number
     return ChunkPlace(load_64(at), load_64(at + 8), load_64(at + 16), load_64(at + 24))
+
+
+@inlined
+def padding_at(table: int, number: int) -> Padding:
+    at = table + 48 * number
+    return Padding(load_64(at), load_64(at + 8), load_64(at + 16), load_64(at + 24), load_64(at + 32), load_64(at + 40))
 
 
 @inlined

@@ -34,8 +34,20 @@ class Transfer(NamedTuple):
     nbytes: int
 
 
+class Padding(NamedTuple):
+    """The lists of one batch, and where they go as `rows` of `width` items, with a bool for each."""
+
+    items: int
+    offsets: int
+    rows: int
+    width: int
+    target: int
+    mask: int
+
+
 def _dtype(names: tuple[str, ...]) -> np.dtype[Any]:
     return np.dtype([(name, np.int64) for name in names])
 
 
 CODING, CHUNK, TRANSFER = _dtype(ChunkCoding._fields), _dtype(ChunkPlace._fields), _dtype(Transfer._fields)
+PADDING = _dtype(Padding._fields)
