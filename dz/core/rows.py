@@ -22,10 +22,14 @@ SCAN_BYTES = 8 << 20
 _COLUMNS_PER_SCAN, _MOST_SCANS = 1024, 4
 
 
+def table_bytes(columns: int) -> int:
+    """The usual size of a table of so many columns."""
+    return SCAN_BYTES * min(_MOST_SCANS, ceil_div(max(1, columns), _COLUMNS_PER_SCAN))
+
+
 def rows_per_table(bytes_per_row: int, columns: int) -> int:
     """How many rows of that size make a table of the usual size."""
-    table_bytes = SCAN_BYTES * min(_MOST_SCANS, ceil_div(max(1, columns), _COLUMNS_PER_SCAN))
-    return max(1, table_bytes // max(1, bytes_per_row))
+    return max(1, table_bytes(columns) // max(1, bytes_per_row))
 
 
 class Rows(ABC):

@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 
 from dz.core import table as tables
 from dz.core.arrays import STRING_OVERHEAD_BYTES
-from dz.core.rows import SCAN_BYTES
+from dz.core.rows import SCAN_BYTES, table_bytes
 from dz.errors import SourceError, printable, quoted
 from dz.sources.arrow import ConvertedColumn, is_number, to_input_table
 from dz.sources.columns import InputTable, by_column_name, respell, select_names
@@ -131,7 +131,7 @@ class ParquetReader:
             coded, measured = self._divide_text(sizes)
             int96 = [field for field, size in sizes.items() if size.is_int96]
             row_bytes = sum(size.row_bytes for size in sizes.values())
-            rows = min(first_rows or _MOST_BATCH_ROWS, max(1, int(SCAN_BYTES / max(1, row_bytes))))
+            rows = min(first_rows or _MOST_BATCH_ROWS, max(1, int(table_bytes(len(sizes)) / max(1, row_bytes))))
             streams = [
                 batches([field for field in sizes if field not in measured], rows, read_dictionary=coded),
                 _joined(batches(measured, min(rows, _MEASURED_BATCH_ROWS)), rows) if measured else None,

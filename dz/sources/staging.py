@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import msgspec
 
 from dz.core import table as tables
-from dz.core.rows import SCAN_BYTES
+from dz.core.rows import table_bytes
 from dz.core.schema import Field, FieldRecord, Schema
 from dz.core.table import Table
 from dz.errors import DzWarning
@@ -88,7 +88,7 @@ def stage_tables(out: Location, inputs: Iterable[tuple[int, InputTable]]) -> Sta
             if not segments or segments[-1] != segment:
                 segments.append(segment)
             rows += tables.length(read.table)
-            for table in tables.split_by_bytes(read.table, SCAN_BYTES):
+            for table in tables.split_by_bytes(read.table, table_bytes(len(read.table))):
                 frame_owners.append(segments[-1])
                 yield table
 

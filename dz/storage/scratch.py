@@ -16,14 +16,14 @@ import numpy as np
 
 from dz.core import table as tables
 from dz.core.column_types import type_of
-from dz.core.rows import SCAN_BYTES, Concat, Rows, Sliced
+from dz.core.garbage import without_garbage_collection
+from dz.core.rows import SCAN_BYTES, Concat, Rows, Sliced, table_bytes
 from dz.core.schema import Array, Schema
 from dz.core.table import Table
 from dz.errors import StoreError
 from dz.storage import Buffer, Location
 
 _LEAST_FRAME_BYTES = 2 << 20
-_LARGE_FRAME_BYTES = 4 * SCAN_BYTES  # Above this, a frame is not read at once.
 _SMALL_FRAME_BYTES = 512 << 10  # Up to here, one request for the whole frame beats one for the header and one for rows.
 _PAGE_BYTES = 64 << 10
 _ALIGNMENT = 16  # Of each buffer in its frame: the size of the largest dtype.
@@ -147,6 +147,11 @@ def _crc_bytes(data: bytes) -> bytes:
     return int(google_crc32c.value(data)).to_bytes(_CRC_BYTES, "little")
 
 
+def _large_frame_bytes(columns: int) -> int:
+    """Above this, a frame is not read at once."""
+    return max(4 * SCAN_BYTES, 2 * table_bytes(columns))
+
+
 def joined(parts: Iterable[Table]) -> Iterator[Table]:
     """The same rows, in tables that are each worth a frame and not too large to be read at once."""
     held: list[Table] = []
@@ -155,8 +160,8 @@ def joined(parts: Iterable[Table]) -> Iterator[Table]:
         if tables.length(table):
             held.append(table)
             held_bytes += tables.nbytes(table)
-        if held_bytes > _LARGE_FRAME_BYTES:
-            yield from tables.split_by_bytes(tables.concat(held), 2 * SCAN_BYTES)
+        if held_bytes > (large := _large_frame_bytes(len(table))):
+            yield from tables.split_by_bytes(tables.concat(held), large // 2)
         elif held_bytes >= _LEAST_FRAME_BYTES:
             yield tables.concat(held)
         else:
@@ -219,7 +224,7 @@ class FrameRows(Rows):
         header = self._header(self._fetch([(frame.header_start, frame.end)]))
         table_rows = stop - start if body_bytes <= SCAN_BYTES else 2 * self.scan_rows(columns)
         # The pages of a wide table hold whole columns, so to read it in steps is to read all of it each time.
-        step = table_rows if body_bytes > _LARGE_FRAME_BYTES else stop - start
+        step = table_rows if body_bytes > _large_frame_bytes(len(header.columns)) else stop - start
         for first in range(start, stop, step):
             last = min(first + step, stop)
             data, ranges = self._fetch_pages(header, self._ranges(header, columns, first, last))
@@ -247,7 +252,8 @@ class FrameRows(Rows):
         text = data[:-_CRC_BYTES].tobytes()
         if _crc_bytes(text) != data[-_CRC_BYTES:].tobytes():
             raise LostScratchError.of(self.location, "damaged")
-        return _FrameHeader(*json.loads(text))
+        with without_garbage_collection():
+            return _FrameHeader(*json.loads(text))
 
     def _check(self, pages: Array, checksums: list[int]) -> None:
         if _page_checksums([pages]) != checksums:

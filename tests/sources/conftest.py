@@ -15,7 +15,7 @@ def small_tables(monkeypatch):
     from dz.core import rows
     from dz.sources import files, parquet, parquet_file, raw, staging, tiles
 
-    for module in (rows, parquet_file, raw, staging, files, tiles):
+    for module in (rows, parquet_file, raw, files, tiles):
         monkeypatch.setattr(module, "SCAN_BYTES", 1000)
     for module in (staging, parquet):
         monkeypatch.setattr(module, "TASK_INPUT_BYTES", 2000)

@@ -32,7 +32,7 @@ def stage(path, *batches):
 @pytest.mark.parametrize("in_steps", [False, True])
 def test_any_rows_of_any_columns_come_back(tmp_path, monkeypatch, in_steps):
     if in_steps:
-        monkeypatch.setattr(scratch, "_LARGE_FRAME_BYTES", 1 << 20)
+        monkeypatch.setattr(scratch, "_large_frame_bytes", lambda columns: 1 << 20)
         monkeypatch.setattr(scratch, "SCAN_BYTES", 1 << 10)
         monkeypatch.setattr("dz.core.rows.SCAN_BYTES", 1 << 17)
     batches = [batch_of(rows) for rows in (7, 20_001, 1, 8_192)]

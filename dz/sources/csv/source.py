@@ -13,6 +13,7 @@ from dz.sources.text_files.content import COMPRESSED_SUFFIXES
 from dz.storage import Location
 
 COMPILED_BYTES = 16 << 20  # From here on, the kernel saves more time than it takes to load.
+_COLUMN_COST_BYTES = 4096  # pyarrow takes about as long over each column as over this many bytes.
 _TABLES = (".csv", ".tsv", ".tab", ".psv")
 SUFFIXES = (*_TABLES, *(table + suffix for table in _TABLES for suffix in COMPRESSED_SUFFIXES), ".zip")
 
@@ -56,6 +57,5 @@ class CsvSource(FileSource):
         stored = StoredColumns(state.schema, records.from_plain(state.notes, CsvNotes)) if state else None
         job = ParseJob.of(files, self.options, stored, segment_bytes, segment_bytes)
         block_bytes = self.block_size or default_block_bytes(total_bytes, job.layout.width, files[0].location.is_local)
-        return parse_files(
-            files, replace(job, block_bytes=block_bytes, use_kernel=total_bytes >= COMPILED_BYTES), runner
-        )
+        use_kernel = total_bytes + job.layout.width * _COLUMN_COST_BYTES >= COMPILED_BYTES
+        return parse_files(files, replace(job, block_bytes=block_bytes, use_kernel=use_kernel), runner)
