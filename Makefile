@@ -29,7 +29,7 @@ docs: .venv-docs/ready
 benchmarks: .venv/test
 	for name in build tables clicks lists photos joins series arrays steps csv bounds loader trainers cloud simulation gpu; do $(BIN)/python -m benchmarks.$$name || exit 1; done
 
-peers: .venv/test .venv-peers/ready .venv-annbatch/ready
+peers: .venv/test .venv-peers/ready .venv-annbatch/ready .venv-mosaic/ready
 	$(BIN)/python -m benchmarks.peers
 
 clean:
@@ -64,4 +64,10 @@ clean:
 .venv-annbatch/ready:
 	$(PYTHON312) -m venv .venv-annbatch
 	.venv-annbatch/bin/pip install --quiet annbatch psutil pyarrow zarrs
+	touch $@
+
+# It holds NumPy and transformers to older releases than the other peers take.
+.venv-mosaic/ready:
+	$(PYTHON) -m venv .venv-mosaic
+	.venv-mosaic/bin/pip install --quiet mosaicml-streaming psutil pyarrow
 	touch $@

@@ -11,6 +11,7 @@ import numpy as np
 import dz
 from benchmarks import harness
 from benchmarks.harness import report
+from benchmarks.peers.runs import Result
 from dz.core.units import format_bytes
 
 ROWS = 4_000_000  # 1 GB
@@ -122,6 +123,7 @@ def against_polars(rows, rounds):
     report(f"Build {what}, against Polars", times, "1.5", peer_seconds / seconds >= 1.5)
     report("Its memory", f"{format_bytes(peak)} against {format_bytes(peer_peak)}", "under 1 GB", peak < 1e9)
     report("Its limit: parsing and hashing alone", f"{limit:.1f} s; the build takes {seconds / limit:.1f} times that")
+    return {"dz": Result(seconds, peak=peak), "polars": Result(peer_seconds, peak=peer_peak)}
 
 
 def encode_ids(source, out, min_count):
@@ -220,7 +222,7 @@ def serving(scale):
 
 CASES = {
     "quarter": lambda scale: against_polars(int(ROWS / 4 * scale), 3),
-    "gigabyte": lambda scale: against_polars(int(ROWS * scale), 1),
+    "gigabyte": lambda scale: against_polars(int(ROWS * scale), 3),
     "distinct": distinct_values,
     "categories": million_categories,
     "serving": serving,

@@ -74,7 +74,7 @@ def report(what: str, measured: str, goal: str = "", met: bool | None = None) ->
     print(f"| {what} | {measured} | {goal}{'' if met is None or met else ' (missed)'} |", flush=True)
 
 
-def main(description: str | None, cases: dict[str, Callable[[float], None]]) -> float:
+def main(description: str | None, cases: dict[str, Callable[[float], object]]) -> float:
     """Run the named cases, or all. Each takes a scale, of which 1 is the size of its goal; that is returned."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(cases))

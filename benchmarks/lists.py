@@ -16,6 +16,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from benchmarks.peers.runs import Result
+
 ROOT = Path(__file__).resolve().parents[1]
 ROWS, BATCH_SIZE, TEXT_ROWS = 200_000, 64, 100_000
 _GROUP_ROWS, _REPEATS = 20_000, 3
@@ -67,6 +69,7 @@ def with_datasets(source: str, cache: str) -> dict:
     """Runs in the peers' environment. Imports are left out of the time, as they are for dz."""
     import datasets
 
+    datasets.disable_progress_bars()
     start = time.perf_counter()
     dataset = datasets.Dataset.from_parquet(source, cache_dir=cache)
     built = time.perf_counter() - start
@@ -105,7 +108,7 @@ def build_seconds(source: Path, out: Path) -> float:
     return time.perf_counter() - start
 
 
-def tokens(scale: float) -> None:
+def tokens(scale: float) -> dict[str, Result]:
     import dz
     from benchmarks import harness
 
@@ -135,13 +138,15 @@ def tokens(scale: float) -> None:
     padding = 1 - bucketed[0] / bucketed[2]
     measured = f"{padding:.1%}; {1 - plain[0] / plain[2]:.0%} without"
     harness.report("Padding with `bucket_by`", measured, "under 15%", padding < 0.15)
+    results = {"dz": Result(built, rows / ours), "loop": Result(load=rows / loop)}
     if not peer:
         harness.report(f"Build {rows:,} rows from Parquet", f"{built:.2f} s; Hugging Face datasets is not installed")
-        return
+        return results
     measured = f"{peer['epoch'] / ours:.1f} times ({rows / peer['epoch']:,.0f} rows/s)"
     harness.report(f"{what}, against Hugging Face datasets", measured, "10", peer["epoch"] / ours >= 10)
     measured = f"{peer['build'] / built:.2f} times ({built:.2f} s and {peer['build']:.2f} s)"
     harness.report(f"Build {rows:,} rows from Parquet, against the same", measured, "1", peer["build"] >= built)
+    return results | {"datasets": Result(peer["build"], rows / peer["epoch"])}
 
 
 def write_texts(path: Path, rows: int):

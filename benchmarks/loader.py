@@ -129,6 +129,15 @@ def threads(scale: float) -> None:
     report("The same measure of a Python loop; of NumPy's sort", "; ".join(f"{gil.held_share(w):.0%}" for w in works))
 
 
+def sparse(scale: float) -> None:
+    dense, as_csr = (train(wide(scale, True)).loader(BATCH, shuffle=True, sparse=names) for names in ([], ["x"]))
+    for expected, found in zip(dense, as_csr, strict=True):
+        if not np.array_equal(found["x"].toarray(), expected["x"]):
+            raise SystemExit("The sparse batches are not the dense ones.")
+    ours, theirs = rates(lambda: ((batch["y"],) for batch in as_csr), lambda: dense)
+    compare("`sparse=` from a compact `wide`, against its dense batches", ours, theirs, 3)
+
+
 def _volumes_rates(home: Path) -> list[float]:
     """Of dz, of a memory map, and of Hugging Face datasets if it is installed."""
     mapped = np.load(home / "volumes.npy", mmap_mode="r")
@@ -369,7 +378,7 @@ def direct(scale: float) -> None:
 
 
 if __name__ == "__main__":
-    speed = (epoch, threads, volumes, fields, new_machine, first_batch, adapters, waiting, draws, direct)
+    speed = (epoch, threads, sparse, volumes, fields, new_machine, first_batch, adapters, waiting, draws, direct)
     cases = (*speed, resident, mixing, accuracy, ranks)
     with _shared:
         main(__doc__, {case.__name__: case for case in cases})

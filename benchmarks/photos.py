@@ -9,6 +9,7 @@ from PIL import Image, ImageOps
 
 import dz
 from benchmarks.harness import folder, isolated, main, report
+from benchmarks.peers.runs import Result
 
 PHOTOS = 5_000
 SIDE = 224
@@ -65,11 +66,12 @@ def build(photos: Path, store: Path, max_side: int | None) -> None:
     source.encode("label").decode_image("image", SIDE).shuffle().write(store, "overwrite", compact=True)
 
 
-def loading(scale: float) -> None:
+def loading(scale: float) -> dict[str, Result]:
     with folder() as root:
         write_photos(root / "photos", int(PHOTOS * scale))
         peer, expected = isolated(from_files, root / "photos").result
-        for max_side, goal in ((None, 1.0), (320, 1.8)):
+        results = {}
+        for name, max_side, goal in (("dz_compact", None, 1.0), ("dz_small", 320, 1.8)):
             built = isolated(build, root / "photos", root / "store", max_side)
             speed, brightness = isolated(from_store, root / "store").result
             if abs(brightness / expected - 1) > 0.005:
@@ -77,6 +79,8 @@ def loading(scale: float) -> None:
             measured = f"{speed:,.0f} images/s, {speed / peer:.2f} times the `DataLoader`'s {peer:,.0f}"
             measured += f"; built in {built.seconds:.1f} s and {built.peak / 1e6:.0f} MB"
             report(f"`photos`, `max_side={max_side}`", measured, f"{goal} times", speed / peer >= goal)
+            results[name] = Result(built.seconds, speed, built.peak)
+    return results | {"dataloader": Result(load=peer)}
 
 
 def growth(scale: float) -> None:

@@ -23,6 +23,10 @@ NAMES = {
     "litdata": "LitData",
     "tensorstore": "TensorStore",
     "annbatch": "annbatch",
+    "mosaic": "Mosaic streaming",
+    "dz_small": "dz, `max_side=320`",
+    "loop": "A Python loop over RAM",
+    "dataloader": "`DataLoader`, two workers",
 }
 _QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "DO_NOT_TRACK": "1"}
 _QUIET |= {"LITDATA_DISABLE_VERSION_CHECK": "1"}
@@ -35,17 +39,17 @@ class Result:
     `peak` is the first build's resident bytes, and `sync` the seconds from its end until its output was on the disk.
     """
 
-    build: float | None
-    load: float | None
-    peak: int | None
-    sync: float | None
-    rows: int | None
+    build: float | None = None
+    load: float | None = None
+    peak: int | None = None
+    sync: float | None = None
+    rows: int | None = None
 
 
 def interpreter(tool: str) -> Path:
     if tool.startswith("dz") or tool == "dask":
         return Path(sys.executable)
-    return ROOT / (".venv-annbatch" if tool == "annbatch" else ".venv-peers") / "bin/python"
+    return ROOT / (f".venv-{tool}" if tool in ("annbatch", "mosaic") else ".venv-peers") / "bin/python"
 
 
 def run(tool: str, source: Path, *, builds: int = 0, loads: int = 0, store: Path | None = None, **options) -> Result:

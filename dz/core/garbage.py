@@ -1,6 +1,7 @@
 """Keeping Python's garbage collector and the C library's allocator from slowing a build."""
 
 import contextlib
+import functools
 import gc
 from collections.abc import Iterator
 
@@ -22,6 +23,7 @@ def without_garbage_collection() -> Iterator[None]:
             gc.enable()
 
 
+@functools.cache
 def reuse_freed_memory() -> None:
     """Have the memory of one table serve the next, and not go back to the system to be cleared page by page.
 

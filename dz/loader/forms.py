@@ -13,6 +13,7 @@ from dz.core.schema import Array, Batch
 from dz.core.units import ceil_div
 from dz.loader import buffers, kernels
 from dz.loader.collate import packed_key, packed_schema
+from dz.loader.kernels.records import SPARSE_ENTRY
 from dz.steps.expressions import Expansion
 
 _BOOL = np.dtype(bool)
@@ -56,33 +57,54 @@ def _pad_rows(rows: Ragged, filler: Array, out: PaddedLists) -> None:
     out.values[out.mask] = rows.values
 
 
-def to_csr(batch: Batch, name: str, expansion: Expansion) -> Any:
-    """A packed field of one axis as a `csr_array`, with rising indices and no stored zero."""
-    packed = {part: batch[packed_key(name, part)][:, 0] for part in packed_schema(expansion)}
-    rows = len(next(iter(packed.values())))
-    # A row has an entry for each one-hot, and for each other column. They are laid out by their first index.
-    starts = [at for _, at in expansion.hot]
-    others = [(at, packed["dense"][:, first : first + width]) for at, first, width in expansion.runs]
-    for number, (products, at, width) in enumerate(expansion.products):
-        others.append((at, np.empty((rows, width), expansion.type.dtype)))
-        products.multiply(packed[f"factors{number}"], others[-1][1])
-    columns = np.sort(np.concatenate([np.array(starts, int), *(at + np.arange(part.shape[1]) for at, part in others)]))
-    index_type = ragged.index_dtype(max(expansion.width, rows * len(columns) + 1))
-    indices, values = np.empty((rows, len(columns)), index_type), np.ones((rows, len(columns)), expansion.type.dtype)
-    indices[:] = columns
-    if starts:
-        indices[:, columns.searchsorted(starts)] = packed["hot"]
-    for at, part in others:
-        first = columns.searchsorted(at)
-        values[:, first : first + part.shape[1]] = part
+def to_csr(batches: Sequence[Batch], name: str, expansion: Expansion) -> list[Any]:
+    """A packed field of one axis in some batches, each as a `csr_array` with rising indices and no stored zero."""
+    packed = {
+        part: np.concatenate([batch[packed_key(name, part)][:, 0] for batch in batches])
+        for part in packed_schema(expansion)
+    }
+    values, indices, offsets = _compressed(packed, expansion)
+    key, csr_array = packed_key(name, next(iter(packed))), ragged.scipy_sparse().csr_array
+    matrices = []
+    for start, stop in itertools.pairwise(itertools.accumulate((len(batch[key]) for batch in batches), initial=0)):
+        own = slice(offsets.item(start), offsets.item(stop))
+        arrays = values[own], indices[own], offsets[start : stop + 1] - offsets[start]
+        matrix = csr_array(arrays, shape=(stop - start, expansion.width))
+        for number, (_, at, _) in enumerate(expansion.bits):
+            matrix += _set_bits(packed[f"bits{number}"][start:stop], at, matrix)
+        matrices.append(matrix)
+    return matrices
+
+
+def _compressed(packed: Batch, expansion: Expansion) -> tuple[Array, Array, Array]:
+    """The three arrays of CSR, for all but the multi-hots."""
+    rows, dtype = len(next(iter(packed.values()))), expansion.type.dtype
+    hot, plain = packed.get("hot", np.empty((rows, 0), np.int8)), packed.get("dense", np.empty((rows, 0), dtype))
+    for number, (products, _, width) in enumerate(expansion.products):
+        plain = np.pad(plain, [(0, 0), (0, width)])
+        products.multiply(packed[f"factors{number}"], plain[:, -width:])
+    entries = _entries(expansion)
+    index_type = ragged.index_dtype(max(expansion.width, rows * len(entries) + 1))
+    if (compiled := kernels.loaded()) and (arrays := compiled.compress_rows(plain, hot, entries, index_type)):
+        return arrays
+    is_hot = entries["column"] < 0
+    indices, values = np.empty((rows, len(entries)), index_type), np.ones((rows, len(entries)), dtype)
+    indices[:] = entries["column"]
+    indices[:, is_hot], values[:, ~is_hot] = hot[:, entries["source"][is_hot]], plain[:, entries["source"][~is_hot]]
     is_stored = (indices >= 0) & (values != 0)
     offsets = np.zeros(rows + 1, index_type)
     np.cumsum(is_stored.sum(1), out=offsets[1:])
-    arrays = values[is_stored], indices[is_stored], offsets
-    matrix = ragged.scipy_sparse().csr_array(arrays, shape=(rows, expansion.width))
-    for number, (_, at, _) in enumerate(expansion.bits):
-        matrix += _set_bits(packed[f"bits{number}"], at, matrix)
-    return matrix
+    return values[is_stored], indices[is_stored], offsets
+
+
+@functools.lru_cache(maxsize=256)
+def _entries(expansion: Expansion) -> Array:
+    """A `SPARSE_ENTRY` for each one-hot and each other column, in the order of the columns. Products follow `dense`."""
+    stretches = [(at, width) for at, _, width in expansion.runs] + [(at, width) for _, at, width in expansion.products]
+    plain_columns = (at + step for at, width in stretches for step in range(width))
+    placed = [(column, source, column) for source, column in enumerate(plain_columns)]
+    placed += [(at, source, -1) for source, (_, at) in enumerate(expansion.hot)]
+    return np.array([(source, column) for _, source, column in sorted(placed)], SPARSE_ENTRY)
 
 
 def _set_bits(bits: Array, first_column: int, like: Any) -> Any:

@@ -1,5 +1,6 @@
 """Checks of a loader's arguments, and the options that give a batch's fields another form."""
 
+import itertools
 import math
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
@@ -89,24 +90,27 @@ class BatchForm:
         """Whether this field is a padded list, or the mask of one."""
         return any(name in (padded, mask_name(padded)) for padded in self.pad_values)
 
-    def apply(self, batch: Batch, packed: Mapping[str, Expansion]) -> Batch:
-        """A batch as it was read, with its sparse fields as CSR and all that is to be padded as lists.
+    def apply(self, batches: list[Batch], packed: Mapping[str, Expansion]) -> list[Batch]:
+        """Batches as they were read, with their sparse fields as CSR and all that is to be padded as lists.
 
         `packed` has the sparse fields that were read packed.
         """
-        formed: dict[str, Any] = dict(batch)
+        results: list[dict[str, Any]] = list(map(dict, batches))
         for name in self.sparse:
             if name in packed:
-                formed[name] = forms.to_csr(batch, name, packed[name])
-                for part in packed_schema(packed[name]):
-                    del formed[packed_key(name, part)]
-            elif name in batch:
-                formed[name] = ragged.scipy_sparse().csr_array(batch[name])
-        for name in self.pad_values:
-            if isinstance(values := batch.get(name), np.ndarray):  # Lists that all have one length are stored dense.
+                keys = [packed_key(name, part) for part in packed_schema(packed[name])]
+                for formed, matrix in zip(results, forms.to_csr(batches, name, packed[name]), strict=True):
+                    formed[name] = matrix
+                    for key in keys:
+                        del formed[key]
+            elif name in batches[0]:
+                for formed in results:
+                    formed[name] = ragged.scipy_sparse().csr_array(formed[name])
+        for formed, name in itertools.product(results, self.pad_values):
+            if isinstance(values := formed.get(name), np.ndarray):  # Lists that all have one length are stored dense.
                 rows, length, *item_shape = values.shape
                 formed[name] = ragged.of_lengths(values.reshape(rows * length, *item_shape), np.full(rows, length))
-        return formed
+        return results
 
     def pad_lists(self, batches: list[Batch], new_array: buffers.NewArray = buffers.empty) -> list[Batch]:
         """Batches of the same fields, with their lists padded, each followed by its mask."""

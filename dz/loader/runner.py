@@ -169,7 +169,7 @@ class EpochRunner:
 
         def finish(batches: list[Batch], steps: Sequence[int]) -> list[T]:
             if form.sparse or form.pad_values:
-                batches = [form.apply(batch, sparse) for batch in batches]
+                batches = form.apply(batches, sparse)
             if transform := self.transform:
                 batches = [transformed(batch, step, transform) for batch, step in zip(batches, steps, strict=True)]
             else:

@@ -43,6 +43,7 @@ def test_packed_rows_become_the_csr_of_their_dense_rows(build, columns):
     dense = dataset[:]["x"]
     if "a" in columns:
         batch[packed_key("x", "dense")][5, 0, 0] = dense[5, expansion.runs[0][0]] = 0
-    found, expected = forms.to_csr(batch, "x", expansion), scipy.csr_array(dense)
+    head = {key: values[:7] for key, values in batch.items()}
+    (_, found), expected = forms.to_csr([head, batch], "x", expansion), scipy.csr_array(dense)
     for part in ("data", "indices", "indptr"):
         np.testing.assert_array_equal(getattr(found, part), getattr(expected, part), strict=True)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -184,3 +184,17 @@ class Kernels:
         padding = np.empty((table["width"].max(), *first.shape[2:]), first.dtype)
         padding[...] = filler
         return self._loaded["pad_rows"](address(table), len(table), address(padding), padding[:1].nbytes) == DONE
+
+    def compress_rows(
+        self, plain: Array, hot: Array, entries: Array, index_type: np.dtype[Any]
+    ) -> tuple[Array, Array, Array] | None:
+        """The values, indices and offsets that `forms.to_csr` cuts its batches from; None for other types."""
+        if plain.dtype != np.float32 or index_type != np.int32 or len(entries) != plain.shape[1] + hot.shape[1]:
+            return None
+        rows = len(hot)
+        values, indices = np.empty(rows * len(entries), np.float32), np.empty(rows * len(entries), np.int32)
+        offsets = np.empty(rows + 1, np.int32)
+        packed = address(plain), plain.shape[1], address(hot), hot.shape[1], hot.itemsize
+        targets = address(values), address(indices), address(offsets)
+        count = self._loaded["compress_rows"](*packed, address(entries), len(entries), rows, *targets)
+        return values[:count], indices[:count], offsets

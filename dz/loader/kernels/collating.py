@@ -13,10 +13,13 @@ from dz.loader.kernels.instructions import (
     load_signed_32,
     padding_at,
     prefetch,
+    sparse_entry_at,
+    store_32,
     transfer_at,
 )
 from dz.loader.kernels.records import DECLINED, DONE
 
+_FLOAT32_ONE, _FLOAT32_MAGNITUDE = 0x3F800000, 0x7FFFFFFF
 _LINE_BYTES = 64
 _CLEAR_AHEAD_BYTES = 4096
 _ROWS_AHEAD = 4
@@ -192,4 +195,37 @@ def pad_rows(table: int, batches: int, filler: int, item_bytes: int) -> int:
     return DONE
 
 
-KERNELS = (gather, inflate, expand, pad_rows)
+def compress_rows(
+    plain: int,
+    plain_count: int,
+    hot: int,
+    hot_count: int,
+    index_bytes: int,
+    entry_table: int,
+    entry_count: int,
+    rows: int,
+    values: int,
+    indices: int,
+    offsets: int,
+) -> int:
+    """Write packed rows of float32 as CSR with int32 indices, and return the number of values.
+
+    Every entry is written, and one that is zero is then written over, since a branch would often be mispredicted.
+    """
+    count = 0
+    store_32(offsets, 0)
+    for row in range(rows):
+        for number in range(entry_count):
+            source, column = sparse_entry_at(entry_table, number)
+            if column < 0:
+                column, bits = _index_at(hot + (row * hot_count + source) * index_bytes, index_bytes), _FLOAT32_ONE
+            else:
+                bits = load_32(plain + 4 * (row * plain_count + source))
+            store_32(values + 4 * count, bits)
+            store_32(indices + 4 * count, column)
+            count += (column >= 0) & ((bits & _FLOAT32_MAGNITUDE) != 0)
+        store_32(offsets + 4 * (row + 1), count)
+    return count
+
+
+KERNELS = (gather, inflate, expand, pad_rows, compress_rows)

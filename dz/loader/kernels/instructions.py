@@ -13,7 +13,7 @@ from llvmlite import ir
 from numba.extending import intrinsic
 
 from dz.core.kernels.intrinsics import inlined
-from dz.loader.kernels.records import ChunkCoding, ChunkPlace, Padding, Transfer
+from dz.loader.kernels.records import ChunkCoding, ChunkPlace, Padding, SparseEntry, Transfer
 
 _BIT, _BYTE, _INT, _LONG = (ir.IntType(bits) for bits in (1, 8, 32, 64))
 _POINTER, _VOID = _BYTE.as_pointer(), ir.VoidType()
@@ -81,6 +81,12 @@ def chunk_at(table: int, number: int) -> ChunkPlace:
 def padding_at(table: int, number: int) -> Padding:
     at = table + 48 * number
     return Padding(load_64(at), load_64(at + 8), load_64(at + 16), load_64(at + 24), load_64(at + 32), load_64(at + 40))
+
+
+@inlined
+def sparse_entry_at(table: int, number: int) -> SparseEntry:
+    at = table + 16 * number
+    return SparseEntry(load_64(at), load_64(at + 8))
 
 
 @inlined

@@ -45,9 +45,16 @@ class Padding(NamedTuple):
     mask: int
 
 
+class SparseEntry(NamedTuple):
+    """What a row of CSR may hold in one place: the plain value `source` in `column`, or with -1 that one-hot."""
+
+    source: int
+    column: int
+
+
 def _dtype(names: tuple[str, ...]) -> np.dtype[Any]:
     return np.dtype([(name, np.int64) for name in names])
 
 
 CODING, CHUNK, TRANSFER = _dtype(ChunkCoding._fields), _dtype(ChunkPlace._fields), _dtype(Transfer._fields)
-PADDING = _dtype(Padding._fields)
+PADDING, SPARSE_ENTRY = _dtype(Padding._fields), _dtype(SparseEntry._fields)
