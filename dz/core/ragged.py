@@ -1,6 +1,7 @@
 """Rows of varying length: `Ragged`, and sparse rows as two of them."""
 
 import importlib
+import itertools
 import operator
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, overload
@@ -9,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from dz.core.arguments import check_int
+from dz.core.exact import TOO_LARGE, exact_array
 from dz.errors import ArgumentError, DzError
 
 # From this many values in the average row, one copy for each row beats an index for each value.
@@ -45,6 +47,8 @@ class Ragged:
     def __init__(self, values: ArrayLike, offsets: ArrayLike) -> None:
         try:
             items, bounds = _item_array(values), np.asarray(offsets)
+        except OverflowError:
+            raise ArgumentError(f"The values hold {TOO_LARGE}.") from None
         except ValueError:
             raise ArgumentError("Ragged takes one array of values and one of offsets. See Ragged.from_rows.") from None
         if not items.ndim or bounds.ndim != 1 or not bounds.size or bounds.dtype.kind not in "iu":
@@ -72,7 +76,12 @@ class Ragged:
             lengths = [len(array) for array in arrays]
             # An empty list has no say in the type.
             typed = [array for array in arrays if len(array)] or arrays[:1] or [np.empty(0)]
-            return of_lengths(np.concatenate(typed), lengths)
+            values = np.concatenate(typed)
+            if values.dtype == np.float64 and any(array.dtype.kind in "iu" for array in typed):
+                values = exact_array(list(itertools.chain.from_iterable(typed)))
+            return of_lengths(values, lengths)
+        except OverflowError:
+            raise ArgumentError(f"The rows hold {TOO_LARGE}.") from None
         except (ValueError, TypeError):
             raise ArgumentError(
                 "Ragged.from_rows takes a list or an array for each row, and only their first axes may differ."
@@ -226,7 +235,7 @@ class Ragged:
 
 
 def _item_array(values: Any) -> NDArray[Any]:
-    array = np.asarray(values)
+    array = exact_array(values)
     # Through the objects themselves, since NumPy cuts NULs off the end of a string and turns numbers into text.
     return np.array(values, object) if array.dtype.kind in "UST" else array
 

@@ -15,6 +15,7 @@ import numpy as np
 from dz.core import ragged
 from dz.core.arrays import Array, BytesArray, DictionaryArray, Values, objects
 from dz.core.column_types import type_of
+from dz.core.exact import TOO_LARGE, exact_array
 from dz.core.ragged import Ragged, SparseRows
 from dz.core.schema import Batch, Field, Schema
 
@@ -29,6 +30,13 @@ def as_values(data: Any) -> Values:
     TypeError
         Its message completes the sentence "The column holds …", for the caller to place.
     """
+    try:
+        return _as_values(data)
+    except OverflowError:
+        raise TypeError(TOO_LARGE) from None
+
+
+def _as_values(data: Any) -> Values:
     if isinstance(data, DictionaryArray | BytesArray | SparseRows):
         return data
     if isinstance(data, Ragged):
@@ -38,7 +46,7 @@ def as_values(data: Any) -> Values:
     if isinstance(data, np.ma.MaskedArray) and np.ma.is_masked(data):
         raise TypeError("masked values; fill them first")
     try:
-        array = np.asarray(data)
+        array = exact_array(data)
     except ValueError:
         return _from_rows(data)
     kind = array.dtype.kind
@@ -117,7 +125,7 @@ def _from_objects(array: Array) -> Values:
         return DictionaryArray.encode(objects(strings).reshape(array.shape))
     if all(isinstance(item, np.ndarray | list | tuple) for item in items):
         try:
-            stacked = np.array(items)
+            stacked = exact_array(items)
         except ValueError:
             if array.ndim != 1:
                 raise TypeError("arrays of different shapes") from None
@@ -133,10 +141,9 @@ def _from_objects(array: Array) -> Values:
     elif present and array.ndim == 1 and all(isinstance(item, np.ndarray | list | tuple) for item in present):
         return _from_rows(items)
     elif all(isinstance(item, int | float | complex | np.number | np.bool_) for item in present):
-        numbers = np.array([np.nan if item is None else item for item in items]).reshape(array.shape)
-        whole = [item for item in present if isinstance(item, int | np.integer)]
-        if numbers.dtype.kind == "O" or (numbers.dtype.kind == "f" and any(int(float(i)) != i for i in whole)):
-            raise TypeError("whole numbers too large to keep exactly; turn them into text")
+        numbers = exact_array([np.nan if item is None else item for item in items]).reshape(array.shape)
+        if numbers.dtype.kind == "O":
+            raise TypeError(TOO_LARGE)
         return numbers
     names = ", ".join(sorted(kind.__name__ for kind in kinds))
     raise TypeError(f"Python objects ({names}) that are not all text, all numbers, or all lists or arrays")

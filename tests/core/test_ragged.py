@@ -57,6 +57,14 @@ def test_a_pad_value_that_the_type_would_change_is_refused(value):
         dz.Ragged(np.ones(3, "u1"), [0, 1, 3]).pad(value=value)
 
 
+@pytest.mark.parametrize(
+    "rows", [[[2**63 + 1], [1, 2]], [[2**63 + 1, 1]], [[2**60 + 1], [0.5]], [[[2**60 + 1]], [[0.5]]]]
+)
+def test_whole_numbers_that_a_common_type_would_round_are_refused(rows):
+    with pytest.raises(dz.ArgumentError, match="too large to keep exactly"):
+        dz.Ragged.from_rows(rows)
+
+
 @pytest.mark.parametrize("offsets", [[], [1, 3], [0, 2], [0, 4, 3], [0.0, 3.0], [[0, 3]], np.array([0, 4, 3], "u1")])
 def test_offsets_that_do_not_fit_are_refused(offsets):
     with pytest.raises(dz.ArgumentError, match="offsets"):

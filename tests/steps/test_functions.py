@@ -170,3 +170,13 @@ def test_identity_follows_partials_and_what_cannot_be_seen_is_never_unchanged():
         return lock
 
     assert identify(opaque) != identify(opaque)
+
+
+@pytest.mark.parametrize("shape", [(-1,), (-1, 1)])
+def test_64_bit_hashes_in_a_python_list_are_refused_and_not_rounded(build, shape):
+    hashes = np.array([2**63 + 1, 5, 2**64 - 3], np.uint64)
+    source = dz.from_numpy({"id": np.arange(3)})
+    with pytest.raises(dz.StepError, match=r'"hash" holds whole numbers too large.*array of 64-bit integers'):
+        build(source.map(lambda batch: {"hash": hashes[batch["id"]].reshape(shape).tolist()}))
+    stored = build(source.map(lambda batch: {"hash": hashes[batch["id"]].reshape(shape)}))
+    assert stored["train"][:]["hash"].ravel().tolist() == hashes.tolist()
