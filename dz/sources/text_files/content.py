@@ -98,7 +98,7 @@ class FileContent:
         """Refuse what is no text, and set an encoding that holds for the whole file."""
         for magic, what in _OTHER_FORMATS.items():
             if re.match(magic, first.removeprefix(codecs.BOM_UTF8), re.DOTALL):
-                raise SourceError(f"{self.file} is not CSV but {what}.")
+                raise SourceError(f"{self.file} is {what}.")
         wide = wide_encoding(first) if first.strip(b"\0") else None
         if wide in ("utf-16-le", "utf-16-be") and not self.encoding:
             what = f"the file has no byte order mark, and was guessed to be {wide}."
@@ -107,7 +107,7 @@ class FileContent:
         controls = len(re.findall(rb"[\x02-\x08\x0e-\x19]", first))
         is_noise = controls > len(first) // 32 and len(set(first)) > 128
         if not wide and (is_noise or set(first) == {0}):
-            message = f"{self.file} is not CSV but binary data. Check the path, or pass encoding= if it is text."
+            message = f"{self.file} is binary data. Check the path, or pass encoding= if it is text."
             raise SourceError(message, hint={"encoding": ...})
 
     @property
@@ -173,9 +173,9 @@ class FileContent:
     def _only_member(self, archive: zipfile.ZipFile) -> IO[bytes]:
         names = [name for name in archive.namelist() if not re.search(r"(^|/)(\.[^./]|__MACOSX/)|/$", name)]
         if "[Content_Types].xml" in names or "content.xml" in names:
-            raise SourceError(f"{self.file} is not CSV but a spreadsheet workbook. Save the sheet as CSV.")
+            raise SourceError(f"{self.file} is a spreadsheet workbook. Save the sheet as CSV.")
         if names and all(name.endswith(".npy") for name in names):
-            raise SourceError(f"{self.file} is not CSV but an .npz file. Use dz.read_npz.")
+            raise SourceError(f"{self.file} is an .npz file. Use dz.read_npz.")
         if len(names) != 1:
             found = f"{len(names):,}: {listed(names)}" if names else "none"
             raise SourceError(f"{self.file}: expected a zip archive of one file, found {found}. Unpack it first.")
