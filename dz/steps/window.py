@@ -88,6 +88,11 @@ class Window(SeriesStep):
         if labels:
             if "target" in columns and ("target" not in labels or "target" in windowed):
                 raise StepError('window: there is a column "target" already, which it would replace. Rename it first.')
+            if 0 in self._horizons and (given_away := [name for name in labels if name in windowed]):
+                warn(
+                    f"window: horizon 0 is the window's own last row, so the label {listed(given_away)} is among the "
+                    "inputs. Count from 1: the next 24 rows are horizon=range(1, 25)."
+                )
             span += int(max(self._horizons))
             columns["target"] = replace(self._target_column(labels, gathers), target=True, key=False)
         label_slots = tuple(next(label.expr.leaves()).name for label in labels.values())

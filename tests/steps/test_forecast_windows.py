@@ -55,7 +55,7 @@ def test_builds_and_appends_equal_plain_loops(tmp_path, size, stride, max_gap, h
         frame[start:stop].sample(frac=1, random_state=0).to_csv(tmp_path / f"{start}.csv", index=False)
         source = dz.read_csv(tmp_path / "*.csv").split_at("t", starts)
         with tiny_blocks(), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*gave no window")
+            warnings.filterwarnings("ignore", ".*(gave no window|horizon 0)")
             pipeline = source.window("x", size, by="g", order="t", target=["x", "n"], **options)
             store = pipeline.write(tmp_path / "store", mode="append", compact=compact, memory="30kB")
         expected = by_loops(frame.assign(split=splits)[:stop], size, stride, max_gap, horizons, pad, lookback)
@@ -97,6 +97,14 @@ def test_padding_is_zeros_in_one_hots_and_empty_in_text_wherever_it_is_read(buil
     assert_same_batch(next(iter(store["train"].loader(3))), expected)
     assert_same_batch(store.preprocessor()(frame), expected)
     assert_same_batch(everything(build(dz.from_pandas(frame).apply(store.preprocessor()))["train"]), expected)
+
+
+def test_a_horizon_of_zero_that_gives_the_label_away_is_warned_of(build):
+    series = dz.from_numpy({"sold": np.arange(10), "state": np.arange(10) % 2})
+    with pytest.warns(dz.DzWarning, match=r'horizon 0 .* the label "sold" is among the inputs.*range\(1, 25\)'):
+        build(series.window("sold", 3, target="sold", horizon=range(2)))
+    assert build(series.window("sold", 3, target="sold", horizon=range(1, 3)))["train"][0]["target"].tolist() == [3, 4]
+    assert build(series.window("sold", 3, target="state", horizon=0))["train"][1]["target"] == 1
 
 
 def test_blocks_shards_and_workers_change_no_padded_window_that_looks_back(build, client, request):

@@ -60,6 +60,7 @@ def test_windows_equal_the_in_memory_result_also_when_rows_are_appended(
             pipeline = dz.read_csv(folder / "*.csv").window("x", size, **options)
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always", dz.DzWarning)
+                warnings.filterwarnings("ignore", "window: horizon 0")
                 store = pipeline.write(folder / "store", mode="append", compact=compact, memory="30kB")
             new = [window for window in in_memory(frame[:stop], size, stride, gap, horizon) if window not in held]
             held += new
