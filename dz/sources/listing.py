@@ -23,6 +23,7 @@ _DIGITS = re.compile(r"([0-9]+)")
 _HIDDEN = re.compile(
     r"(?:^|/)(?:\.|(?:__MACOSX|_temporary|_delta_log|_spark_metadata)/)"
     r"|(?:^|/)(?:_[A-Z_]+|_(?:common_)?metadata|_(?:started|committed)_\d+|~\$[^/]*)$"
+    r"|(?:^|/)(?:Thumbs\.db|[Dd]esktop\.ini)$"
 )
 _UNDERSCORE_FOLDER = re.compile(r"(?:^|/)(_[^/=]*)(?=/)")
 # Files that surely are not more data of the format that is being read: documents, code, media, and other formats.
@@ -113,8 +114,12 @@ def _expand(location: Location, suffixes: tuple[str, ...]) -> tuple[str, list[Ma
     names = [name for name, match in matches.items() if not _is_set_aside(name, pattern, match)]
     if not names:
         near = f" {folder} holds {listed(sorted(entries, key=natural_key), 5)}." if entries else ""
-        problem = "No file matches" if pattern else "There is no file, and no folder with files, at"
-        raise SourceError(f"{problem} {location}.{near} Check the path.")
+        if not pattern:
+            raise SourceError(f"There is no file, and no folder with files, at {location}.{near} Check the path.")
+        raise SourceError(
+            f"No file matches {location}.{near} Check the path. A pattern matches files, not folders, and its "
+            "wildcards are *, **, ?, [abc] and {name}."
+        )
     left_out = set(matches if pattern else entries).difference(names)
     if doubtful := sorted((name for name in left_out if _may_be_data(name, suffixes)), key=natural_key):
         warn(
