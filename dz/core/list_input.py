@@ -36,7 +36,8 @@ def _items(items: Any, field: Field, place: str) -> Values:
         empty: Values = field.column_type.empty(field.dtype, field.shape)
         return empty
     if items.shape[1:] != field.shape:
-        raise StepError(f"{place} has values of the shape {items.shape[1:]}, but each must be {field.shape}.")
+        expected = "bytes, such as a file's content" if field.is_bytes and not field.shape else field.shape
+        raise StepError(f"{place} has values of the shape {items.shape[1:]}, but each must be {expected}.")
     if not field.is_bytes:
         return coerce(tables.plain(items) if isinstance(items, BytesArray) else items, field, place)
     values = tables.plain(items)

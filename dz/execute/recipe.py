@@ -153,7 +153,9 @@ def _input_difference(old: Inputs, new: Inputs) -> str | None:
             )
         if _hidden_files_differ(was[name].tag, record.tag):
             return "the files that the input reads have changed"
-        if was[name].files != record.files or not _tags_agree(was[name].tag, record.tag):
+        if was[name].files != record.files:
+            return f"the input {quoted(name)} has changed in size, version or modification time"
+        if not _tags_agree(was[name].tag, record.tag):
             return f"the input {quoted(name)} has changed"
     if gone := next((name for name in was if name not in now), None):
         return f"the input {quoted(gone)} is no longer among them"

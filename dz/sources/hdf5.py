@@ -88,7 +88,9 @@ def _h5py() -> Any:
     try:
         import h5py
     except ImportError:
-        raise SourceError("read_hdf5 needs h5py, here and on every worker. Install it: pip install h5py.") from None
+        raise SourceError(
+            "read_hdf5 needs h5py, dz's extra `hdf5`, here and on every worker. Run: pip install h5py"
+        ) from None
     with contextlib.suppress(ImportError):
         importlib.import_module("hdf5plugin")  # Gives HDF5 the filters for Blosc, Zstandard, LZ4 and others.
     return h5py

@@ -134,7 +134,7 @@ def key_slot(view: View, step: str, name: str, kinds: str) -> Slot:
     if not isinstance(column.expr, Slot) or column.expr.field.shape:
         raise StepError(
             f"{step}: column {quoted(name)} is {column.expr.type}, but a key is one value a row. Use another column, "
-            f"or put {step} ahead of the step that expands this one."
+            f"such as a copy that map makes of this one, or put {step} ahead of the step that expands it."
         )
     return column.expr
 

@@ -39,7 +39,7 @@ def _tokenizer_class() -> Any:
             return tokenizer_class
     raise StepError(
         "tokenize needs tokenizers below version 1, dz's extra `text`, here and on every worker. Run: "
-        'pip install "tokenizers>=0.20,<1"'
+        'pip install "tokenizers>=0.21,<1"'
     )
 
 
