@@ -137,7 +137,7 @@ class LoadFilesOp(ColumnOp, kind="load_files", stored="column source target root
         return f"load_files: the path {quoted(path)} in column {quoted(self.column)} {error}."
 
 
-class Problem(NamedTuple):
+class FileProblem(NamedTuple):
     """Why a row is left out, and the path of its file if that is known."""
 
     path: str | None
@@ -153,7 +153,7 @@ class SkipOp(Op):
     task_rows: ClassVar[int]
 
     @abstractmethod
-    def problems(self, table: Table) -> dict[int, Problem]:
+    def problems(self, table: Table) -> dict[int, FileProblem]:
         """The rows to leave out."""
 
     def with_paths(self, earlier: Sequence[Op], present: Schema) -> Self:
@@ -175,11 +175,11 @@ class FindFilesOp(SkipOp, kind="find_files", stored="loads", since_format=2):
     def when_empty(self) -> str:
         return "None of its files was found. Check root=."
 
-    def problems(self, table: Table) -> dict[int, Problem]:
+    def problems(self, table: Table) -> dict[int, FileProblem]:
         found = {}
         for load in self.loads:
             paths = plain(load.source.evaluate(table))
             for row, result in enumerate(load.folder.map_paths(lambda location: None, paths)):
                 if result is not None:
-                    found[row] = Problem(paths[row], load.problem(paths[row], result))
+                    found[row] = FileProblem(paths[row], load.problem(paths[row], result))
         return found

@@ -13,7 +13,7 @@ from dz.core.table import Table, plain
 from dz.errors import BadRowError, StepError, quoted
 from dz.steps.base import Bound, ColumnStep, Findings, StepArgumentError, check_choice, check_step_int
 from dz.steps.expressions import Expr, slots_of
-from dz.steps.files import LoadFilesOp, Problem, SkipOp
+from dz.steps.files import LoadFilesOp, FileProblem, SkipOp
 from dz.steps.op import ColumnOp, Effect, Irreversible, Op
 from dz.steps.selectors import resolve
 from dz.steps.view import Column, View
@@ -115,7 +115,7 @@ class CheckImagesOp(SkipOp, kind="check_images", stored="decodes", since_format=
         loads = [op for op in earlier if isinstance(op, LoadFilesOp) and op.target in sources]
         return replace(self, paths={op.target: op.source for op in loads if present.keys() >= set(op.reads())})
 
-    def problems(self, table: Table) -> dict[int, Problem]:
+    def problems(self, table: Table) -> dict[int, FileProblem]:
         found = {}
         for decode in self.decodes:
             paths = plain(self.paths[decode.source].evaluate(table)) if decode.source in self.paths else None
@@ -123,5 +123,5 @@ class CheckImagesOp(SkipOp, kind="check_images", stored="decodes", since_format=
                 try:
                     images.decode(data, 1, 1, decode.mode, decode.crop)
                 except images.BadImageError as error:
-                    found[row] = Problem(None if paths is None else paths[row], decode.problem(error))
+                    found[row] = FileProblem(None if paths is None else paths[row], decode.problem(error))
         return found
