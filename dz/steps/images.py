@@ -13,7 +13,7 @@ from dz.core.table import Table, plain
 from dz.errors import BadRowError, StepError, quoted
 from dz.steps.base import Bound, ColumnStep, Findings, StepArgumentError, check_choice, check_step_int
 from dz.steps.expressions import Expr, slots_of
-from dz.steps.files import LoadFilesOp, FileProblem, SkipOp
+from dz.steps.files import FileProblem, LoadFilesOp, SkipOp
 from dz.steps.op import ColumnOp, Effect, Irreversible, Op
 from dz.steps.selectors import resolve
 from dz.steps.view import Column, View
