@@ -19,6 +19,8 @@ from dz.core.text import TextArray
 
 # Zarr stores each string's length in front of it.
 _LENGTH_PREFIX_BYTES = 4
+# Finding the repeats among texts takes several times their size, so a larger dictionary keeps them.
+_MOST_MERGED_BYTES = 8 << 20
 
 V = TypeVar("V", bound=Values)
 
@@ -129,11 +131,14 @@ class DictionaryType(ColumnType[DictionaryArray]):
             return DictionaryArray(np.concatenate([part.codes for part in parts]), parts[0].dictionary)
         parts = [part.trimmed() for part in parts]
         text = TextArray.concat([part.text for part in parts])
-        groups = KeyArray.from_text(text).groups()
-        new_codes = groups.numbers().astype(code_dtype(len(groups.starts)))
-        lookups = np.split(new_codes, np.cumsum([len(part.dictionary) for part in parts[:-1]]))
+        new_codes = np.arange(len(text))
+        if text.nbytes <= _MOST_MERGED_BYTES:
+            groups = KeyArray.from_text(text).groups()
+            new_codes, text = groups.numbers(), text.take(groups.representatives)
+        ends = np.cumsum([len(part.dictionary) for part in parts[:-1]])
+        lookups = np.split(new_codes.astype(code_dtype(len(text))), ends)
         codes = [lookup.take(part.codes) for lookup, part in zip(lookups, parts, strict=True)]
-        return DictionaryArray(np.concatenate(codes), text.take(groups.representatives))
+        return DictionaryArray(np.concatenate(codes), text)
 
     def detach(self, values: DictionaryArray) -> DictionaryArray:
         return values.pruned()

@@ -11,6 +11,8 @@ T = TypeVar("T")
 
 # From this mean length, copying texts one by one beats an index for each byte.
 _LONG_TEXT_BYTES = 48
+# Below one text in this many, an index for each byte that is kept beats a mask over all bytes.
+_FEW_KEPT_OF = 16
 
 
 def utf8(string: str) -> bytes:
@@ -92,6 +94,10 @@ class TextArray:
 
     def __getitem__(self, mask: NDArray[np.bool_]) -> "TextArray":
         """The texts where `mask` is true."""
+        are_few = np.count_nonzero(mask) * _FEW_KEPT_OF < len(self)
+        if are_few or len(self.data) >= _LONG_TEXT_BYTES * len(self):
+            # A mask for each byte would be as large as all the texts, however few are kept.
+            return self.take(np.flatnonzero(mask))
         lengths = self.lengths
         return TextArray(self.data[np.repeat(mask, lengths)], offsets_of(lengths[mask]))
 

@@ -5,9 +5,12 @@ import pytest
 
 import dz
 from dz.core import table as tables
+from dz.core.arrays import DictionaryArray
 from dz.core.column_types import type_of
+from dz.core.text import TextArray
 from dz.storage import Location
 from dz.storage.scratch import staged, write_frames
+from tests.steps.series import tiny_blocks
 
 TEXT = np.array(["", "a", "ünï", "a", "long" * 50, "\ud800"] * 2, object)
 BATCHES = {
@@ -46,3 +49,22 @@ def test_each_row_is_measured_by_itself(batch):
 def test_a_field_prints_its_first_categories_and_their_count(build):
     field = build(dz.from_numpy({"c": np.arange(9700)}).one_hot("c"), compact=True).fields["c"]
     assert len(repr(field)) < 300 and "[0, 1, 2" in repr(field) and "9,700" in repr(field)
+
+
+@pytest.mark.parametrize("length", [1, 100])
+@pytest.mark.parametrize("step", [2, 40])
+def test_pruning_keeps_the_text_of_few_or_many_rows_short_or_long(length, step):
+    strings = [f"é{number}" * length for number in range(200)]
+    pruned = DictionaryArray(np.arange(0, 200, step), TextArray.from_strings(strings)).pruned()
+    assert pruned.dictionary.tolist() == pruned.decode().tolist() == strings[::step]
+
+
+def test_text_that_is_joined_with_its_repeats_is_shuffled_sorted_and_counted_as_before(build, monkeypatch, tmp_path):
+    lines = "".join(f"name{number % 7},{number}\n" for number in range(3000))
+    (tmp_path / "rows.csv").write_text(f"name,number\n{lines}")
+    rows = dz.read_csv(tmp_path / "rows.csv").shuffle().lag("number", 1, by="name", order="number").encode("name")
+    merged = build(rows)["train"][:]
+    monkeypatch.setattr("dz.core.column_types._MOST_MERGED_BYTES", 0)
+    with tiny_blocks():
+        np.testing.assert_equal(build(rows, memory="100kB")["train"][:], merged)
+    np.testing.assert_array_equal(merged["name"], merged["number"] % 7)
