@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from dz.core.garbage import without_garbage_collection
+
 T = TypeVar("T")
 
 
@@ -25,6 +27,7 @@ def from_plain(plain: Any, record_type: type[T]) -> T:
         raise ValueError(str(error)) from None
 
 
+@without_garbage_collection()
 def to_json(record: Any) -> bytes:
     return json.dumps(msgspec.to_builtins(record), separators=(",", ":")).encode()
 
