@@ -266,9 +266,8 @@ def build_shards(root: Path, count: int) -> dict[str, float]:
     some = np.arange(0, count, 97)
     check(np.array_equal(store["train"][some]["x"], some), "The store and the source")
     check(len(os.listdir(root / "store/train/x/c")) == count, "The shards written and those meant")
-    manifest = (root / "store" / "zarr.json").stat().st_size
     shutil.rmtree(root / "store")
-    return {"seconds": seconds, "cpu": cpu, "manifest": manifest, **peaks}
+    return {"seconds": seconds, "cpu": cpu, **peaks}
 
 
 def shards(scale: float) -> None:
@@ -283,7 +282,6 @@ def shards(scale: float) -> None:
     measured = f"{large['seconds']:.1f} s against {small['seconds']:.1f} s: {ratio:.1f} times"
     report(f"Time for {count:,} shards against {count // 10:,}, {where}", measured, "linear: about 10", ratio <= 12)
     report("The scheduler's share", f"{large['cpu']:.1f} s of CPU")
-    report("The manifest", f"{large['manifest'] / count:.0f} bytes a shard")
 
 
 if __name__ == "__main__":
