@@ -157,6 +157,16 @@ def as_list(items: Items) -> list[Any]:
     return items.to_text().tolist() if isinstance(items, KeyArray) else list(items.tolist())
 
 
+def _json_of_items(items: Items, mark: str) -> str:
+    """The items as JSON lists them, without the brackets. `mark` is ASCII that none of them holds."""
+    if not isinstance(items, KeyArray):
+        return json.dumps(items.tolist())[1:-1]
+    # All texts are escaped as one string, so that none becomes a Python object of its own.
+    text, between = items.to_text(), np.frombuffer(mark.encode(), np.uint8)
+    joined = np.insert(text.data, text.offsets[1:-1].repeat(len(between)), np.tile(between, len(text) - 1))
+    return json.dumps(joined.tobytes().decode("utf-8", "surrogatepass")).replace(mark, '", "')
+
+
 def digest_by_items(value: Any) -> str:
     """The `hashing.digest` that the value would have with a plain list in place of each `PackedList`."""
     mark, lists = uuid.uuid4().hex, list[PackedList]()
@@ -170,9 +180,9 @@ def digest_by_items(value: Any) -> str:
     for packed, after in zip(lists, others, strict=True):
         digest.update(b"[")
         for start in range(0, len(packed), _LISTED_AT_ONCE):
-            some = as_list(packed.items.take(np.arange(start, min(start + _LISTED_AT_ONCE, len(packed)))))
+            some = packed.items.take(np.arange(start, min(start + _LISTED_AT_ONCE, len(packed))))
             separator = ", " if start else ""
-            digest.update((separator + json.dumps(some)[1:-1]).encode())
+            digest.update((separator + _json_of_items(some, mark)).encode())
         digest.update(f"]{after}".encode())
     return digest.hexdigest()
 

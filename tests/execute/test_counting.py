@@ -135,9 +135,6 @@ def test_no_category_becomes_a_python_string_from_the_fit_to_serving(compact, tm
     serve = pickle.loads(pickle.dumps(store.preprocessor()))
     assert serve({"url": kept[77]})["url"].tolist() == [77]
     assert serve.inverse("url", [77, len(kept)]).tolist() == [kept[77], ""]
-    assert sum(listed) < 100
-    # To know a fit that release 0.1 could have stored, `apply` digests its categories as JSON, a few at a time.
-    monkeypatch.setattr("dz.core.packed._LISTED_AT_ONCE", 50)
     applied = rows.apply(serve).write(tmp_path / "applied")
     assert everything(applied["train"])["url"].tolist() == store["train"][: len(FRAME)]["url"].tolist()
     assert max(listed) < 100
