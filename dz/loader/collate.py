@@ -11,6 +11,7 @@ import numpy as np
 
 from dz.core import ragged
 from dz.core.arrays import code_dtype
+from dz.core.exact import TOO_LARGE, exact_array
 from dz.core.ragged import Ragged, SparseRows, index_dtype
 from dz.core.schema import Array, Batch, Field, Schema
 from dz.core.table import Table, as_values, plain
@@ -288,4 +289,9 @@ def transformed_batch(result: object, mask: Array | None) -> Batch:
 def _as_field(values: Any) -> Any:
     if isinstance(values, Ragged):
         return values
-    return ragged.scipy_sparse().csr_array(values) if hasattr(values, "tocsr") else np.asarray(values)
+    if hasattr(values, "tocsr"):
+        return ragged.scipy_sparse().csr_array(values)
+    try:
+        return exact_array(values)
+    except OverflowError:
+        raise ArgumentError(f"transform returned {TOO_LARGE}.") from None

@@ -180,3 +180,9 @@ def test_64_bit_hashes_in_a_python_list_are_refused_and_not_rounded(build, shape
         build(source.map(lambda batch: {"hash": hashes[batch["id"]].reshape(shape).tolist()}))
     stored = build(source.map(lambda batch: {"hash": hashes[batch["id"]].reshape(shape)}))
     assert stored["train"][:]["hash"].ravel().tolist() == hashes.tolist()
+
+
+def test_64_bit_hashes_in_a_list_from_a_transform_are_refused_too():
+    dataset = dz.from_numpy({"hash": np.array([2**63 + 1, 5], np.uint64)}).dataset()
+    with pytest.raises(dz.ArgumentError, match="transform returned whole numbers too large"):
+        list(dataset.loader(2, transform=lambda batch, rng: {"hash": batch["hash"].tolist()}))
