@@ -24,6 +24,7 @@ from dz.storage.scratch import Frame, count_rows, staged, write_frames
 
 COLUMN = "image"
 _FILES_PER_TASK = 256
+_LEFT_BY_WINDOWS = ("/thumbs.db", "/desktop.ini")  # In any folder of pictures that was browsed.
 
 
 class _StagedImages(msgspec.Struct):
@@ -46,7 +47,9 @@ class ImageSource(FileSource):
 
     def list(self) -> Listing:
         images.pillow()
-        return listing.list_parts(self.locations, images.SUFFIXES)
+        found = listing.list_parts(self.locations, images.SUFFIXES)
+        parts = [part for part in found.parts if not part.name.lower().endswith(_LEFT_BY_WINDOWS)]
+        return Listing(found.root, parts or found.parts)
 
     def sample(self, parts: Sequence[Part], rows: int) -> Sample:
         skipped: dict[int, str] = {}

@@ -23,7 +23,6 @@ _DIGITS = re.compile(r"([0-9]+)")
 _HIDDEN = re.compile(
     r"(?:^|/)(?:\.|(?:__MACOSX|_temporary|_delta_log|_spark_metadata)/)"
     r"|(?:^|/)(?:_[A-Z_]+|_(?:common_)?metadata|_(?:started|committed)_\d+|~\$[^/]*)$"
-    r"|(?:^|/)(?:Thumbs\.db|[Dd]esktop\.ini)$"
 )
 _UNDERSCORE_FOLDER = re.compile(r"(?:^|/)(_[^/=]*)(?=/)")
 # Files that surely are not more data of the format that is being read: documents, code, media, and other formats.

@@ -87,7 +87,7 @@ class DecodeImageOp(ColumnOp, kind="decode_image", stored="column source target 
             try:
                 out[row] = images.decode(data, height, width, self.mode, self.crop)
             except images.BadImageError as error:
-                advice = 'It must be the bytes of a whole image file. Pass on_error="skip" to leave other rows out.'
+                advice = 'It must be the bytes of a whole image file. Pass on_error="skip" to leave bad rows out.'
                 raise BadRowError(f"{self.problem(error)} {advice}", row, hint={"on_error": "skip"}) from None
         return out
 

@@ -84,13 +84,6 @@ def save_parquet(folder, *names):
         pd.DataFrame({"a": [number]}).to_parquet(folder / name)
 
 
-def test_what_windows_leaves_in_a_folder_is_not_data(tmp_path):
-    save_parquet(tmp_path, "cat/a.parquet", "dog/b.PQ")
-    for name in ("cat/Thumbs.db", "dog/desktop.ini"):
-        (tmp_path / name).write_bytes(b"\xd0\xcf\x11\xe0")
-    assert dz.read_parquet(tmp_path / "*/*").head()["a"].tolist() == [0, 1]
-
-
 def test_files_that_a_folder_leaves_out_are_named_if_they_may_hold_rows(tmp_path):
     save_parquet(tmp_path, "part-0.parquet", "000000_0", "late.parquet.gzip")
     for name in ("README", "LICENSE.txt", "schema.json", "labels.csv", "_SUCCESS", "_committed_17"):

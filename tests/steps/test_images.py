@@ -219,3 +219,12 @@ def test_files_in_a_bucket_are_loaded_and_appended_with_options_that_the_store_d
         store = pipeline.write(tmp_path / "s", mode="append")
     assert store["train"][1]["file"] == (photos / "dog/1.bmp").read_bytes()
     assert "endpoint_url" not in (tmp_path / "s/zarr.json").read_text()
+
+
+def test_a_pattern_for_any_extension_passes_over_what_windows_leaves(tmp_path):
+    for name, kind in {"cat/a.JPG": "JPEG", "dog/b.png": "PNG"}.items():
+        (tmp_path / name).parent.mkdir()
+        Image.fromarray(quartered(4, 4)).save(tmp_path / name, kind)
+    for name in ("cat/Thumbs.db", "dog/desktop.ini"):
+        (tmp_path / name).write_bytes(b"no image")
+    assert dz.read_images(tmp_path / "{label}/*").target("label").head()["label"].tolist() == ["cat", "dog"]
