@@ -201,6 +201,7 @@ class Executor(ABC):
                 results = fit.fit_once(self.runner, f"step-{index}", self.flow.fitted_rows(), shared)
                 known |= zip(shared, results, strict=True)
             found = {name: known[statistic] for name, statistic in wanted.items()}
+            self.warnings += self.steps[index].fit_warnings(found)
             if isinstance(step := self.steps[index], FitMapStep):
                 self.steps[index] = step.with_state(found)  # Its trial comes next, and binds it.
             else:

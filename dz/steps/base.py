@@ -68,6 +68,10 @@ class Step(ABC):
         """What must be measured on the fitted split, by column."""
         return {}
 
+    def fit_warnings(self, found: Findings) -> list[str]:
+        """What the user should know of the results of its statistics. A fit on a sample keeps them to itself."""
+        return []
+
     @abstractmethod
     def bind(self, view: View, found: Findings) -> Bound: ...
 

@@ -12,8 +12,8 @@ from dz.core.arrays import DictionaryArray, Values, code_dtype
 from dz.core.packed import PackedList
 from dz.core.schema import TEXT, Array, Field, Labels, LazyList
 from dz.core.table import plain
-from dz.errors import StepError, quoted
-from dz.steps.base import ColumnStep, StepArgumentError, check_choice, check_step_int
+from dz.errors import StepError, listed, quoted
+from dz.steps.base import ColumnStep, Findings, StepArgumentError, check_choice, check_step_int
 from dz.steps.expressions import OneHot, Slot
 from dz.steps.op import ColumnOp, Inverse, Irreversible, check_width
 from dz.steps.scaling import no_values
@@ -74,6 +74,15 @@ class _Counting(ColumnStep):
     @property
     def fitted(self) -> bool:
         return True
+
+    def fit_warnings(self, found: Findings) -> list[str]:
+        emptied = [name for name, categories in found.items() if not len(categories)]
+        if not emptied or (self.min_count or 1) == 1:
+            return []
+        return [
+            f"{self.kind}: no value of {listed(emptied)} occurs {self.min_count:,} times in the train split, so "
+            "every value there counts as unknown. Lower min_count=, use hash_encode, or drop the column."
+        ]
 
 
 @dataclass(frozen=True)

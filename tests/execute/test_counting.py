@@ -54,7 +54,7 @@ def small_limits(monkeypatch):
         monkeypatch.setattr(counting, name, value)
 
 
-OPTIONS = [{}, {"min_count": 2}, {"max_categories": 1500}, {"min_count": 3, "max_categories": 70}, {"min_count": 10**6}]
+OPTIONS = [{}, {"min_count": 2}, {"max_categories": 1500}, {"min_count": 3, "max_categories": 70}]
 
 
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
@@ -64,6 +64,15 @@ def test_codes_are_those_of_pandas_however_far_the_counting_is_divided(options, 
     assert_codes_are_those_of_pandas(whole, **options)
     request.getfixturevalue("small_limits")
     assert_codes_are_those_of_pandas(build(pipeline), **options)
+
+
+@pytest.mark.parametrize("is_divided", [False, True])
+def test_a_min_count_that_no_value_reaches_gives_the_unknown_code_and_a_warning(is_divided, build, request):
+    if is_divided:
+        request.getfixturevalue("small_limits")
+    with pytest.warns(dz.DzWarning, match='no value of "hex", "url", "int", "float" occurs 1,000,000 times'):
+        store = build(dz.from_pandas(FRAME).encode(NAMES, min_count=10**6))
+    assert_codes_are_those_of_pandas(store, min_count=10**6)
 
 
 def test_no_merge_holds_more_than_its_share_of_the_keys(build, small_limits, monkeypatch):

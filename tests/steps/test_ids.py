@@ -62,6 +62,20 @@ def test_rare_classes_of_a_target_get_the_unknown_code_when_that_was_asked_for()
     assert ROWS.target("item").encode("item", max_categories=1).head(6)["item"].tolist() == [0, 0, 0, 1, 1, 1]
 
 
+@pytest.mark.parametrize(("step", "options"), [("encode", {}), ("one_hot", {}), ("multi_hot", {"separator": "|"})])
+def test_a_column_that_min_count_leaves_no_category_is_named_in_a_warning(step, options, build):
+    rows = dz.from_numpy({"user": ["a", "b", "c", "a"], "site": ["x", "x", "x", "y"]})
+
+    def coded(min_count):
+        return getattr(rows, step)(["user", "site"], min_count=min_count, **options).select(x=["user", "site"])
+
+    with pytest.warns(dz.DzWarning, match=f'^{step}: no value of "user" occurs 3 times'):
+        build(coded(3))
+    # Neither a lower count nor a look at a sample warns, which here would raise.
+    build(coded(2))
+    coded(3).head()
+
+
 @pytest.mark.parametrize("dtype", ["u1", "i2", "i8", "f2", "f4"])
 @pytest.mark.parametrize("bounds", [(1, None), (None, 2.5), (-70_000.0, 2), (0, 60_000)])
 def test_clip_is_that_of_numpy(dtype, bounds):
