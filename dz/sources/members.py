@@ -25,6 +25,8 @@ from dz.storage import File, Location
 # In Fortran order a scan makes a read for each value of a row. Rows with more values than this are staged.
 _MOST_LOCAL_LINES, _MOST_REMOTE_LINES = 1024, 16
 _LEAST_LINES_IN_TILE = 64
+# Checking an .npz file up to this size, while it is open for its headers, costs less than opening it again.
+SMALL_NPZ_BYTES = 64 << 10
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,7 @@ class NpyArray(tiles.InputArray):
             boxes = tiles.tile_boxes(shape, [1] * len(shape), dtype.itemsize, axes if fortran else axes[::-1])
             return [tiles.TileCopy(functools.partial(self._decompress, self.reader), boxes, self.size)]
         most_lines = _MOST_LOCAL_LINES if self.file.location.is_local else _MOST_REMOTE_LINES
-        if isinstance(rows := self._raw_rows(), FortranRows) and math.prod(shape[1:]) > most_lines:
+        if math.prod(shape[1:]) > most_lines and isinstance(rows := self._raw_rows(), FortranRows):
             tile_rows = max(1, tiles.TILE_BYTES // (_LEAST_LINES_IN_TILE * dtype.itemsize))
             boxes = tiles.tile_boxes(shape, [tile_rows, *[1] * len(shape[1:])], dtype.itemsize, [*axes[1:], 0])
             return tiles.copy_each(rows.read_box, boxes)
@@ -124,13 +126,22 @@ def npy_array(file: File, name: str | None, trusted: bool) -> NpyArray:
 def npz_arrays(
     file: File, keys: Sequence[str] | None, trusted: bool, verified: bool, notes: Location | None
 ) -> dict[str, NpyArray]:
-    """Members by their headers alone. Uncompressed ones check themselves as they are read, unless `verified`."""
+    """Members by their headers alone. Uncompressed ones check themselves as they are read, unless `verified`.
+
+    In that case those of a small file are checked here, and the caller has checked the others.
+    """
     arrays = {}
-    with file.open(4096) as stream, archive.open_archive(stream, file) as zipped:
+    verify_here = verified and file.size <= SMALL_NPZ_BYTES
+    with (
+        io.BytesIO(file.read()) if verify_here else file.open(4096) as stream,
+        archive.open_archive(stream, file) as zipped,
+    ):
         members = archive.list_members(zipped, stream, file.size)
         for key in select_names(members, keys, file):
             info, place = members[key], str(Inside(file, key))
             offset = archive.data_offset(zipped, stream, info, file.size)
+            if verify_here and info.compress_type == zipfile.ZIP_STORED:
+                archive.verify_member(zipped, info)
             with zipped.open(info) as member:
                 read_start = functools.partial(_read_start, member)
                 header = read_header(read_start, info.file_size, place)

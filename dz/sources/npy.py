@@ -11,7 +11,7 @@ from dz.sources.archive import StoredMember
 from dz.sources.arrays import ArraySource, PartArrays, arrays_with_rows, describe_keyed, open_arrays
 from dz.sources.base import Description, Listing, OpenedSource, Part, SourceState, StageRunner
 from dz.sources.columns import check_row_counts
-from dz.sources.members import NpyArray, npy_array, npz_arrays, verify_stored_members
+from dz.sources.members import SMALL_NPZ_BYTES, NpyArray, npy_array, npz_arrays, verify_stored_members
 from dz.sources.range_checksums import noted_ranges
 from dz.sources.scipy_npz import SparseNpz
 from dz.sources.staging import group_by_size
@@ -56,7 +56,8 @@ class NpzSource(ArraySource):
     """An .npz file's members as columns.
 
     No task of a build sees all of an uncompressed member that several of them share. Local files have their checksums
-    `verified` by a pass of its own. A build downloads its input once, so the reads of remote ones leave `notes`.
+    `verified` first, the large ones by a pass of its own. A build downloads its input once, so the reads of remote ones
+    leave `notes`.
     """
 
     locations: tuple[Location, ...]
@@ -88,7 +89,8 @@ class NpzSource(ArraySource):
             found = replace(self, notes=notes).all_arrays(parts, appending=state is not None)
             runner.final_checks.append(partial(_check_noted, notes, found))
             return open_arrays(found, runner, state)
-        groups = [files[group.start : group.stop] for group in group_by_size((f.size for f in files), _FILES_PER_TASK)]
+        large = [file for file in files if file.size > SMALL_NPZ_BYTES]
+        groups = [large[group.start : group.stop] for group in group_by_size((f.size for f in large), _FILES_PER_TASK)]
         runner.run("Checking", partial(_verify_files, self.keys), groups, returns=None)
         return ArraySource.open(replace(self, verified=True), parts, runner, state)
 

@@ -9,6 +9,7 @@ import pytest
 
 import dz
 from dz.sources import archive
+from dz.sources.members import SMALL_NPZ_BYTES
 from dz.sources.range_checksums import RangeCrc, joined_crc
 from tests.support import assert_same_batch, everything
 
@@ -215,11 +216,13 @@ def test_a_stored_member_is_checked_by_reads_that_follow_one_another(tmp_path):
             dataset[30:40]
 
 
-def test_a_stored_member_that_several_workers_share_is_checked(tmp_path, rows, client, small_shards):
-    np.savez(tmp_path / "a.npz", x=np.tile(CUBE, (10, 1, 1)))
-    damage(tmp_path / "a.npz", 50_000)
-    with pytest.raises(dz.SourceError, match="CRC"):
-        rows(dz.read_npz(tmp_path / "a.npz"), client=client)
+@pytest.mark.parametrize("damaged", ["small.npz", "large.npz"])
+def test_a_stored_member_that_several_workers_share_is_checked(tmp_path, rows, client, small_shards, damaged):
+    for name, nbytes in {"small.npz": SMALL_NPZ_BYTES - 1000, "large.npz": 2 * SMALL_NPZ_BYTES}.items():
+        np.savez(tmp_path / name, x=np.ones((nbytes // 32, 4)))
+    damage(tmp_path / damaged, 50_000)
+    with pytest.raises(dz.SourceError, match=f"{damaged}.*CRC"):
+        rows(dz.read_npz(tmp_path / "*.npz"), client=client)
 
 
 @pytest.mark.parametrize("order", "CF")
