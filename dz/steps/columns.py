@@ -189,6 +189,7 @@ def concatenate(columns: Mapping[str, Column], dtype: np.dtype[Any], step: str) 
         largest_code=max(cardinalities) - 1 if holds_codes else None,
         part_cardinalities=cardinalities if holds_codes else None,
         target=is_target,
+        holds_other_labels=any(column.holds_other_labels for column in columns.values()),
         window_axes=min(column.window_axes for column in columns.values()),
         inverses=(inverse,),
     )

@@ -118,6 +118,7 @@ class FunctionStep(Step):
                     slot,
                     target=old.target,
                     key=old.key,
+                    holds_other_labels=old.holds_other_labels,
                     window_axes=old.window_axes if keeps_windows else 0,
                     inverses=(Irreversible(self.place),) if old.inverses else (),
                     made_by=made_by,

@@ -281,6 +281,7 @@ class _AddingStep(SeriesStep):
         chosen = resolve(self.cols, view, self.kind)
         if not chosen:
             raise no_match(self.kind)
+        self.warn_if_labels_leak(view, chosen)
         outputs, columns = [], {}
         for name in chosen:
             check_kind(self.kind, name, view.columns[name], self.kinds)

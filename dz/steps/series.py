@@ -2,7 +2,7 @@
 
 import re
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from dz.core.arrays import DictionaryArray, Values, code_dtype
 from dz.core.schema import Array
 from dz.core.table import Table, plain
 from dz.core.text import TextArray
-from dz.errors import BadRowError, listed, quoted
+from dz.errors import BadRowError, listed, quoted, warn
 from dz.steps.base import Step, StepArgumentError, check_names, key_slot
 from dz.steps.expressions import Slot
 from dz.steps.op import Effect, RowMapping, SeriesOp
@@ -62,6 +62,14 @@ class SeriesStep(Step):
 
     def with_keys_marked(self, view: View) -> View:
         return view.updated({name: replace(view.column(name, self.kind), key=True) for name in self.by})
+
+    def warn_if_labels_leak(self, view: View, inputs: Iterable[str]) -> None:
+        """`inputs` are the columns whose values a row gets from its neighbours."""
+        if encoded := [name for name in inputs if view.columns[name].holds_other_labels]:
+            warn(
+                f"{self.kind}: target_encode made {listed(encoded)} from other rows' labels, so a row's own label "
+                f"leaks back to it through its neighbours. Leave that out of {self.kind}, and use a lag of the label."
+            )
 
 
 class GroupedOp(SeriesOp):

@@ -72,7 +72,7 @@ class TargetEncode(Step):
         for name, keys in self._keys(view).items():
             result = view.new_slot(f"{name}_target", Field(np.dtype(np.float64)))
             ops.append(TargetEncodeOp(keys, result, *found[name]))
-            added[f"{name}_target"] = Column(result)
+            added[f"{name}_target"] = Column(result, holds_other_labels=True)
         return Bound(ops, view.updated(added))
 
     def _keys(self, view: View) -> dict[str, Slot]:

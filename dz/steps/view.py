@@ -21,6 +21,7 @@ class Column:
     role: Literal["value", "code", "one_hot"] = "value"
     target: bool = False
     key: bool = False  # Whether it is the `by` of a split or a window.
+    holds_other_labels: bool = False  # Whether it comes from `target_encode`, which averages other rows' labels.
     window_axes: int = 0  # How many of its first axes `window` added.
     largest_code: int | None = None  # If it holds codes.
     part_cardinalities: list[int] | None = None  # For each index of the last axis, if those codes were joined.

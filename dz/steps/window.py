@@ -74,6 +74,7 @@ class Window(SeriesStep):
     def bind(self, view: View, found: Findings) -> Bound:
         keys, view = self.keys(view), self.with_keys_marked(view)
         windowed, size = self._windowed_columns(view), int(self.size)
+        self.warn_if_labels_leak(view, sorted(windowed))
         real = Slot(f"{MASK}\0{view.serial}real", Field(np.dtype(bool))) if self.pad else None
         gathers = GatherCollector(view.serial, size, real)
         columns = {

@@ -126,6 +126,33 @@ def test_what_cannot_be_encoded_says_why(steps, message, build):
         build(steps(dz.from_pandas(FRAME)))
 
 
+@pytest.mark.parametrize(
+    ("steps", "field"),
+    [
+        (lambda p: p.lag("shop_target", 1, by="shop", order="id"), "shop_target_lag1"),
+        (lambda p: p.rolling("shop_target", 3, by="shop", order="id"), "shop_target_mean3"),
+        (lambda p: p.rename({"shop_target": "x"}).window("x", 3, by="shop", order="id"), "x"),
+        (lambda p: p.select(id="id", shop="shop", x=ENCODED).window("x", 3, by="shop", order="id"), "x"),
+        (lambda p: p.cast("shop_target", "float32").window("shop_target", 3, by="shop", order="id"), "shop_target"),
+    ],
+)
+def test_a_step_on_series_that_gives_a_row_its_own_label_warns(steps, field, build):
+    def inputs_of_the_row(frame):
+        with pytest.warns(dz.DzWarning, match="a row's own label leaks back"):
+            batch = everything(build(steps(encoded(frame)))["train"])
+        return batch[field][batch["id"] == row]
+
+    row = TRAIN - 1
+    relabelled = FRAME.assign(y=FRAME["y"].where(FRAME["id"] != row, 1000))
+    assert not np.allclose(inputs_of_the_row(FRAME), inputs_of_the_row(relabelled))
+
+
+def test_an_encoding_beside_a_lag_of_the_label_is_left_as_it_is(build):
+    plain = everything(build(encoded(FRAME))["train"])
+    lagged = everything(build(encoded(FRAME).lag("y", 1, by="shop", order="id"))["train"])
+    np.testing.assert_array_equal(lagged["shop_target"][np.argsort(lagged["id"])], plain["shop_target"])
+
+
 def test_too_many_values_are_refused(build, monkeypatch):
     monkeypatch.setattr(target_encoding, "MAX_MEANS", 100)
     with pytest.raises(dz.StepError, match='"shop" has more than 20 distinct values'):
