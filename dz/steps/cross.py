@@ -57,6 +57,7 @@ class Cross(Step):
             role="code",
             # What is made from a label is a label, so that no selector feeds it to the model.
             target=any(map(view.is_target, columns)),
+            holds_other_labels=any(column.holds_other_labels for column in columns.values()),
             window_axes=min(column.window_axes for column in columns.values()),
             largest_code=size - 1,
             inverses=(Irreversible(self.kind),),

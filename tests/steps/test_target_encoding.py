@@ -134,6 +134,7 @@ def test_what_cannot_be_encoded_says_why(steps, message, build):
         (lambda p: p.rename({"shop_target": "x"}).window("x", 3, by="shop", order="id"), "x"),
         (lambda p: p.select(id="id", shop="shop", x=ENCODED).window("x", 3, by="shop", order="id"), "x"),
         (lambda p: p.cast("shop_target", "float32").window("shop_target", 3, by="shop", order="id"), "shop_target"),
+        (lambda p: p.cross(ENCODED, 1000, name="x").lag("x", 1, by="shop", order="id"), "x_lag1"),
     ],
 )
 def test_a_step_on_series_that_gives_a_row_its_own_label_warns(steps, field, build):
