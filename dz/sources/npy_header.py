@@ -4,7 +4,6 @@ import ast
 import functools
 import math
 import re
-import string
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -17,7 +16,7 @@ MAGIC = b"\x93NUMPY"
 HEADER_LIMIT = 1 << 20
 AXES_LIMIT = 32
 
-_PYTHON_2_LONG = re.compile(r"""('(?:[^'\\]|\\.)*'?|"(?:[^"\\]|\\.)*"?)|(?<=\d)L""")
+_PYTHON_2_LONG = re.compile(r"""('(?:[^'\\]|\\.)*'?|"(?:[^"\\]|\\.)*"?)|(?<=\d)L\b""")
 _FORMATS = {
     MAGIC: "a .npy array: use dz.read_npy",
     b"PK": "a zip archive, such as an .npz file (use dz.read_npz) or a PyTorch file",
@@ -98,7 +97,7 @@ def _truncated(place: object, promised: int, size: int) -> SourceError:
 
 def _parse(data: bytes, version: int, size: int) -> NpyHeader:
     """NumPy's own reader has no public form for version 3, and takes minutes over a long, unclosed string."""
-    text = data.decode("utf-8" if version == 3 else "latin-1").strip(string.whitespace)
+    text = data.decode("utf-8" if version == 3 else "latin-1").strip(" \t\r\n")
     fields = ast.literal_eval(_PYTHON_2_LONG.sub(lambda match: match[1] or "", text))
     shape, fortran, dtype = fields["shape"], fields["fortran_order"], np.lib.format.descr_to_dtype(fields["descr"])
     is_shape = type(shape) is tuple and all(type(length) is int and length >= 0 for length in shape)

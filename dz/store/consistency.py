@@ -36,8 +36,8 @@ def check_layout(layout: Layout) -> None:
         _require(min(field.item.shape, default=1) > 0 and field.dtype.kind in "biufcmMO", "an array has no type")
         _require(not field.is_sparse and field.is_list == (array.blocks is not None), "an array has no layout")
         _require(array.blocks is None or 0 < min(array.blocks) <= max(array.blocks) < 1 << 24, "a list has no room")
-        is_sparse = array.codec == "row-lz4"
-        _require(is_sparse == (0 < array.record_bytes < sparse.LARGEST_ROW), "records do not fit the codec")
+        least, most = (1, sparse.LARGEST_ROW - 1) if array.codec == "row-lz4" else (0, 0)
+        _require(least <= array.record_bytes <= most, "records do not fit the codec")
 
 
 def check_splits(splits: "tuple[SplitRecord, ...]", layout: Layout) -> None:

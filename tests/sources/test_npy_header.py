@@ -61,8 +61,10 @@ def test_a_header_of_ten_thousand_members_is_read():
         (with_header("1+" * 200_000 + "1"), "damaged"),
         (with_header("'" + "\\'" * 200_000), "damaged"),
         (with_header("{'descr': '<f4', 'fortran_order': False, 'shape': ()} \xa0", bytes(4)), "damaged"),
+        (with_header("{'descr': '<f4', 'fortran_order': False, 'shape': ()} \v", bytes(4)), "damaged"),
+        (described(shape="(0L0,)"), "damaged"),
     ],
-    ids=range(15),
+    ids=range(17),
 )
 def test_a_bad_header_is_refused_by_name(data, message):
     with pytest.raises(dz.SourceError, match=f"a.npy.*{message}"):
