@@ -60,8 +60,8 @@ def read_header(read: Callable[[int], bytes], size: int, place: object) -> NpyHe
         raise mislabelled(place, start, "a .npy array")
     if len(start) < 12:
         raise _truncated(place, 12, size)
-    if start[6] not in (1, 2, 3):
-        raise SourceError(f"{place} is in version {start[6]} of the .npy format; dz reads versions 1 to 3.")
+    if (version := f"{start[6]}.{start[7]}") not in ("1.0", "2.0", "3.0"):
+        raise SourceError(f"{place} is in version {version} of the .npy format; dz reads 1.0, 2.0 and 3.0.")
     first = 10 if start[6] == 1 else 12
     end = first + int.from_bytes(start[8:first], "little")
     if end > HEADER_LIMIT:

@@ -49,6 +49,7 @@ def test_a_header_of_ten_thousand_members_is_read():
         (b"", "empty"),
         (b"\x93NUMPY\x02\x00\xff\xff\xff\xff", f"limit of {HEADER_LIMIT:,}"),
         (b"\x93NUMPY\x09\x00\0\0\0\0", "version 9"),
+        (b"\x93NUMPY\x01\x01\0\0\0\0", "version 1.1"),
         (described(shape="(10**12,)"), "damaged"),
         (described(shape="(1000000000000,)"), "promises 4,000,000,000,0"),
         (described("'|O'", "(1000000000000,)"), "truncated"),
@@ -64,7 +65,7 @@ def test_a_header_of_ten_thousand_members_is_read():
         (with_header("{'descr': '<f4', 'fortran_order': False, 'shape': ()} \v", bytes(4)), "damaged"),
         (described(shape="(0L0,)"), "damaged"),
     ],
-    ids=range(17),
+    ids=range(18),
 )
 def test_a_bad_header_is_refused_by_name(data, message):
     with pytest.raises(dz.SourceError, match=f"a.npy.*{message}"):
